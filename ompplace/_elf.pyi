@@ -1,0 +1,14 @@
+class Elf:
+    path: str
+    identity: tuple[int, int, int]
+    interpreter: str | None
+    soname: str | None
+    needed: list[str]
+    rpath: str | None
+    runpath: str | None
+    version_needs: dict[str, list[str]]
+    versions: list[str]
+    def symbols(self, defined: bool) -> set[tuple[str, str | None]]: ...
+
+def read_elf(path: str) -> Elf | None: ...
+def scan_record(record: bytes) -> tuple[list[str], set[str]]: ...

@@ -1,0 +1,64 @@
+"""The Linux calls that `os` lacks. Elsewhere each raises OSError."""
+
+from libc.errno cimport errno
+from libc.string cimport memset
+
+from ompplace._cpuset cimport Bits, CpuSet, bits_add, freeze
+
+import os
+
+
+cdef extern from "_platform.h" nogil:
+    long op_set_mempolicy(int mode, const unsigned long* mask, size_t bits)
+    long op_get_mempolicy(int* mode, unsigned long* mask, size_t bits)
+    int op_die_with_parent(int signal)
+    int op_adopt_orphans()
+
+cdef enum:
+    MAX_NODES = 1024  # the most that a kernel can be built for
+    MAX_LONGS = 32
+
+cdef int LONG_BITS = 8 * sizeof(unsigned long)
+
+
+cdef int check(long result) except -1:
+    cdef int code = errno
+    if result < 0:
+        raise OSError(code, os.strerror(code))
+    return 0
+
+
+def get_memory_policy():
+    """The calling thread's policy mode, flags included, and its nodes."""
+    cdef unsigned long mask[MAX_LONGS]
+    cdef int mode = 0, node
+    cdef Bits bits
+    memset(mask, 0, sizeof(mask))
+    check(op_get_mempolicy(&mode, mask, MAX_NODES))
+    bits.used = 0
+    for node in range(MAX_NODES):
+        if (mask[node // LONG_BITS] >> (node % LONG_BITS)) & 1:
+            bits_add(&bits, node)
+    return mode, freeze(&bits)
+
+
+def set_memory_policy(int mode, CpuSet nodes not None):
+    cdef unsigned long mask[MAX_LONGS]
+    cdef int node
+    memset(mask, 0, sizeof(mask))
+    for node in nodes:
+        if node >= MAX_NODES:
+            raise ValueError(f"node {node} is past the kernel's limit of {MAX_NODES} nodes")
+        mask[node // LONG_BITS] |= 1UL << (node % LONG_BITS)
+    # The kernel subtracts one from the count of bits.
+    check(op_set_mempolicy(mode, mask, MAX_NODES + 1))
+
+
+def die_with_parent(int signal):
+    """Get `signal` when the thread that started this process ends."""
+    check(op_die_with_parent(signal))
+
+
+def adopt_orphans():
+    """Become the parent of every descendant that loses its own."""
+    check(op_adopt_orphans())

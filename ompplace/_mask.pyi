@@ -1,0 +1,3 @@
+from ompplace._cpuset import CpuSet
+
+def parse_mask(text: str, *, hex: bool = False) -> CpuSet: ...

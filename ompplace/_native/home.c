@@ -1,0 +1,166 @@
+/* Keeps the first thread at home.
+ *
+ * Under wide-first places the main thread may run anywhere in the worker's mask. Beside a busy process
+ * the scheduler can leave it on the CPU of a team mate that spins waiting for it. So when it opens a
+ * region away from the one CPU that no team mate owns, it moves there and gets its mask back.
+ *
+ * This library is preloaded just ahead of a runtime, and only then: with several private copies there
+ * is no sure way to tell which one a caller's other symbols are bound to.
+ */
+#include "common.h"
+
+#include <limits.h>
+#include <stdint.h>
+#include <stdio.h>
+
+static Mask team_mask, home_mask;
+static int home = -1;
+static __thread bool is_first_thread __attribute__((tls_model("initial-exec")));
+static int (*get_level)(void), (*get_max_threads)(void);
+
+static __attribute__((noinline)) void go_home(unsigned threads)
+{
+    Mask current;
+    int saved = errno;
+    if (get_level() == 0 && (threads || get_max_threads() > 1)
+        /* Any other mask is the program's own choice. */
+        && !sched_getaffinity(0, sizeof current, current.part)
+        && !memcmp(&current, &team_mask, sizeof current)
+        && !sched_setaffinity(0, sizeof home_mask, home_mask.part))
+        sched_setaffinity(0, sizeof team_mask, team_mask.part);
+    errno = saved;
+}
+
+/* `threads` is the team size asked for, or 0 for the default. */
+static inline void enter_region(unsigned threads)
+{
+    if (is_first_thread && threads != 1 && sched_getcpu() != home)
+        go_home(threads);
+}
+
+static void *find_entry(const char *name, void *body)
+{
+    Dl_info caller;
+    void *entry = dlsym(RTLD_NEXT, name), *library;
+    /* An entry point newer than the preloaded runtime: go where the loader would have gone. */
+    if (!entry && dladdr(body, &caller) && (library = dlopen(caller.dli_fname, RTLD_LAZY | RTLD_NOLOAD)))
+        entry = dlsym(library, name);
+    if (!entry || (dladdr(entry, &caller) && strstr(caller.dli_fname, "libompplace-home"))) {
+        fprintf(stderr, "ompplace: no OpenMP runtime in this process has %s\n", name);
+        abort();
+    }
+    return entry;
+}
+
+#define UNPACK(...) __VA_ARGS__
+#define ENTRY(type, give, name, parameters, arguments)                                         \
+    EXPORT type name(void (*body)(void *), void *data, unsigned threads UNPACK parameters)     \
+    {                                                                                          \
+        static __typeof__(name) *cached;                                                       \
+        __typeof__(name) *next = __atomic_load_n(&cached, __ATOMIC_RELAXED);                   \
+        if (!next)                                                                             \
+            __atomic_store_n(&cached, next = find_entry(#name, body), __ATOMIC_RELAXED);       \
+        enter_region(threads);                                                                 \
+        give next(body, data, threads UNPACK arguments);                                       \
+    }
+#define REGION(name, parameters, arguments) ENTRY(void, , name, parameters, arguments)
+#define CHUNKED_LOOP(name) REGION(name, (, long a, long b, long c, long d, unsigned e), (, a, b, c, d, e))
+#define RUNTIME_LOOP(name) REGION(name, (, long a, long b, long c, unsigned d), (, a, b, c, d))
+#define OLD_CHUNKED_LOOP(name) REGION(name, (, long a, long b, long c, long d), (, a, b, c, d))
+
+REGION(GOMP_parallel, (, unsigned flags), (, flags))
+ENTRY(unsigned, return, GOMP_parallel_reductions, (, unsigned flags), (, flags))
+REGION(GOMP_parallel_sections, (, unsigned count, unsigned flags), (, count, flags))
+CHUNKED_LOOP(GOMP_parallel_loop_static)
+CHUNKED_LOOP(GOMP_parallel_loop_dynamic)
+CHUNKED_LOOP(GOMP_parallel_loop_guided)
+CHUNKED_LOOP(GOMP_parallel_loop_nonmonotonic_dynamic)
+CHUNKED_LOOP(GOMP_parallel_loop_nonmonotonic_guided)
+RUNTIME_LOOP(GOMP_parallel_loop_runtime)
+RUNTIME_LOOP(GOMP_parallel_loop_nonmonotonic_runtime)
+RUNTIME_LOOP(GOMP_parallel_loop_maybe_nonmonotonic_runtime)
+/* What GCC emitted before 4.9. */
+REGION(GOMP_parallel_start, (), ())
+REGION(GOMP_parallel_sections_start, (, unsigned count), (, count))
+REGION(GOMP_parallel_loop_runtime_start, (, long a, long b, long c), (, a, b, c))
+OLD_CHUNKED_LOOP(GOMP_parallel_loop_static_start)
+OLD_CHUNKED_LOOP(GOMP_parallel_loop_dynamic_start)
+OLD_CHUNKED_LOOP(GOMP_parallel_loop_guided_start)
+
+/* libomp and libiomp5 open regions through a variadic call that C cannot forward. They announce each
+ * one through the standard tool interface, OMPT, whose few needed types are spelled out here. */
+typedef void *(*Lookup)(const char *);
+typedef struct {
+    int (*initialize)(Lookup, int, void *);
+    void (*finalize)(void *);
+    uint64_t data;
+} Tool;
+enum { OMPT_CALLBACK_PARALLEL_BEGIN = 3 };
+
+static void on_parallel_begin(void *task, const void *frame, void *region, unsigned threads, int flags,
+                              const void *caller)
+{
+    (void)task, (void)frame, (void)region, (void)flags, (void)caller;
+    enter_region(threads);
+}
+
+static int start_tool(Lookup lookup, int device, void *data)
+{
+    int (*set_callback)(int, void *) = lookup("ompt_set_callback");
+    (void)device, (void)data;
+    return set_callback && set_callback(OMPT_CALLBACK_PARALLEL_BEGIN, on_parallel_begin);
+}
+
+static void stop_tool(void *data)
+{
+    (void)data;
+}
+
+EXPORT Tool *ompt_start_tool(unsigned version, const char *runtime)
+{
+    static Tool tool = {start_tool, stop_tool, 0};
+    /* A process has room for one tool, and the user's profiler comes first. */
+    Tool *(*next)(unsigned, const char *) = dlsym(RTLD_NEXT, "ompt_start_tool");
+    Tool *theirs = next ? next(version, runtime) : NULL;
+    return theirs || getenv("OMP_TOOL_LIBRARIES") ? theirs : &tool;
+}
+
+/* Someone took the runtime out of LD_PRELOAD. Exported symbols cannot be withdrawn, so start afresh. */
+static void restart_without_this_library(char **argv)
+{
+    char program[PATH_MAX];
+    Dl_info self;
+    const char *preload = getenv("LD_PRELOAD");
+    ssize_t size = readlink("/proc/self/exe", program, sizeof program - 1);
+    if (!preload || size < 0 || !dladdr(&home, &self)
+        || !listed(preload, self.dli_fname, strlen(self.dli_fname)))
+        return;
+    char rest[strlen(preload) + 1];
+    copy_without(rest, preload, self.dli_fname);
+    program[size] = 0;
+    if (!setenv("LD_PRELOAD", rest, 1))
+        execv(program, argv);
+}
+
+static void stand_down(void)
+{
+    is_first_thread = false;
+}
+
+static __attribute__((constructor)) void start(int argc, char **argv)
+{
+    const char *wanted = getenv("OMPPLACE_HOME");
+    (void)argc;
+    get_level = dlsym(RTLD_NEXT, "omp_get_level");
+    get_max_threads = dlsym(RTLD_NEXT, "omp_get_max_threads");
+    if (!get_level || !get_max_threads) {
+#ifdef __GLIBC__ /* Only glibc gives a constructor the arguments. */
+        restart_without_this_library(argv);
+#endif
+        return;
+    }
+    if (!wanted || strcmp(wanted, "1") || (home = planned_cpus(&team_mask)) < 0)
+        return;
+    CPU_SET_S(home, sizeof home_mask, home_mask.part);
+    is_first_thread = !pthread_atfork(NULL, NULL, stand_down);
+}

@@ -1,0 +1,64 @@
+"""Declares what is compiled. The metadata is in pyproject.toml."""
+
+import os
+import sys
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+CYTHON_MODULES = ["_cpuset", "_mask", "_tree", "_sysfs", "_core", "_elf", "_linux"]
+PRELOADS = {"libompplace-worker": ["children.c", "strict.c"], "libompplace-home": ["home.c"]}
+
+
+class BuildExt(build_ext):
+    """Builds the preloads as plain shared libraries: any program loads them, not only Python."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        parts = fullname.split(".")
+        if parts[-1] in PRELOADS:
+            return os.path.join(*parts) + ".so"
+        return super().get_ext_filename(fullname)
+
+    def get_libraries(self, ext: Extension) -> list[str]:
+        return ext.libraries if ext.name.split(".")[-1] in PRELOADS else super().get_libraries(ext)
+
+    def build_extensions(self) -> None:
+        if sys.platform == "linux":
+            # The builder's Python adds its own folder as a run path, which must not reach a wheel.
+            self.compiler.linker_so = [word for word in self.compiler.linker_so if "-rpath" not in word]
+        super().build_extensions()
+
+
+flags = [] if sys.platform == "win32" else ["-O2", "-g0"]
+extensions = cythonize(
+    [
+        Extension(
+            f"ompplace.{name}",
+            [f"ompplace/{name}.pyx"],
+            include_dirs=["ompplace"],
+            depends=["ompplace/_platform.h"],
+            extra_compile_args=flags,
+        )
+        for name in CYTHON_MODULES
+    ],
+    build_dir="build/cython",
+    compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False},
+)
+if sys.platform == "linux":
+    extensions += [
+        Extension(
+            f"ompplace.{name}",
+            [f"ompplace/_native/{source}" for source in sources],
+            depends=["ompplace/_native/common.h"],
+            libraries=["dl", "pthread"],
+            extra_compile_args=[*flags, "-fvisibility=hidden", "-Wall", "-Wextra"],
+        )
+        for name, sources in PRELOADS.items()
+    ]
+
+setup(
+    ext_modules=extensions,
+    cmdclass={"build_ext": BuildExt},
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)
