@@ -1,0 +1,81 @@
+"""The limits that a process's cgroups put on it, on v1, v2 and hybrid systems."""
+
+from __future__ import annotations
+
+from ompplace._record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ompplace._tree import Tree
+
+
+class Quota(Record):
+    cpus: float
+    folder: str  # the cgroup that sets it
+
+
+def _unescape(field: str) -> str:
+    """mountinfo writes spaces and the like in octal."""
+    for code in ("040", "011", "012", "134"):
+        field = field.replace("\\" + code, chr(int(code, 8)))
+    return field
+
+
+def find_cgroup(tree: Tree, controller: str, process: str = "self") -> list[str]:
+    """The folders of a process's cgroup and of its ancestors up to the mount point, nearest first."""
+    path, version = None, "cgroup2"
+    for line in tree.text(f"proc/{process}/cgroup").splitlines():
+        fields = line.split(":", 2)
+        if len(fields) == 3 and controller in fields[1].split(","):
+            path, version = fields[2], "cgroup"
+            break
+        if fields[:2] == ["0", ""] and len(fields) == 3:
+            path = fields[2]
+    if path is None:
+        return []
+    found: list[str] = []
+    for line in tree.text("proc/self/mountinfo").splitlines():
+        if f" - {version} " not in line:
+            continue
+        fields = line.split(" ")
+        if len(fields) < 10 or (version == "cgroup" and controller not in fields[-1].split(",")):
+            continue
+        root, mount_point = _unescape(fields[3]).rstrip("/"), _unescape(fields[4]).strip("/")
+        steps = [step for step in path[len(root) :].split("/") if step]
+        if (path + "/").startswith(root + "/") and ".." not in steps:
+            chain = ["/".join([mount_point, *steps[:depth]]) for depth in range(len(steps), -1, -1)]
+        else:
+            # The path is from another cgroup namespace. A container's own cgroup is then the mount itself.
+            chain = [mount_point]
+        # A later mount on the same point hides the earlier; otherwise take the one that shows most.
+        if len(chain) > len(found) or found[-1] == mount_point:
+            found = chain
+    return found
+
+
+def read_quota(tree: Tree, damaged: list[str], process: str = "self") -> Quota | None:
+    """The smallest CPU quota on the way up from the process's cgroup."""
+    smallest = None
+    for folder in find_cgroup(tree, "cpu", process):
+        try:
+            name = "cpu.max"
+            content = tree.read(f"{folder}/{name}")
+            if content is None:
+                name = "cpu.cfs_quota_us"
+                content = tree.read(f"{folder}/{name}")
+                if content is None:
+                    continue
+                content += b" " + (tree.read(f"{folder}/cpu.cfs_period_us") or b"")
+            words = content.replace(b"\0", b"").split()
+            if words[:1] in ([b"max"], [b"-1"]):
+                continue
+            quota, period = map(int, words)
+            # The kernel takes neither below a millisecond, so a smaller number was cut off.
+            if not 1000 <= quota < 1 << 63 or not 1000 <= period <= 1_000_000:
+                raise ValueError
+        except (OSError, ValueError):
+            damaged.append(f"{folder}/{name}")
+            continue
+        if smallest is None or quota / period < smallest.cpus:
+            smallest = Quota(cpus=quota / period, folder=folder)
+    return smallest

@@ -1,0 +1,26 @@
+"""Turning values into text that is safe and pleasant to print."""
+
+from __future__ import annotations
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """A long CPU list, cut at a comma."""
+    text = str(value)
+    return text if len(text) <= limit else text[: limit - 3].rpartition(",")[0] + ",..."
+
+
+def byte_size(size: int) -> str:
+    if size >= 1 << 30:
+        return f"{size / (1 << 30):.{0 if size >= 10 << 30 else 1}f} GiB"
+    return f"{size / (1 << 20):.0f} MiB"

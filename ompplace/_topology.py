@@ -1,0 +1,114 @@
+"""The facts about a machine, as an immutable value."""
+
+from __future__ import annotations
+
+from ompplace._cpuset import CpuSet
+from ompplace._record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import os
+    from typing import Any
+
+    import numpy
+    from numpy.typing import NDArray
+
+    from ompplace._devices import Device
+
+
+class Node(Record):
+    """A NUMA node. `memory` is in bytes, or None if unknown; `distances` follows `Topology.nodes`."""
+
+    id: int
+    cpus: CpuSet
+    memory: int | None
+    distances: tuple[int, ...]
+
+
+class Topology(Record):
+    """A machine and this process's limits on it. Every group is cut to the online CPUs."""
+
+    online: CpuSet
+    allowed: CpuSet
+    cores: tuple[CpuSet, ...]
+    packages: tuple[CpuSet, ...]
+    nodes: tuple[Node, ...]
+    l3: tuple[CpuSet, ...] = ()
+    books: tuple[CpuSet, ...] = ()
+    efficiency: CpuSet = CpuSet()
+    isolated: CpuSet = CpuSet()
+    quota: float | None = None
+    allowed_nodes: CpuSet | None = None  # where memory may come from; None for anywhere
+    has_memory_policy: bool = False
+    default_smt: int = 1
+    can_pin: bool = True
+    warnings: tuple[str, ...] = ()
+    # A folder's devices are read on demand: a server has hundreds, and few plans need them.
+    _devices: str | tuple[Device, ...] = ()
+    _live: bool = False
+
+    @staticmethod
+    def read(root: str | os.PathLike[str] | None = None) -> Topology:
+        """Read this machine, or the one in a folder or tar archive that holds `sys/` and `proc/`."""
+        from ompplace._discover import read_machine
+
+        return read_machine(root)
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        if isinstance(self._devices, str):
+            from ompplace._devices import read_devices
+            from ompplace._tree import Folder
+
+            return read_devices(Folder(self._devices))
+        return self._devices
+
+    def distance_matrix(self) -> NDArray[numpy.int32]:
+        """The NUMA distances, with rows and columns in the order of `nodes`."""
+        import numpy
+
+        return numpy.array([node.distances for node in self.nodes], dtype=numpy.int32)
+
+    def cpu_table(self) -> NDArray[numpy.void]:
+        """A structured array with a row per online CPU.
+
+        `core`, `package`, `l3` and `book` are positions in the tuples of those names, `node` is a node
+        id, and -1 means none. `allowed`, `isolated` and `efficiency` are booleans.
+        """
+        import numpy
+
+        groups = {
+            "core": enumerate(self.cores),
+            "package": enumerate(self.packages),
+            "l3": enumerate(self.l3),
+            "book": enumerate(self.books),
+            "node": ((node.id, node.cpus) for node in self.nodes),
+        }
+        flags = {"allowed": self.allowed, "isolated": self.isolated, "efficiency": self.efficiency}
+        columns = [(name, "i4") for name in ("cpu", *groups)] + [(name, "?") for name in flags]
+        table = numpy.zeros(max(self.online) + 1, dtype=columns)
+        table["cpu"] = numpy.arange(len(table))
+        for name, members in groups.items():
+            table[name] = -1
+            for number, cpus in members:
+                table[name][list(cpus)] = number
+        for name, cpus in flags.items():
+            table[name][list(cpus)] = True
+        return table[list(self.online)]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "online": str(self.online),
+            "allowed": str(self.allowed),
+            "quota": self.quota,
+            "cores": [str(core) for core in self.cores],
+            "packages": [str(package) for package in self.packages],
+            "l3": [str(group) for group in self.l3],
+            "books": [str(book) for book in self.books],
+            "efficiency": str(self.efficiency),
+            "isolated": str(self.isolated),
+            "nodes": [
+                {"id": node.id, "cpus": str(node.cpus), "memory": node.memory, "distances": [*node.distances]}
+                for node in self.nodes
+            ],
+        }
