@@ -1,0 +1,77 @@
+"""Sets the calling thread's mask and memory policy, which whatever it starts inherits."""
+
+from __future__ import annotations
+
+import os
+
+from ompplace._cpuset import CpuSet
+from ompplace._errors import PlanError
+from ompplace._linux import get_memory_policy, set_memory_policy
+from ompplace._text import brief
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ompplace._plan import Placement
+
+_MODES = {"prefer": 1, "bind": 2, "interleave": 3}
+_PREFER_MANY = 5  # since Linux 5.15
+
+
+def set_mask(cpus: CpuSet, thread: int = 0) -> None:
+    try:
+        os.sched_setaffinity(thread, cpus)
+        # The kernel drops what the cpuset forbids without a word.
+        refused = cpus - os.sched_getaffinity(thread)
+    except ProcessLookupError:
+        raise
+    except PermissionError:
+        raise PlanError("this system forbids setting a CPU mask; use --bind none") from None
+    except OSError:
+        refused = cpus
+    if refused:
+        raise PlanError(
+            f"the kernel refuses CPU {brief(refused)}, which is offline or outside this process's cpuset; "
+            "plan again on this machine as it is now"
+        )
+
+
+class Bound:
+    """While entered, the calling thread is where a worker should be. What fails softly goes to `report`."""
+
+    def __init__(self, placement: Placement, report: Callable[[str], None]) -> None:
+        self.placement, self.report = placement, report
+        self.mask: set[int] | None = None
+        self.policy: tuple[int, CpuSet] | None = None
+
+    def __enter__(self) -> None:
+        placement = self.placement
+        try:
+            if placement.bind != "none":
+                self.mask = os.sched_getaffinity(0)
+                set_mask(placement.cpus)
+            if placement.memory != "none":
+                self._set_policy(placement.memory, CpuSet(placement.memory_nodes))
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def _set_policy(self, memory: str, nodes: CpuSet) -> None:
+        try:
+            before = get_memory_policy()
+            set_memory_policy(_PREFER_MANY if memory == "prefer" and len(nodes) > 1 else _MODES[memory], nodes)
+        except OSError as error:
+            hint = " (in Docker, add --cap-add SYS_NICE)" if isinstance(error, PermissionError) else ""
+            self.report(
+                f"the kernel refuses the memory policy '{memory}': {error.strerror}{hint}; "
+                "the CPU binding holds, and --memory none silences this"
+            )
+        else:
+            self.policy = before
+
+    def __exit__(self, *exception: object) -> None:
+        if self.mask is not None:
+            os.sched_setaffinity(0, self.mask)
+        if self.policy is not None:
+            set_memory_policy(*self.policy)

@@ -1,0 +1,276 @@
+"""The library's front door: starts workers in their places."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from ompplace._binding import Bound, set_mask
+from ompplace._descendants import stop_trees
+from ompplace._environment import changed
+from ompplace._errors import Error, PlanError, warn
+from ompplace._job import Job
+from ompplace._options import parse_options
+from ompplace._shared_environ import installed, original_environment
+from ompplace._topology import Topology
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import subprocess
+    from concurrent.futures import ProcessPoolExecutor
+    from multiprocessing.process import BaseProcess
+    from typing import Any, ParamSpec, TypeVar
+
+    from typing_extensions import Unpack
+
+    from ompplace._check import Report
+    from ompplace._cpuset import CpuSet
+    from ompplace._environment import Changes
+    from ompplace._options import OptionKeywords
+    from ompplace._plan import Placement, Plan
+
+    Arguments = ParamSpec("Arguments")
+    Result = TypeVar("Result")
+    Word = str | bytes | os.PathLike[str]
+    Worker = subprocess.Popen[Any] | BaseProcess
+
+_GRACE_SECONDS = 5.0
+
+
+class OMPProcessManager:
+    """Plans once, then starts each worker with its mask, memory policy, variables and preload.
+
+    The keywords are the command line's plan options. `topology` is a Topology, or a folder or archive to
+    read one from. As a context manager it calls `close` at the end.
+    """
+
+    def __init__(
+        self,
+        workers: int | None = None,
+        *,
+        topology: Topology | str | os.PathLike[str] | None = None,
+        **options: Unpack[OptionKeywords],
+    ) -> None:
+        parsed = parse_options({"workers": workers, **options})
+        self.topology = topology if isinstance(topology, Topology) else Topology.read(topology)
+        self._job = Job(self.topology, parsed, original_environment())
+        self.plan: Plan = self._job.plan
+        self._lock = threading.RLock()
+        self._used: set[int] = set()
+        self._workers: list[tuple[Placement, Worker]] = []
+        self._executors: list[ProcessPoolExecutor] = []
+        self._said: set[str] = set()
+        self._masks_before: dict[int, set[int]] = {}
+        self._closed = False
+        if self.topology._live:
+            for message in self.topology.warnings:
+                self._report(message)
+
+    def _report(self, message: str) -> None:
+        with self._lock:
+            if message in self._said:
+                return
+            self._said.add(message)
+        warn(message)
+
+    def _changes(
+        self, placement: Placement, command: Sequence[str] | None, base: dict[str, str], cwd: str = ""
+    ) -> Changes:
+        if self._closed:
+            raise Error("this manager is closed; make a new one")
+        launch = self._job.prepare(command, base, cwd)
+        for message in launch.choice.warnings:
+            self._report(message)
+        return launch.changes(placement)
+
+    def env(self, rank: int, command: Sequence[Word] | None = None) -> dict[str, str]:
+        """A worker's whole environment, with a preload that is safe for `command` or this interpreter.
+
+        The mask is not in it: start the worker on `plan.for_rank(rank).cpus`.
+        """
+        base = original_environment()
+        return changed(base, self._changes(self.plan.for_rank(rank), _words(command), base))
+
+    def popen(self, rank: int, args: Word | Sequence[Word], **keywords: Any) -> subprocess.Popen[Any]:
+        """`subprocess.Popen` in a worker's place. An `env` keyword replaces os.environ as the base."""
+        import subprocess
+
+        placement, own = self.plan.for_rank(rank), original_environment()
+        given = keywords.pop("env", None)
+        base = own if given is None else {os.fsdecode(k): os.fsdecode(v) for k, v in given.items()}
+        if "OMPPLACE_DEPTH" in own:
+            base["OMPPLACE_DEPTH"] = own["OMPPLACE_DEPTH"]
+        command = ["/bin/sh"] if keywords.get("shell") else _words(args) or []
+        if keywords.get("executable"):
+            command = [os.fsdecode(keywords["executable"]), *command[1:]]
+        changes = self._changes(placement, command, base, os.fsdecode(keywords.get("cwd") or ""))
+        with Bound(placement, self._report):
+            worker = subprocess.Popen(args, env=changed(base, changes), **keywords)
+        self._track(placement, worker)
+        return worker
+
+    def process(self, rank: int, target: Callable[..., object] | None = None, **keywords: Any) -> BaseProcess:
+        """A spawned `multiprocessing.Process`, not yet started. It takes the same keywords."""
+        placement = self.plan.for_rank(rank)
+        if sys.platform == "win32":
+            raise Error("process() needs a POSIX system; use `with manager.apply(rank): process.start()`")
+        from ompplace._multiprocessing import PlacedProcess
+
+        @contextmanager
+        def enter() -> Iterator[dict[str, str]]:
+            environment = self.env(rank)
+            with Bound(placement, self._report):
+                yield environment
+            self._track(placement, worker)
+
+        worker = PlacedProcess(target=target, **keywords)
+        worker.enter = enter
+        with self._lock:
+            self._used.add(placement.rank)
+        return worker
+
+    def executor(
+        self, initializer: Callable[..., object] | None = None, initargs: tuple[Any, ...] = ()
+    ) -> ProcessPoolExecutor:
+        """A ProcessPoolExecutor with one placed worker per rank."""
+        from concurrent.futures import ProcessPoolExecutor
+        from multiprocessing.context import SpawnContext
+
+        ranks = iter([placement.rank for placement in self.plan])
+        context = SpawnContext()
+        context.Process = lambda **keywords: self.process(next(ranks), **keywords)  # type: ignore[assignment,misc]
+        pool = ProcessPoolExecutor(len(self.plan), context, initializer, initargs)  # type: ignore[arg-type]
+        # Start every rank with the first task, and not only when those before it are busy.
+        pool._safe_to_dynamically_spawn_children = False  # type: ignore[attr-defined]
+        with self._lock:
+            self._executors.append(pool)
+        return pool
+
+    @contextmanager
+    def apply(self, rank: int, command: Sequence[Word] | None = None) -> Iterator[Placement]:
+        """Put os.environ and the calling thread in a worker's place, for code that spawns by itself.
+
+        The preload is one that is safe for `command` or this interpreter. Other threads' `apply` waits.
+        """
+        placement = self.plan.for_rank(rank)
+        changes = self._changes(placement, _words(command), original_environment())
+        with ExitStack() as stack:
+            stack.enter_context(installed(changes))
+            if sys.platform != "win32":
+                from ompplace._multiprocessing import watching_children
+
+                stack.enter_context(watching_children())
+            stack.enter_context(Bound(placement, self._report))
+            with self._lock:
+                self._used.add(placement.rank)
+            yield placement
+
+    def run(self, start: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        """Call `start` under the next unused placement, and return its result."""
+        with self._lock:
+            rank = next((p.rank for p in self.plan if p.rank not in self._used), None)
+            if rank is None:
+                raise PlanError(f"all {len(self.plan)} placements are in use; plan more workers, or use apply")
+            self._used.add(rank)
+        try:
+            with self.apply(rank) as placement:
+                result = start(*args, **kwargs)
+        except BaseException:
+            with self._lock:
+                self._used.discard(rank)
+            raise
+        for worker in (result, getattr(start, "__self__", None)):  # Popen(...), or process.start
+            if _is_worker(worker):
+                self._track(placement, worker)  # type: ignore[arg-type]
+        return result
+
+    def move_to_reserved(self) -> CpuSet:
+        """Move every thread of this process onto the reserved cores, until `close`. Returns them."""
+        if not self.plan.reserved:
+            raise PlanError("the plan reserves no core; pass reserve=1 or more")
+        if not self.topology.can_pin:
+            self._report("this system cannot pin, so the process stays where it is")
+            return self.plan.reserved
+        moved: set[int] = set()
+        with self._lock:
+            while threads := _threads() - moved:  # until none was born meanwhile
+                for thread in threads:
+                    try:
+                        self._masks_before.setdefault(thread, os.sched_getaffinity(thread))
+                        set_mask(self.plan.reserved, thread)
+                    except ProcessLookupError:
+                        pass
+                moved |= threads
+        return self.plan.reserved
+
+    def verify(self, interval: float = 0.25) -> Report:
+        """Hold the live workers that this manager started against their placements."""
+        from ompplace._check import examine
+
+        live = {worker.pid: placement for placement, worker in self._live_workers() if worker.pid}
+        if not live:
+            raise Error("no worker of this manager is running; start one with popen, process or executor")
+        return examine(list(live), interval, live)
+
+    def _track(self, placement: Placement, worker: Worker) -> None:
+        with self._lock:
+            self._used.add(placement.rank)
+            self._workers = [*self._live_workers(), (placement, worker)]
+
+    def _live_workers(self) -> list[tuple[Placement, Worker]]:
+        with self._lock:
+            return [entry for entry in self._workers if not _has_ended(entry[1])]
+
+    def close(self) -> None:
+        """Stop the workers that still run, with their descendants; end the claim; leave the reserved cores."""
+        with self._lock:
+            self._closed = True
+            workers = [worker for _, worker in self._live_workers()]
+            executors, self._executors, self._workers = self._executors, [], []
+        if workers:
+            stop_trees([worker.pid for worker in workers if worker.pid], _GRACE_SECONDS)
+        for pool in executors:
+            pool.shutdown(cancel_futures=True)
+        for worker in workers:
+            _has_ended(worker)  # reaps it
+        if self._job.claim:
+            self._job.claim.release()
+        masks, self._masks_before = self._masks_before, {}
+        for thread in _threads() if masks else ():
+            try:
+                os.sched_setaffinity(thread, masks.get(thread, masks[os.getpid()]))
+            except ProcessLookupError:
+                pass
+
+    def __enter__(self) -> OMPProcessManager:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _words(command: Word | Sequence[Word] | None) -> list[str] | None:
+    if command is None:
+        return None
+    words = [command] if isinstance(command, (str, bytes, os.PathLike)) else command
+    if not words:
+        raise Error("the command is empty; give a program and its arguments")
+    return [os.fsdecode(word) for word in words]
+
+
+def _threads() -> set[int]:
+    return {int(name) for name in os.listdir("/proc/self/task")}
+
+
+def _is_worker(candidate: object) -> bool:
+    return any(kind.__name__ in ("Popen", "BaseProcess") for kind in type(candidate).__mro__)
+
+
+def _has_ended(worker: Any) -> bool:
+    try:
+        return (worker.poll() if hasattr(worker, "poll") else worker.exitcode) is not None
+    except ValueError:
+        return True  # A Process that was closed.

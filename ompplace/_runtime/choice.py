@@ -1,0 +1,246 @@
+"""Applies the safe rule, and the user's wishes, to what a survey found."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ompplace._errors import PreloadError
+from ompplace._record import Record
+from ompplace._runtime.loader import family_of
+from ompplace._runtime.program import identify
+from ompplace._runtime.rule import newness, objection, preference, version_of
+from ompplace._runtime.survey import Survey, as_copy, own_identity
+from ompplace._text import counted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
+    from ompplace._runtime.program import Program
+    from ompplace._runtime.survey import Library
+
+_FAMILIES = {"gnu": "libgomp", "llvm": "libomp", "intel": "libiomp5"}
+_SOURCES = {"gnu": "GCC's libgomp", "llvm": "LLVM's libomp", "intel": "the intel-openmp package"}
+
+
+class Found(Record):
+    path: str
+    family: str | None
+    owner: str | None
+    version: str | None
+    chosen: bool
+    reason: str
+
+
+class Choice(Record):
+    """`preload` is the runtime that will serve the worker, which the user may have preloaded already."""
+
+    reason: str
+    program: str = ""
+    preload: str | None = None
+    family: str | None = None
+    is_users: bool = False
+    accepts_preloads: bool = True
+    found: tuple[Found, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "preload": self.preload,
+            "reason": self.reason,
+            "program": self.program,
+            "found": [dict(zip(Found._fields, found._values(), strict=True)) for found in self.found],
+            "warnings": list(self.warnings),
+        }
+
+
+def users_preloads(environ: Mapping[str, str]) -> list[str]:
+    """The entries of LD_PRELOAD that no ompplace further up has added."""
+    ours = environ.get("OMPPLACE_PRELOAD", "").split(":")
+    return [entry for entry in environ.get("LD_PRELOAD", "").replace(":", " ").split() if entry not in ours]
+
+
+def choose_runtime(program: Program, request: str = "auto") -> Choice:
+    if request not in ("auto", "none", *_FAMILIES) and not os.path.isfile(request):
+        raise PreloadError(f"--runtime {request!r}: no such file; use auto, gnu, llvm, intel, none or a path")
+    obstacle = _obstacle(program)
+    if obstacle:
+        if request not in ("auto", "none"):
+            raise PreloadError(f"--runtime {request}: {obstacle}; drop the option")
+        return Choice(reason=obstacle, program=program.path, accepts_preloads=False)
+    return _Chooser(program, request).choose()
+
+
+def _obstacle(program: Program) -> str | None:
+    """Why nothing at all can be preloaded, our own libraries included."""
+    if sys.platform != "linux":
+        return "preloading works only on Linux"
+    identity = own_identity()
+    for elf in program.elves:
+        name = os.path.basename(elf.path)
+        if elf.identity != identity:
+            return f"{name} is built for another architecture"
+        if elf.interpreter and ("musl" in elf.interpreter) != _runs_on_musl():
+            return f"{name} uses another C library"
+        if any(needed.startswith(("libasan", "libtsan")) for needed in elf.needed):
+            return f"{name} uses a sanitizer, which must be loaded first"
+    return None
+
+
+def _runs_on_musl() -> bool:
+    return "musl" in getattr(sys.implementation, "_multiarch", "")
+
+
+class _Chooser:
+    def __init__(self, program: Program, request: str) -> None:
+        self.program, self.request = program, request
+        self.explicit = request not in ("auto", "none")
+        family = request if request in _FAMILIES else family_of(request) if self.explicit else None
+        self.survey = Survey(program, family)
+        self.blind_spot = self.survey.blind_spot
+        if self.blind_spot and self.explicit and program.kind != "python":
+            # The best guess at what a script will run. It can only add copies and objections.
+            python = identify(["python3"], program.environ)
+            guess = Survey(python, family) if python.kind == "python" else self.survey
+            paths = {copy.path for copy in self.survey.copies}
+            self.survey.copies += [copy for copy in guess.copies if copy.path not in paths]
+            self.survey.consumers = guess.consumers
+        self.copies = sorted(self.survey.copies, key=preference, reverse=True)
+        self.verdicts: dict[str, str] = {}
+        self.warnings: list[str] = []
+
+    def choose(self) -> Choice:
+        users = self._users_runtime()
+        if users:
+            winner, reason = self._keep(users)
+        elif self.request == "none":
+            winner, reason = None, "--runtime none"
+        elif self.explicit:
+            winner, reason = self._obey()
+        elif self.blind_spot:
+            winner, reason = None, f"{self.blind_spot}, so no runtime can be proved safe"
+        else:
+            winner, reason = self._pick()
+        found = [
+            Found(
+                path=copy.path,
+                family=copy.family,
+                owner=copy.owner,
+                version=version_of(copy),
+                chosen=copy is winner,
+                reason=reason if copy is winner else self.verdicts.get(copy.path) or _loss(copy, winner),
+            )
+            for copy in self.copies
+        ]
+        found += [
+            Found(path=path, family=None, owner=None, version=None, chosen=False, reason=f"skipped: {why}")
+            for path, why in self.survey.loader.skipped.items()
+            if family_of(path) or "architecture" not in why
+        ]
+        return Choice(
+            reason=reason,
+            program=self.program.path,
+            preload=winner.path if winner else None,
+            family=winner.family if winner else None,
+            is_users=users is not None,
+            found=tuple(found),
+            warnings=tuple(self.warnings),
+        )
+
+    def _adopt(self, copy: Library) -> Library:
+        """The listed copy that is the same file, after listing this one if there is none."""
+        for known in self.copies:
+            if os.path.samefile(known.path, copy.path):
+                return known
+        self.copies.insert(0, copy)
+        return copy
+
+    def _users_runtime(self) -> Library | None:
+        runtimes = []
+        for entry in users_preloads(self.program.environ):
+            elf = self.survey.loader.find(entry)
+            copy = as_copy(elf, "LD_PRELOAD") if elf else None
+            if copy:
+                runtimes.append(self._adopt(copy))
+            elif family_of(entry):
+                self.warnings.append(f"LD_PRELOAD names {entry}, which cannot be loaded; correct or remove it")
+        if {"llvm", "intel"} <= {copy.family for copy in runtimes}:
+            self.warnings.append("LD_PRELOAD names both libomp and libiomp5, which clash; remove one")
+        return runtimes[0] if runtimes else None
+
+    def _keep(self, users: Library) -> tuple[Library, str]:
+        request = self.request
+        same = request == users.family if request in _FAMILIES else not self.explicit
+        if not same and not (os.path.isfile(request) and os.path.samefile(request, users.path)):
+            raise PreloadError(
+                f"--runtime {request}, but LD_PRELOAD already names {users.path}; remove one of the two"
+            )
+        unsafe = objection(users, self.survey.consumers)
+        newer = [c for c in self.copies if c.family == users.family == "gnu" and newness(c) > newness(users)]
+        if unsafe or newer:
+            older = f" is older than {newer[0].path} ({newer[0].owner})" if newer else " is unsafe"
+            self.warnings.append(
+                f"{users.path} in LD_PRELOAD{older}, and can give wrong results: "
+                f"{unsafe or 'code built later may need more than it has'}; remove it from LD_PRELOAD"
+            )
+        return users, "already in LD_PRELOAD"
+
+    def _obey(self) -> tuple[Library, str]:
+        request = self.request
+        if request in _FAMILIES:
+            candidates = [copy for copy in self.copies if copy.family == request]
+            if not candidates:
+                raise PreloadError(
+                    f"--runtime {request}: no {_FAMILIES[request]} is in reach of {self.program.path}; "
+                    f"install {_SOURCES[request]}, or give its path"
+                )
+        else:
+            path = os.path.abspath(request)
+            elf = self.survey.loader.read(path)
+            copy = as_copy(elf, "--runtime") if elf else None
+            if copy is None:
+                why = self.survey.loader.skipped.get(path, "it is no libgomp, libomp or libiomp5")
+                raise PreloadError(f"--runtime {request!r}: {why}; give the path of an OpenMP runtime")
+            candidates = [self._adopt(copy)]
+        winner = self._first_safe(candidates)
+        if winner is None:
+            raise PreloadError(
+                f"--runtime {request}: {candidates[0].path} is unsafe to preload, because "
+                f"{self.verdicts[candidates[0].path]}; use --runtime auto"
+            )
+        if self.blind_spot:
+            self.warnings.append(f"{self.blind_spot}, so {winner.path} is preloaded without proof of safety")
+        return winner, f"--runtime {request}" if request in _FAMILIES else "given with --runtime"
+
+    def _pick(self) -> tuple[Library | None, str]:
+        consumers = self.survey.consumers
+        needed = {consumer.family for consumer in consumers}
+        family = "gnu" if "gnu" in needed or not needed else "intel" if "intel" in needed else "llvm"
+        candidates = [copy for copy in self.copies if copy.family == family]
+        winner = self._first_safe(candidates)
+        if winner and consumers:
+            return winner, f"the newest copy that serves the {counted(len(consumers), 'OpenMP file')} in reach"
+        if winner:
+            return winner, "the newest copy, for code that is built or loaded later"
+        if candidates:
+            return None, f"no copy is safe; as for the newest, {self.verdicts[candidates[0].path]}"
+        return None, f"no {_FAMILIES[family]} is in reach"
+
+    def _first_safe(self, candidates: list[Library]) -> Library | None:
+        for copy in candidates:
+            unsafe = objection(copy, self.survey.consumers)
+            if unsafe:
+                self.verdicts[copy.path] = unsafe
+        return next((copy for copy in candidates if copy.path not in self.verdicts), None)
+
+
+def _loss(copy: Library, winner: Library | None) -> str:
+    if winner is None:
+        return "nothing is preloaded"
+    if copy.family != winner.family:
+        return f"not a {_FAMILIES[winner.family]}"
+    if newness(copy) == newness(winner):
+        return "as new as the chosen copy, which comes first"
+    return "older than the chosen copy" if newness(copy) < newness(winner) else "newer, but not asked for"

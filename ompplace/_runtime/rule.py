@@ -1,0 +1,69 @@
+"""The safe rule: a preload must serve every OpenMP call of every consumer that it captures.
+
+Otherwise a consumer's calls split between two runtimes, and it computes wrong numbers without an error.
+"""
+
+from __future__ import annotations
+
+from ompplace._runtime.loader import family_of
+from ompplace._runtime.survey import SYSTEM
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from ompplace._runtime.survey import Library
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.rpartition("_")[2].split(".") if part.isdecimal())
+
+
+def _highest(copy: Library, prefix: str) -> str:
+    return max((name for name in copy.elf.versions if name.startswith(prefix)), key=_numbers, default="")
+
+
+def version_of(copy: Library) -> str:
+    return _highest(copy, "GOMP_" if copy.family == "gnu" else "OMP_") or "unversioned"
+
+
+def newness(copy: Library) -> tuple[tuple[int, ...], ...]:
+    return _numbers(_highest(copy, "GOMP_")), _numbers(_highest(copy, "OMP_"))
+
+
+def preference(copy: Library) -> tuple[object, ...]:
+    """The newest; on a tie torch's, then any that the program brought along."""
+    return newness(copy), copy.owner.startswith("torch "), copy.owner != SYSTEM, copy.path
+
+
+def objection(copy: Library, consumers: Iterable[Library]) -> str | None:
+    """Why preloading `copy` would be unsafe, or None."""
+    for consumer in consumers:
+        if {copy.family, consumer.family} == {"llvm", "intel"}:
+            return f"{consumer} loads the {consumer.family} runtime, and the two abort or hang together"
+        try:
+            missing = _missing(copy, consumer)
+        except (OSError, ValueError) as error:
+            return f"it or {consumer} is damaged: {error}"
+        if missing:
+            return f"it lacks {missing}, which {consumer} needs"
+    return None
+
+
+def _missing(copy: Library, consumer: Library) -> str | None:
+    versions = copy.elf.versions
+    needs = [v for name, names in consumer.elf.version_needs.items() if family_of(name) for v in names]
+    if copy.family == consumer.family == "gnu" and needs:
+        return max((version for version in needs if version not in versions), key=_numbers, default=None)
+    # libomp and libiomp5 define versions that they fill only in part, so here the symbols decide.
+    defined = copy.symbols()
+    names = {name for name, _ in defined}
+    unserved = {
+        (name, version or "")
+        for name, version in consumer.symbols()
+        if (name, version) not in defined and (version or name not in names)
+    }
+    # A consumer none of whose calls the preload captures goes on using its own runtime, whole.
+    if not unserved or (consumer.family != "gnu" and len(unserved) == len(consumer.symbols())):
+        return None
+    return "@".join(filter(None, min(unserved)))

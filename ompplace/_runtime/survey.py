@@ -1,0 +1,146 @@
+"""Gathers every runtime copy and every consumer within a program's reach."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ompplace._runtime.loader import Loader, family_of, own_folders
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ompplace._elf import Elf
+    from ompplace._runtime.program import Program
+
+SYSTEM = "the system"
+_SONAMES = {"gnu": ("libgomp.so.1",), "llvm": ("libomp.so.5", "libomp.so"), "intel": ("libiomp5.so",)}
+# Needed by nearly everything, and never a way to OpenMP: following them would only cost time.
+_BASE_LIBRARIES = (
+    "libc.so.6 libm.so.6 libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1 libgcc_s.so.1 libstdc++.so.6 "
+    "libz.so.1 ld-linux-x86-64.so.2 ld-linux-aarch64.so.1"
+)
+# A runtime's own plug-ins and tools, which load only after it.
+_ACCESSORIES = ("libgomp-plugin", "libomptarget", "libompd", "libiomp5_", "libiompstubs", "libarcher")
+
+
+class Library:
+    """A runtime copy or a consumer. `family` is the copy's own, or the one that the consumer needs."""
+
+    def __init__(self, elf: Elf, owner: str, family: str) -> None:
+        self.elf, self.owner, self.family = elf, owner, family
+        self.path = elf.path
+        self.name = os.path.basename(elf.path)
+        self._symbols: set[tuple[str, str | None]] | None = None
+
+    def symbols(self) -> set[tuple[str, str | None]]:
+        """The OpenMP symbols that a copy defines or a consumer needs. Raises ValueError or OSError."""
+        if self._symbols is None:
+            self._symbols = self.elf.symbols(family_of(self.elf.soname) is not None)
+        return self._symbols
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.owner})"
+
+
+def as_copy(elf: Elf, owner: str) -> Library | None:
+    # By DT_SONAME: conda's libgomp.so.1 and Debian's libiomp5.so are links to libomp.
+    family = family_of(elf.soname)
+    return Library(elf, owner, family) if family else None
+
+
+def as_consumer(elf: Elf, owner: str) -> Library | None:
+    for name in elf.needed:
+        family = family_of(name) if "omp" in name else None
+        if family and not os.path.basename(elf.path).startswith(_ACCESSORIES):
+            return Library(elf, owner, family)
+    return None
+
+
+class Survey:
+    """`blind_spot` says why there may be consumers that are not listed."""
+
+    def __init__(self, program: Program, wanted_family: str | None) -> None:
+        self.copies: list[Library] = []
+        self.consumers: list[Library] = []
+        self.blind_spot: str | None = None
+        self.loader = Loader(program.elves[-1].identity if program.elves else own_identity(), program.environ)
+        self._others: list[tuple[Elf, str]] = []
+        self._real_paths: set[str] = set()
+        self._known = set(_BASE_LIBRARIES.split())
+        if program.kind == "python":
+            self._add_environment(program)
+        elif program.kind == "native":
+            self._add([program.elves[-1]], "the program")
+            self._add(self.loader.follow([program.elves[-1]], self._known), "needed by the program")
+        if program.kind != "python" and not self.consumers:
+            self.blind_spot = f"{os.path.basename(program.path)} shows no OpenMP and may start any program"
+        # Only then can there be code that calls libomp or libiomp5 without naming it, as MKL does.
+        if wanted_family in ("llvm", "intel") or any(copy.family != "gnu" for copy in self.copies):
+            self._add_unlinked_consumers()
+        for family in {wanted_family or "gnu", *(consumer.family for consumer in self.consumers)}:
+            self._add_system(family, program, look_further=wanted_family is not None)
+
+    def _add(self, elves: list[Elf], owner: str, offer_copies: bool = True) -> None:
+        for elf in elves:
+            copy = as_copy(elf, owner)
+            if copy is None:
+                consumer = as_consumer(elf, owner)
+                if consumer:
+                    self.consumers.append(consumer)
+                else:
+                    self._others.append((elf, owner))
+            elif offer_copies and (real := os.path.realpath(elf.path)) not in self._real_paths:
+                self._real_paths.add(real)
+                if real.startswith(("/usr/lib", "/lib")) and "-packages/" not in real:
+                    copy.owner = SYSTEM
+                if ".." in copy.path:
+                    copy.path = real
+                self.copies.append(copy)
+
+    def _add_environment(self, program: Program) -> None:
+        from ompplace._runtime.packages import Environment
+
+        environment = Environment(program)
+        self.blind_spot = environment.blind_spot
+        interpreter = program.elves[-1]
+        inherited = [] if interpreter.runpath else own_folders(interpreter, interpreter.rpath)
+        # Anyone may have put a file beside a script in /tmp. It must be served, but is never preloaded.
+        for files, trusted in ((environment.installed, True), (environment.loose, False)):
+            roots = []
+            for path, owner in files.items():
+                elf = self.loader.read(path)
+                if elf:
+                    roots.append(elf)
+                    self._known.add(path.rpartition("/")[2])
+                    self._add([elf], owner, trusted)
+            self._add(self.loader.follow(roots, self._known, inherited), "needed by a package", trusted)
+
+    def _add_unlinked_consumers(self) -> None:
+        for elf, owner in self._others:
+            library = Library(elf, owner, "intel" if "libmkl" in elf.path else "llvm or intel")
+            try:
+                calls = not library.name.startswith(_ACCESSORIES) and library.symbols()
+            except (OSError, ValueError) as error:
+                self.loader.skipped[elf.path] = f"it is damaged: {error}"
+                continue
+            if calls and any(name == "__kmpc_fork_call" for name, _ in calls):
+                self.consumers.append(library)
+
+    def _add_system(self, family: str, program: Program, look_further: bool) -> None:
+        for name in _SONAMES.get(family, ()):
+            found = {SYSTEM: self.loader.find_in_system(name), "LD_LIBRARY_PATH": self.loader.find(name)}
+            if look_further and program.kind != "python":
+                # A native program has no packages, so the runtime asked for may be the launcher's.
+                for prefix in (sys.prefix, *map(program.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX"))):
+                    if prefix:
+                        found[prefix] = self.loader.read(f"{prefix}/lib/{name}")
+            for owner, elf in found.items():
+                if elf:
+                    self._add([elf], owner)
+
+
+def own_identity() -> tuple[int, int, int]:
+    from ompplace import _elf
+
+    elf = _elf.read_elf(_elf.__file__)
+    return elf.identity if elf else (0, 0, 0)

@@ -1,0 +1,1 @@
+"""Starts workers for `run`, and sees to it that they end together."""

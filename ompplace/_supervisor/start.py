@@ -1,0 +1,84 @@
+"""Becoming a worker: the last steps before exec, and a shell's verdict when that fails."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` imports enum, a tenth of a launch
+import errno
+import os
+
+from ompplace._errors import Error
+from ompplace._record import Record
+from ompplace._runtime.program import find_executable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import NoReturn
+
+    from ompplace._plan import Placement
+
+
+class CommandError(Error):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Worker(Record):
+    placement: Placement
+    path: str
+    argv: list[str]
+    env: dict[str, str]
+
+
+def resolve(name: str, environ: Mapping[str, str]) -> str:
+    """The file to run. Checked before any worker starts, so that none has to be stopped for it."""
+    if os.name == "nt":
+        import shutil
+
+        path = shutil.which(name)
+    else:
+        path = find_executable(name, environ) if name else None
+    if path is None:
+        raise CommandError(f"{name!r}: command not found; check its spelling and PATH", 127)
+    if os.path.isdir(path):
+        raise CommandError(f"{name!r} is a folder, not a command", 126)
+    if not os.access(path, os.X_OK):
+        raise CommandError(f"{name!r}: permission denied; chmod +x it, or put its interpreter in front", 126)
+    return path
+
+
+def exec_failure(name: str, code: int) -> CommandError:
+    if code == errno.ENOENT:
+        return CommandError(f"{name!r}: its interpreter was not found; check its first line", 127)
+    return CommandError(f"{name!r} cannot be run: {os.strerror(code)}", 126)
+
+
+def become(worker: Worker) -> NoReturn:
+    """Replace this process. Raises OSError."""
+    # Python ignores these two, and an ignored signal stays ignored across exec.
+    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        _signal.signal(number, _signal.SIG_DFL)
+    try:
+        os.execve(worker.path, worker.argv, worker.env)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        with open(worker.path, "rb") as file:
+            if b"\0" in file.read(256):
+                raise
+        os.execve("/bin/sh", ["sh", worker.path, *worker.argv[1:]], worker.env)  # a script without #!
+
+
+def exit_status(code: int) -> int:
+    """A shell's number for a return code that is negative after a signal."""
+    return 128 - code if code < 0 else code
+
+
+def describe_end(rank: int, code: int) -> str:
+    import signal
+
+    if code >= 0:
+        return f"worker {rank} failed with exit status {code}"
+    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+    return f"worker {rank} was killed by {name}"
