@@ -24,3 +24,19 @@ def byte_size(size: int) -> str:
     if size >= 1 << 30:
         return f"{size / (1 << 30):.{0 if size >= 10 << 30 else 1}f} GiB"
     return f"{size / (1 << 20):.0f} MiB"
+
+
+def shell_word(text: str) -> str:
+    """`text` as one word of any POSIX shell, with nothing in it that a terminal would act on."""
+    if text and text.isascii() and all(letter.isalnum() or letter in "_@%+=:,./-" for letter in text):
+        return text
+    pieces = []
+    for letter in text:
+        if letter == "'":
+            pieces.append("'\\''")
+        elif letter.isprintable() or letter == "\n":  # $(...) would swallow a newline
+            pieces.append(letter)
+        else:
+            octal = "".join(f"\\{byte:03o}" for byte in letter.encode(errors="surrogateescape"))
+            pieces.append(f"'\"$(printf '{octal}')\"'")
+    return f"'{''.join(pieces)}'"

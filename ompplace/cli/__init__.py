@@ -1,0 +1,67 @@
+"""The command line. A module per verb parses and prints; the library decides."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ompplace._errors import Error
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run `ompplace ARGV` and return its exit status. `run` may replace this process instead."""
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        if sys.stdout:
+            sys.stdout.flush()
+        return status
+    except Error as error:
+        return _fail(str(error), getattr(error, "status", 2))
+    except KeyboardInterrupt:
+        return 130
+    except OSError as error:
+        # Python flushes once more on its way out, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if isinstance(error, BrokenPipeError):
+            return 141
+        return _fail(f"{error.filename or 'cannot go on'}: {error.strerror or error}", 2)
+
+
+def _fail(message: str, status: int) -> int:
+    from ompplace.cli._output import say
+
+    say(f"error: {message}")
+    return status
+
+
+def _dispatch(words: list[str]) -> int:
+    from ompplace.cli._arguments import VERBS, parse, unknown
+
+    verb = words.pop(0) if words else None
+    if verb in ("--version", "-V"):
+        from ompplace import __version__
+
+        print(f"ompplace {__version__}")
+        return 0
+    if verb in (None, "-h", "--help", "help"):
+        return _help(words[0] if words and words[0] in VERBS else None, 0 if verb else 2)
+    if verb not in VERBS:
+        raise unknown("verb", verb, list(VERBS), f"use one of {', '.join(VERBS)}, before any option")
+    arguments = parse(verb, words)
+    if "help" in arguments.flags:
+        return _help(verb, 0)
+    status: int = __import__(f"ompplace.cli._{verb}", fromlist=["main"]).main(arguments)
+    return status
+
+
+def _help(verb: str | None, status: int) -> int:
+    from ompplace.cli._help import help_text
+
+    print(help_text(verb), file=sys.stderr if status else sys.stdout)
+    return status

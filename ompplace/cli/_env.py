@@ -1,0 +1,68 @@
+"""`ompplace env`: one worker's variables, for a shell, an env file or JSON."""
+
+from __future__ import annotations
+
+import json
+
+from ompplace._environment import Changes
+from ompplace._errors import Error
+from ompplace._plan import Placement
+from ompplace._supervisor.start import resolve
+from ompplace._text import shell_word
+from ompplace.cli._arguments import Arguments
+from ompplace.cli._output import emit, warn
+from ompplace.cli._planning import given_environment, make_job
+
+
+def variables_json(changes: Changes) -> dict[str, object]:
+    return {
+        "env": {name: value for name, value in changes.items() if value is not None},
+        "unset": [name for name, value in changes.items() if value is None],
+    }
+
+
+def _as_json(changes: Changes, placement: Placement) -> str:
+    worker = {**placement.to_json(), "taskset": str(placement.cpus), **variables_json(changes)}
+    return json.dumps({"format": 1, **worker}, indent=1)
+
+
+def _as_shell(changes: Changes, placement: Placement) -> str:
+    # With semicolons, and the comment last, it also survives an eval without quotes.
+    lines = [f"unset {n};" if v is None else f"export {n}={shell_word(v)};" for n, v in changes.items()]
+    return "\n".join([*lines, f"# taskset -c {placement.cpus}"])
+
+
+def _as_file(changes: Changes, placement: Placement) -> str:
+    for name, value in changes.items():
+        # Docker takes these as they are, while systemd and dotenv readers interpret them.
+        if value and (not value.isprintable() or set(value) & set("\"'\\$`")):
+            raise Error(f"{name}={value!r:.80} cannot be written in an env file; use --format sh or json")
+    lines = [f"# unset {name}" if value is None else f"{name}={value}" for name, value in changes.items()]
+    return "\n".join([*lines, f"# taskset -c {placement.cpus}"])
+
+
+_FORMATS = {"sh": _as_shell, "file": _as_file, "json": _as_json}
+
+
+def main(arguments: Arguments) -> int:
+    style = arguments.values.get("format", "json" if "json" in arguments.flags else "sh").strip().lower()
+    if style not in _FORMATS:
+        raise Error(f"--format {style!r:.40}: use one of {', '.join(_FORMATS)}")
+    if "json" in arguments.flags and style != "json":
+        raise Error(f"--json and --format {style} contradict each other; drop one")
+    if "claim" in arguments.values:
+        raise Error("a claim would end as soon as env does; use `ompplace run --claim N -- COMMAND`")
+    environ = given_environment()
+    if arguments.operands:
+        resolve(arguments.operands[0], environ)
+    job = make_job(arguments, environ)
+    if len(job.plan) > 1:
+        raise Error(f"env prints one worker of the {len(job.plan)}; add --rank 0 to {len(job.plan) - 1}")
+    placement, launch = job.plan[0], job.prepare(arguments.operands, environ)
+    text = _FORMATS[style](launch.changes(placement), placement)
+    for message in (*job.plan.warnings, *launch.choice.warnings):
+        warn(message)
+    if job.options.memory not in ("auto", "none"):
+        warn(f"no variable can carry --memory {job.options.memory}; use `ompplace run` for that")
+    emit(text)
+    return 0

@@ -1,0 +1,133 @@
+"""Draws the CPU map: a column a core, a row for each of its siblings, and a bar between L3 groups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby, pairwise
+
+from ompplace._cpuset import CpuSet
+from ompplace._text import brief, byte_size, counted
+from ompplace._topology import Topology
+from ompplace.cli._output import BOLD, DIM, WIDTH, Painter, wrapped
+
+Mark = Callable[[int], tuple[str, str]]  # a CPU's letter and its style
+Row = list[list[CpuSet]]  # cores, by L3 group
+
+_LABEL = 15
+_ROOM = WIDTH - _LABEL - 3
+
+
+def summary(topology: Topology) -> str:
+    counts = [
+        (len(topology.packages), "socket"),
+        (len(topology.books) if len(topology.books) > 1 else 0, "book"),
+        (len(topology.nodes), "node"),
+        (len(topology.l3), "L3 group"),
+        (len(topology.cores), "core"),
+        (len(topology.online), "CPU"),
+    ]
+    return ", ".join(counted(number, noun) for number, noun in counts if number)
+
+
+def draw(topology: Topology, mark: Mark, legend: Iterable[str], paint: Painter) -> list[str]:
+    cache_of = _positions(topology.l3)
+    sections = []
+    for title, cores in _sections(topology):
+        groups: dict[int, list[CpuSet]] = {}
+        for core in cores:
+            groups.setdefault(cache_of.get(core._lowest(), -1), []).append(core)
+        sections.append((title, list(groups.values())))
+    roomy = all(2 * _width(groups) <= _ROOM for _, groups in sections)
+    rows = [list(_rows(groups)) for _, groups in sections]
+    lines = []
+    for (title, _), section in zip(sections, rows, strict=True):
+        lines.append(paint(title, BOLD))
+        for row in section:
+            lines += _draw_row(row, mark, topology.efficiency, " " * roomy, paint)
+    bare = [node for node in topology.nodes if not node.cpus]
+    if bare:
+        memory = sum(node.memory or 0 for node in bare)
+        title = f"node{'s' * (len(bare) > 1)} {brief(CpuSet(node.id for node in bare), 40)}"
+        lines.append(paint(f"{title}: no CPUs, {byte_size(memory) if memory else 'no memory'}", BOLD))
+    notes = ["a column is a core"] if len(topology.cores) < len(topology.online) else []
+    notes += ["| parts L3 groups"] if any(len(row) > 1 for section in rows for row in section) else []
+    notes += ["e efficiency core"] if topology.efficiency else []
+    # Wrap between the entries only.
+    text = "   ".join(entry.replace(" ", "_") for entry in (*legend, *notes))
+    return [*lines, *(paint(line.replace("_", " "), DIM) for line in wrapped(text))]
+
+
+def _positions(groups: Iterable[CpuSet]) -> dict[int, int]:
+    return {cpu: position for position, group in enumerate(groups) for cpu in group}
+
+
+def _sections(topology: Topology) -> Iterator[tuple[str, list[CpuSet]]]:
+    """A section a node, split where it holds several sockets or books."""
+    node_of = _positions(node.cpus for node in topology.nodes)
+    levels = {"socket": _positions(topology.packages), "book": _positions(topology.books)}
+    by_node: dict[int, list[CpuSet]] = {}
+    for core in topology.cores:
+        by_node.setdefault(node_of.get(core._lowest(), len(topology.nodes)), []).append(core)
+    for position, cores in sorted(by_node.items()):
+        title, memory = "in no node", ""
+        if position < len(topology.nodes):
+            node = topology.nodes[position]
+            title = f"node {node.id}"
+            memory = "" if node.memory is None else f": {byte_size(node.memory) if node.memory else 'no memory'}"
+        level = "book" if len(topology.books) > 1 else "socket"
+        parts: dict[int, list[CpuSet]] = {}
+        for core in cores:
+            parts.setdefault(levels[level].get(core._lowest(), 0), []).append(core)
+        # Many virtual machines call each core a socket.
+        if len(topology.packages) == 1 > len(topology.books) - 1 or len(parts) > min(8, len(cores) / 2):
+            yield title + memory, cores
+            continue
+        for at, (number, part) in enumerate(sorted(parts.items())):
+            yield f"{title}, {level} {number}{'' if at else memory}", part
+
+
+def _width(row: Row) -> int:
+    return sum(map(len, row)) + len(row) - 1
+
+
+def _rows(groups: Row) -> Iterator[Row]:
+    """As few rows as fit, of about equal length, breaking an L3 group only if it alone is too long."""
+    if len(groups) > 1 and _width(groups) > _ROOM and max(map(len, groups)) <= _ROOM:
+        half = (len(groups) + 1) // 2
+        yield from _rows(groups[:half])
+        yield from _rows(groups[half:])
+    elif _width(groups) > _ROOM:
+        for group in groups:
+            size = -(-len(group) // -(-len(group) // _ROOM))
+            yield from ([group[at : at + size]] for at in range(0, len(group), size))
+    elif groups:
+        yield groups
+
+
+def _label(cpus: list[int]) -> str:
+    """The CPUs of a row, in the row's order."""
+    steps = {later - earlier for earlier, later in pairwise(cpus)}
+    if len(cpus) > 2 and len(steps) == 1 and min(steps) > 1:
+        return f"{cpus[0]}-{cpus[-1]}:{min(steps)}"
+    runs = [[cpu for _, cpu in run] for _, run in groupby(enumerate(cpus), lambda pair: pair[1] - pair[0])]
+    return brief(",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs), _LABEL)
+
+
+def _draw_row(row: Row, mark: Mark, efficiency: CpuSet, gap: str, paint: Painter) -> Iterator[str]:
+    def line(label: str, cell: Callable[[CpuSet], tuple[str, str]]) -> str:
+        drawn = [
+            gap.join(
+                paint(gap.join(letter for letter, _ in run), style)
+                for style, run in groupby(map(cell, group), lambda pair: pair[1])
+            )
+            for group in row
+        ]
+        return f"  {label:>{_LABEL}} {paint(f'{gap}|{gap}', DIM).join(drawn)}".rstrip()
+
+    siblings = {core: list(core) for group in row for core in group}
+    for depth in range(max(map(len, siblings))):
+        cpus = {core: members[depth] for core, members in siblings.items() if depth < len(members)}
+        marks = {core: mark(cpu) for core, cpu in cpus.items()}
+        yield line(_label(list(cpus.values())), lambda core, marks=marks: marks.get(core, (" ", "")))  # type: ignore[misc]
+    if any(core <= efficiency for core in siblings):
+        yield line("", lambda core: ("e", DIM) if core <= efficiency else (" ", ""))

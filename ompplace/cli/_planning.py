@@ -1,0 +1,46 @@
+"""What `show`, `run` and `env` share: from typed options to a job."""
+
+from __future__ import annotations
+
+import os
+
+from ompplace._job import Job
+from ompplace._options import Options, parse_options
+from ompplace._topology import Topology
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+    from ompplace.cli._arguments import Arguments
+
+
+def given_environment() -> dict[str, str]:
+    """os.environ, without the LC_CTYPE that Python adds to it under the C locale."""
+    environ = dict(os.environ)
+    if environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8"):
+        try:
+            with open("/proc/self/environ", "rb") as file:
+                entries = os.fsdecode(file.read()).split("\0")
+        except OSError:
+            return environ
+        del environ["LC_CTYPE"]
+        environ.update(entry.split("=", 1) for entry in entries if entry.startswith("LC_CTYPE="))
+    return environ
+
+
+def make_job(
+    arguments: Arguments,
+    environ: Mapping[str, str],
+    hold_claim: bool = False,
+    report: Callable[[str], None] | None = None,
+) -> Job:
+    given: dict[str, object] = {**arguments.values, **dict.fromkeys(arguments.flags, True)}
+    given["home"] = "no-home" not in arguments.flags
+    options = parse_options({name: value for name, value in given.items() if name in Options._fields})
+    topology = Topology.read(arguments.values.get("sysroot"))
+    if "from" in arguments.values:
+        from ompplace._engines import engine_job
+
+        return engine_job(arguments.values["from"], topology, options, environ)
+    return Job(topology, options, environ, hold_claim, report)

@@ -1,0 +1,67 @@
+"""`ompplace run`: becomes the one worker, or supervises several."""
+
+from __future__ import annotations
+
+import sys
+
+from ompplace._binding import Bound
+from ompplace._environment import changed
+from ompplace._errors import Error
+from ompplace._supervisor.start import Worker, become, exec_failure, resolve
+from ompplace.cli._output import say, warn
+from ompplace.cli._planning import given_environment, make_job
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ompplace._job import Job, Launch
+    from ompplace.cli._arguments import Arguments
+
+
+def main(arguments: Arguments) -> int:
+    command, flags = arguments.operands, arguments.flags
+    if not command:
+        raise Error("run needs a command, as in `ompplace run -n 2 -- python worker.py`")
+    grace = arguments.seconds("grace", 10, 0, 86400)
+    if sys.platform != "linux" and flags & {"tag", "check"}:
+        raise Error("--tag and --check need Linux; drop them")
+    environ = given_environment()
+    if "substitute" not in flags:
+        resolve(command[0], environ)  # before any wait for a claim
+    job = make_job(arguments, environ, hold_claim=True, report=say)
+    workers = _workers(job, command, environ, "substitute" in flags)
+    if len(workers) == 1 and not job.claim and not flags & {"tag", "check"} and sys.platform != "win32":
+        with Bound(workers[0].placement, warn):
+            try:
+                become(workers[0])
+            except OSError as error:
+                raise exec_failure(workers[0].argv[0], error.errno or 0) from None
+    if sys.platform != "linux":
+        from ompplace._supervisor.portable import supervise_plainly
+
+        return supervise_plainly(workers, grace, say)
+    from ompplace._supervisor.launcher import supervise
+
+    if "check" not in flags:
+        return supervise(workers, grace, "tag" in flags, say, warn)
+    from ompplace.cli._check import CheckWhenBusy
+
+    with CheckWhenBusy(job.plan) as checker:
+        return supervise(workers, grace, "tag" in flags, say, warn, checker.start)
+
+
+def _workers(job: Job, command: list[str], environ: dict[str, str], substitute: bool) -> list[Worker]:
+    workers, warnings = [], list(job.plan.warnings)
+    launches: dict[tuple[str, ...], Launch] = {}
+    for placement in job.plan:
+        argv = [word.replace("{rank}", str(placement.rank)) for word in command] if substitute else command
+        path = resolve(argv[0], environ)
+        key = tuple(argv)
+        if key not in launches:
+            launches[key] = job.prepare(argv, environ)
+            warnings += launches[key].choice.warnings
+        env = changed(environ, launches[key].changes(placement))
+        workers.append(Worker(placement=placement, path=path, argv=argv, env=env))
+    if not job.launcher or job.launcher.rank == 0:  # Every rank would say the same.
+        for message in warnings:
+            warn(message)
+    return workers

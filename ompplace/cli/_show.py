@@ -1,0 +1,137 @@
+"""`ompplace show`: the machine, its limits, the plan and the runtime choice."""
+
+from __future__ import annotations
+
+import json
+import string
+
+from ompplace._claims import describe_holder, holders
+from ompplace._cpuset import CpuSet
+from ompplace._job import Job
+from ompplace._plan import Plan
+from ompplace._runtime.choice import Choice
+from ompplace._supervisor.start import resolve
+from ompplace._text import brief, printable
+from ompplace.cli._arguments import Arguments
+from ompplace.cli._env import variables_json
+from ompplace.cli._map import draw, summary
+from ompplace.cli._output import BOLD, DIM, GREEN, WIDTH, YELLOW, Painter, emit, table, warn, wrapped
+from ompplace.cli._planning import given_environment, make_job
+
+_LETTERS = string.digits + string.ascii_lowercase + string.ascii_uppercase
+_COLOURS = ("1;36", "1;33", "1;32", "1;35", "1;34", "1;31")
+_MOST_ROWS = 64
+_HEADING = 10
+
+
+def main(arguments: Arguments) -> int:
+    environ = given_environment()
+    if arguments.operands:
+        resolve(arguments.operands[0], environ)
+    job = make_job(arguments, environ)
+    launch = job.prepare(arguments.operands, environ)
+    plan, topology = job.plan, job.topology
+    claims = holders(topology) if topology._live and topology.can_pin else {}
+    if "json" in arguments.flags:
+        machine = topology.to_json()
+        machine["claims"] = [{"pid": pid, "cpus": str(cpus)} for pid, cpus in claims.items()]
+        described = {
+            "workers": [{**each.to_json(), **variables_json(launch.changes(each))} for each in plan],
+            "reserved": str(plan.reserved),
+            "left_out": {reason: str(cpus) for reason, cpus in plan.left_out.items()},
+            "warnings": list(plan.warnings),
+        }
+        whole = {"format": 1, "machine": machine, "plan": described, "runtime": launch.choice.to_json()}
+        emit(json.dumps(whole, indent=1))
+    else:
+        paint = Painter()
+        blocks = [
+            [paint(summary(topology), BOLD)],
+            _map(job, claims, paint),
+            _workers(plan, paint),
+            [*_limits(job, claims), *_runtime(launch.choice, paint)],
+        ]
+        emit("\n\n".join("\n".join(block) for block in blocks))
+    for message in (*plan.warnings, *launch.choice.warnings):
+        warn(message)
+    return 0
+
+
+def _mark(rank: int) -> tuple[str, str]:
+    return _LETTERS[rank % len(_LETTERS)], _COLOURS[rank % len(_COLOURS)]
+
+
+def _map(job: Job, claims: dict[int, CpuSet], paint: Painter) -> list[str]:
+    plan, topology = job.plan, job.topology
+    teams = CpuSet().union(*(placement.team for placement in plan))
+    claimed = CpuSet().union(*claims.values())
+    kinds = [
+        (".", DIM, "no thread", topology.online),
+        ("-", DIM, "not allowed", topology.online - topology.allowed - teams),
+        ("+", "", "reserved", plan.reserved),
+        ("#", YELLOW, "claimed", claimed),
+    ]
+    marks = {cpu: (letter, style) for letter, style, _, cpus in kinds for cpu in cpus}
+    marks.update({cpu: _mark(placement.rank) for placement in plan for cpu in placement.team - claimed})
+    shown = {letter for letter, _ in marks.values()}
+    first, last = _mark(plan[0].rank)[0], _mark(plan[min(len(plan), len(_LETTERS)) - 1].rank)[0]
+    legend = [f"{first}{f'-{last}' * (first != last)} a thread of that worker"]
+    legend += [f"{letter} {meaning}" for letter, _, meaning, _ in kinds if letter in shown]
+    return draw(topology, marks.__getitem__, legend, paint)
+
+
+def _workers(plan: Plan, paint: Painter) -> list[str]:
+    rows = [["worker", "threads", "bind", "memory", "CPUs"]]
+    for each in plan[:_MOST_ROWS]:
+        name = str(each.rank) + f" ({_mark(each.rank)[0]})" * (each.rank > 9)
+        memory = "-" if each.memory == "none" else f"{each.memory} {brief(CpuSet(each.memory_nodes), 12)}"
+        rows.append([name, str(each.threads), each.bind, memory, ""])
+    lines = table(rows)
+    column = lines[0].index("CPUs")
+    for at, each in enumerate(plan[:_MOST_ROWS], 1):
+        lines[at] = lines[at].ljust(column) + brief(each.cpus, WIDTH - column)
+    more = [f"and {len(plan) - _MOST_ROWS:,} more; --json lists them all"] if len(plan) > _MOST_ROWS else []
+    return [paint(lines[0], BOLD), *lines[1:], *more]
+
+
+def _section(heading: str, entries: list[str]) -> list[str]:
+    return [
+        line
+        for at, entry in enumerate(entries)
+        for line in wrapped(entry, ("" if at else heading).ljust(_HEADING), _HEADING + 2)
+    ]
+
+
+def _limits(job: Job, claims: dict[int, CpuSet]) -> list[str]:
+    topology = job.topology
+    limits = [f"CPUs {brief(topology.allowed, 40)} allowed" if topology.allowed != topology.online else ""]
+    limits += [f"a quota of {topology.quota:g} CPUs" if topology.quota else ""]
+    limits += [f"CPUs {brief(topology.isolated, 40)} isolated" if topology.isolated else ""]
+    nodes = topology.allowed_nodes
+    if nodes is not None and any(node.memory and node.id not in nodes for node in topology.nodes):
+        limits.append(f"memory from nodes {brief(nodes, 40)} only")
+    launcher = job.launcher
+    return [
+        *_section("limits", ["; ".join(filter(None, limits)) or "none"]),
+        *_section("launcher", [f"{launcher.name}, rank {launcher.rank} of {launcher.size}"] if launcher else []),
+        *_section("claimed", [f"{brief(cpus, 30)}: {describe_holder(pid)}" for pid, cpus in claims.items()]),
+        *_section("left out", [f"{brief(cpus, 24)}: {reason}" for reason, cpus in job.plan.left_out.items()]),
+    ]
+
+
+def _tail(path: str, room: int) -> str:
+    path = printable(path)
+    return path if len(path) <= room else "..." + path[3 - room :]
+
+
+def _runtime(choice: Choice, paint: Painter) -> list[str]:
+    lines = ["program".ljust(_HEADING) + _tail(choice.program, WIDTH - _HEADING)]
+    if not choice.preload:
+        lines += _section("preload", [f"none: {choice.reason}"])
+    copies = sorted(choice.found, key=lambda found: not found.chosen)
+    for at, found in enumerate(copies):
+        heading = "preload" if found.chosen else "" if at and not copies[at - 1].chosen else "not used"
+        lines.append(heading.ljust(_HEADING) + paint(_tail(found.path, WIDTH - _HEADING), GREEN * found.chosen))
+        facts = f"{found.owner}, {found.version}: " if found.owner else ""
+        lines += wrapped(facts + found.reason, " " * (_HEADING + 2))
+    return lines
