@@ -1,6 +1,6 @@
 """A worker that runs an OpenMP team and prints where the kernel has its threads.
 
-    python -m ompplace run -n 2 -- python examples/worker.py
+python -m ompplace run -n 2 -- python examples/worker.py
 """
 
 import ctypes

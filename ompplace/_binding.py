@@ -60,7 +60,9 @@ class Bound:
     def _set_policy(self, memory: str, nodes: CpuSet) -> None:
         try:
             before = get_memory_policy()
-            set_memory_policy(_PREFER_MANY if memory == "prefer" and len(nodes) > 1 else _MODES[memory], nodes)
+            set_memory_policy(
+                _PREFER_MANY if memory == "prefer" and len(nodes) > 1 else _MODES[memory], nodes
+            )
         except OSError as error:
             hint = " (in Docker, add --cap-add SYS_NICE)" if isinstance(error, PermissionError) else ""
             self.report(

@@ -164,7 +164,9 @@ def _read_nodes(reader: Reader, tree: Tree, online: CpuSet) -> tuple[Node, ...]:
     if overlap:
         reader.warnings.append("the NUMA nodes overlap; each CPU is counted in the first node that lists it")
     if rest:
-        reader.warnings.append(f"CPUs {brief(rest)} are in no NUMA node; they are planned as one of their own")
+        reader.warnings.append(
+            f"CPUs {brief(rest)} are in no NUMA node; they are planned as one of their own"
+        )
     if guessed:
         reader.warnings.append("the NUMA distances do not match the nodes; they are taken as equal")
     return tuple(nodes)

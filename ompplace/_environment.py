@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ompplace._plan import Placement
     from ompplace._runtime.choice import Choice
 
-    Changes = dict[str, str | None]
+Changes = dict[str, str | None]
 
 COUNT_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -103,7 +103,9 @@ def worker_changes(
     if preloads and inherit:
         own["OMPPLACE_SCOPED"] = "OMPPLACE_HOME"  # only one process can have the home CPU
     elif preloads:
-        own["OMPPLACE_SCOPED"] = ":".join([*(name for name in own if name != "OMPPLACE_BIND"), "OMPPLACE_SCOPED"])
+        own["OMPPLACE_SCOPED"] = ":".join(
+            [*(name for name in own if name != "OMPPLACE_BIND"), "OMPPLACE_SCOPED"]
+        )
 
     stale = [*_RIVAL_COUNTS.split(), "OMPPLACE_PRELOAD", "OMPPLACE_SCOPED", "LD_PRELOAD"]
     stale += ["OMPPLACE_HOME"] if base.get("OMPPLACE_HOME") != "0" else []

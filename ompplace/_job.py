@@ -26,7 +26,7 @@ _PYTHON_WRAPPERS = ("conda", "pdm", "hatch", "torchrun", "torch.distributed.run"
 
 
 class Job:
-    """With `hold_claim` off, a claim is only previewed."""
+    """With `hold_claim` off, a claim is only previewed. A `plan` that is given is taken as it is."""
 
     def __init__(
         self,
@@ -35,12 +35,16 @@ class Job:
         environ: Mapping[str, str],
         hold_claim: bool = True,
         report: Callable[[str], None] | None = None,
+        plan: Plan | None = None,
     ) -> None:
         self.topology, self.options = topology, options
         self.claim: Claim | None = None
-        own_layout = options.workers or options.map or options.strategy or options.claim
+        self.kmp_defaults: Mapping[str, str] = {}  # for libomp and libiomp5, unless the user has set them
+        own_layout = plan or options.workers or options.map or options.strategy or options.claim
         self.launcher = None if own_layout or "OMPPLACE_RANK" in environ else detect_launcher(environ)
-        if self.launcher:
+        if plan:
+            self.plan = plan
+        elif self.launcher:
             self.plan = self._plan_for_launcher(self.launcher, environ)
         elif options.claim:
             self.plan = self._plan_claim(options.claim, hold_claim, report)
@@ -107,6 +111,9 @@ class Launch:
 
     def changes(self, placement: Placement) -> Changes:
         job = self.job
-        return worker_changes(
+        changes = worker_changes(
             placement, job.plan.workers, self.choice.family, self.preloads, job.options.inherit, self.base
         )
+        if self.choice.family in ("llvm", "intel"):
+            changes.update({name: value for name, value in job.kmp_defaults.items() if name not in self.base})
+        return changes

@@ -51,7 +51,9 @@ def slurm_count(environ: Mapping[str, str], name: str) -> int:
             found = int(count)
         node -= int(times)
     if found is None:
-        raise PlanError(f"{name}={environ[name]} has no node SLURM_NODEID={environ['SLURM_NODEID']}; {_WAY_OUT}")
+        raise PlanError(
+            f"{name}={environ[name]} has no node SLURM_NODEID={environ['SLURM_NODEID']}; {_WAY_OUT}"
+        )
     return found
 
 

@@ -55,9 +55,19 @@ class OMPProcessManager:
         **options: Unpack[OptionKeywords],
     ) -> None:
         parsed = parse_options({"workers": workers, **options})
-        self.topology = topology if isinstance(topology, Topology) else Topology.read(topology)
-        self._job = Job(self.topology, parsed, original_environment())
-        self.plan: Plan = self._job.plan
+        machine = topology if isinstance(topology, Topology) else Topology.read(topology)
+        self._adopt(Job(machine, parsed, original_environment()))
+
+    @classmethod
+    def _for_job(cls, job: Job) -> OMPProcessManager:
+        manager = cls.__new__(cls)
+        manager._adopt(job)
+        return manager
+
+    def _adopt(self, job: Job) -> None:
+        self._job = job
+        self.topology: Topology = job.topology
+        self.plan: Plan = job.plan
         self._lock = threading.RLock()
         self._used: set[int] = set()
         self._workers: list[tuple[Placement, Worker]] = []
@@ -163,17 +173,26 @@ class OMPProcessManager:
                 from ompplace._multiprocessing import watching_children
 
                 stack.enter_context(watching_children())
-            stack.enter_context(Bound(placement, self._report))
+            try:
+                stack.enter_context(Bound(placement, self._report))
+            except PlanError:
+                if self.topology._live:
+                    raise
+                self._report("this plan is for another machine, so apply sets its variables but no mask")
             with self._lock:
                 self._used.add(placement.rank)
             yield placement
 
-    def run(self, start: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def run(
+        self, start: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
         """Call `start` under the next unused placement, and return its result."""
         with self._lock:
             rank = next((p.rank for p in self.plan if p.rank not in self._used), None)
             if rank is None:
-                raise PlanError(f"all {len(self.plan)} placements are in use; plan more workers, or use apply")
+                raise PlanError(
+                    f"all {len(self.plan)} placements are in use; plan more workers, or use apply"
+                )
             self._used.add(rank)
         try:
             with self.apply(rank) as placement:

@@ -65,7 +65,9 @@ class _Planner:
         for flag, cpus in (("--cpus", options.cpus), ("--map", mapped)):
             if cpus and not cpus <= allowed:
                 absent = cpus - topology.online
-                fault = "offline or not on this machine" if absent else "outside this process's mask or cpuset"
+                fault = (
+                    "offline or not on this machine" if absent else "outside this process's mask or cpuset"
+                )
                 raise PlanError(
                     f"{flag} names CPU {brief(absent or cpus - allowed)}, which is {fault}; "
                     f"choose from {brief(allowed)}"
@@ -160,7 +162,9 @@ class _Planner:
         if homes:
             for rank, home in enumerate(homes):
                 if home.isdisjoint(self.pool):
-                    raise PlanError(f"the options leave rank {rank} none of its CPUs ({brief(home)}); relax them")
+                    raise PlanError(
+                        f"the options leave rank {rank} none of its CPUs ({brief(home)}); relax them"
+                    )
             shares = divider.divide_homes(self.pool, homes)
             self._keep(CpuSet().union(*shares), "in a node that its rank cannot have whole")
         elif options.strategy in (None, "auto"):
@@ -185,7 +189,9 @@ class _Planner:
 
         workers = self.options.workers or len(names)
         if len(names) not in (1, workers):
-            raise PlanError(f"--near lists {len(names)} devices for {counted(workers, 'worker')}; list one each")
+            raise PlanError(
+                f"--near lists {len(names)} devices for {counted(workers, 'worker')}; list one each"
+            )
         devices, nodes = self.topology.devices, self.topology.nodes
         homes = []
         for name in names:

@@ -111,7 +111,9 @@ def _meet(address: str, launcher: Launcher, mask: CpuSet) -> list[CpuSet] | None
             else:
                 answer = _host(door, launcher, mask, deadline)
         if answer.startswith("!"):
-            raise PlanError(f"two processes are both local rank {answer[1:]}; give each its own --rank and -n")
+            raise PlanError(
+                f"two processes are both local rank {answer[1:]}; give each its own --rank and -n"
+            )
         return [parse_mask(text) for text in answer.split("|")] if answer else None
     return None
 

@@ -88,7 +88,9 @@ class Divider:
         if not groups[strategy]:
             if strategy != "nodes":
                 what = "books" if strategy == "books" else "L3 caches"
-                warnings.append(f"--strategy {strategy}: this machine shows no {what}; nodes are used instead")
+                warnings.append(
+                    f"--strategy {strategy}: this machine shows no {what}; nodes are used instead"
+                )
             return self.parts(region)
         domains, rest = [], region
         for group in (*groups[strategy], region):

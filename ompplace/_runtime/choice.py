@@ -165,7 +165,9 @@ class _Chooser:
             if copy:
                 runtimes.append(self._adopt(copy))
             elif family_of(entry):
-                self.warnings.append(f"LD_PRELOAD names {entry}, which cannot be loaded; correct or remove it")
+                self.warnings.append(
+                    f"LD_PRELOAD names {entry}, which cannot be loaded; correct or remove it"
+                )
         if {"llvm", "intel"} <= {copy.family for copy in runtimes}:
             self.warnings.append("LD_PRELOAD names both libomp and libiomp5, which clash; remove one")
         return runtimes[0] if runtimes else None
@@ -221,7 +223,10 @@ class _Chooser:
         candidates = [copy for copy in self.copies if copy.family == family]
         winner = self._first_safe(candidates)
         if winner and consumers:
-            return winner, f"the newest copy that serves the {counted(len(consumers), 'OpenMP file')} in reach"
+            return (
+                winner,
+                f"the newest copy that serves the {counted(len(consumers), 'OpenMP file')} in reach",
+            )
         if winner:
             return winner, "the newest copy, for code that is built or loaded later"
         if candidates:

@@ -67,7 +67,9 @@ class Environment:
         for prefix in prefixes:
             self._scan_prefix(prefix, is_own=prefix == prefixes[0])
         for folder in program.folders:
-            self._scan(folder, self.installed if folder.endswith("-packages") else self.loose, everything=False)
+            self._scan(
+                folder, self.installed if folder.endswith("-packages") else self.loose, everything=False
+            )
 
     @staticmethod
     def _locate(executable: str, home: str | None) -> tuple[list[str], str, bool]:
@@ -90,7 +92,9 @@ class Environment:
             version = max(names, key=lambda name: (len(name), name), default=version)
         return prefixes, version, open_to_system
 
-    def _scan(self, folder: str, found: dict[str, str], is_site: bool = False, everything: bool = True) -> None:
+    def _scan(
+        self, folder: str, found: dict[str, str], is_site: bool = False, everything: bool = True
+    ) -> None:
         """Scan one entry of sys.path: by RECORD where there is one, which is far quicker than a walk."""
         real = os.path.realpath(folder)
         if real in self._scanned:

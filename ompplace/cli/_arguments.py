@@ -82,4 +82,6 @@ def _not_an_option(verb: str, option: str, names: list[str]) -> Error:
     others = [other for other in VERBS if option[2:] in VERBS[other].replace("=", "").split()]
     if others and option.startswith("--"):
         return Error(f"{option} is an option of {' and '.join(others)}, not of {verb}; drop it")
-    return unknown("option", option, [f"--{name.rstrip('=')}" for name in names], f"see `ompplace {verb} --help`")
+    return unknown(
+        "option", option, [f"--{name.rstrip('=')}" for name in names], f"see `ompplace {verb} --help`"
+    )

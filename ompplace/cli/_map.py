@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby, pairwise
+from itertools import groupby
 
 from ompplace._cpuset import CpuSet
 from ompplace._text import brief, byte_size, counted
@@ -73,13 +73,15 @@ def _sections(topology: Topology) -> Iterator[tuple[str, list[CpuSet]]]:
         if position < len(topology.nodes):
             node = topology.nodes[position]
             title = f"node {node.id}"
-            memory = "" if node.memory is None else f": {byte_size(node.memory) if node.memory else 'no memory'}"
+            memory = (
+                "" if node.memory is None else f": {byte_size(node.memory) if node.memory else 'no memory'}"
+            )
         level = "book" if len(topology.books) > 1 else "socket"
         parts: dict[int, list[CpuSet]] = {}
         for core in cores:
             parts.setdefault(levels[level].get(core._lowest(), 0), []).append(core)
         # Many virtual machines call each core a socket.
-        if len(topology.packages) == 1 > len(topology.books) - 1 or len(parts) > min(8, len(cores) / 2):
+        if max(len(topology.packages), len(topology.books)) == 1 or len(parts) > min(8, len(cores) / 2):
             yield title + memory, cores
             continue
         for at, (number, part) in enumerate(sorted(parts.items())):
@@ -106,19 +108,25 @@ def _rows(groups: Row) -> Iterator[Row]:
 
 def _label(cpus: list[int]) -> str:
     """The CPUs of a row, in the row's order."""
-    steps = {later - earlier for earlier, later in pairwise(cpus)}
-    if len(cpus) > 2 and len(steps) == 1 and min(steps) > 1:
-        return f"{cpus[0]}-{cpus[-1]}:{min(steps)}"
-    runs = [[cpu for _, cpu in run] for _, run in groupby(enumerate(cpus), lambda pair: pair[1] - pair[0])]
-    return brief(",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs), _LABEL)
+    items = []
+    while cpus:
+        step = cpus[1] - cpus[0] if cpus[1:] else 0
+        length = next((at for at, cpu in enumerate(cpus) if cpu != cpus[0] + at * step), len(cpus))
+        if step < 1 or (step > 1 and length < 3):
+            length = 1
+        items.append(str(cpus[0]) + (f"-{cpus[length - 1]}" + f":{step}" * (step > 1)) * (length > 1))
+        cpus = cpus[length:]
+    return brief(",".join(items), _LABEL)
 
 
 def _draw_row(row: Row, mark: Mark, efficiency: CpuSet, gap: str, paint: Painter) -> Iterator[str]:
-    def line(label: str, cell: Callable[[CpuSet], tuple[str, str]]) -> str:
+    def line(label: str, cells: dict[CpuSet, tuple[str, str]]) -> str:
         drawn = [
             gap.join(
                 paint(gap.join(letter for letter, _ in run), style)
-                for style, run in groupby(map(cell, group), lambda pair: pair[1])
+                for style, run in groupby(
+                    (cells.get(core, (" ", "")) for core in group), lambda pair: pair[1]
+                )
             )
             for group in row
         ]
@@ -127,7 +135,6 @@ def _draw_row(row: Row, mark: Mark, efficiency: CpuSet, gap: str, paint: Painter
     siblings = {core: list(core) for group in row for core in group}
     for depth in range(max(map(len, siblings))):
         cpus = {core: members[depth] for core, members in siblings.items() if depth < len(members)}
-        marks = {core: mark(cpu) for core, cpu in cpus.items()}
-        yield line(_label(list(cpus.values())), lambda core, marks=marks: marks.get(core, (" ", "")))  # type: ignore[misc]
+        yield line(_label(list(cpus.values())), {core: mark(cpu) for core, cpu in cpus.items()})
     if any(core <= efficiency for core in siblings):
-        yield line("", lambda core: ("e", DIM) if core <= efficiency else (" ", ""))
+        yield line("", {core: ("e", DIM) for core in siblings if core <= efficiency})

@@ -46,7 +46,7 @@ class Painter:
         return f"\x1b[{style}m{text}\x1b[0m" if self.enabled and style else text
 
 
-def wrapped(text: str, first: str = "", indent: int | None = None) -> list[str]:
+def wrapped(text: str, first: str = "", indent: int | None = None, break_words: bool = True) -> list[str]:
     """`text` after the prefix `first`, within the width."""
     import textwrap
 
@@ -56,6 +56,7 @@ def wrapped(text: str, first: str = "", indent: int | None = None) -> list[str]:
         initial_indent=first,
         subsequent_indent=" " * (len(first) if indent is None else indent),
         break_on_hyphens=False,
+        break_long_words=break_words,
     )
 
 

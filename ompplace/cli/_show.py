@@ -74,8 +74,7 @@ def _map(job: Job, claims: dict[int, CpuSet], paint: Painter) -> list[str]:
     marks = {cpu: (letter, style) for letter, style, _, cpus in kinds for cpu in cpus}
     marks.update({cpu: _mark(placement.rank) for placement in plan for cpu in placement.team - claimed})
     shown = {letter for letter, _ in marks.values()}
-    first, last = _mark(plan[0].rank)[0], _mark(plan[min(len(plan), len(_LETTERS)) - 1].rank)[0]
-    legend = [f"{first}{f'-{last}' * (first != last)} a thread of that worker"]
+    legend = [f"{_mark(plan[0].rank)[0]} thread of worker {plan[0].rank}" + ", and so on" * (len(plan) > 1)]
     legend += [f"{letter} {meaning}" for letter, _, meaning, _ in kinds if letter in shown]
     return draw(topology, marks.__getitem__, legend, paint)
 
@@ -113,7 +112,9 @@ def _limits(job: Job, claims: dict[int, CpuSet]) -> list[str]:
     launcher = job.launcher
     return [
         *_section("limits", ["; ".join(filter(None, limits)) or "none"]),
-        *_section("launcher", [f"{launcher.name}, rank {launcher.rank} of {launcher.size}"] if launcher else []),
+        *_section(
+            "launcher", [f"{launcher.name}, rank {launcher.rank} of {launcher.size}"] if launcher else []
+        ),
         *_section("claimed", [f"{brief(cpus, 30)}: {describe_holder(pid)}" for pid, cpus in claims.items()]),
         *_section("left out", [f"{brief(cpus, 24)}: {reason}" for reason, cpus in job.plan.left_out.items()]),
     ]
@@ -131,7 +132,9 @@ def _runtime(choice: Choice, paint: Painter) -> list[str]:
     copies = sorted(choice.found, key=lambda found: not found.chosen)
     for at, found in enumerate(copies):
         heading = "preload" if found.chosen else "" if at and not copies[at - 1].chosen else "not used"
-        lines.append(heading.ljust(_HEADING) + paint(_tail(found.path, WIDTH - _HEADING), GREEN * found.chosen))
+        lines.append(
+            heading.ljust(_HEADING) + paint(_tail(found.path, WIDTH - _HEADING), GREEN * found.chosen)
+        )
         facts = f"{found.owner}, {found.version}: " if found.owner else ""
         lines += wrapped(facts + found.reason, " " * (_HEADING + 2))
     return lines

@@ -1,0 +1,138 @@
+"""The OpenMP runtimes that a process has mapped, the files that call them, and which copies serve."""
+
+from __future__ import annotations
+
+import os
+
+from ompplace._check.procfs import Process
+from ompplace._elf import Elf, read_elf
+from ompplace._record import Record
+from ompplace._runtime.loader import family_of
+from ompplace._runtime.packages import distribution_name
+from ompplace._runtime.rule import version_of
+from ompplace._runtime.survey import SYSTEM, Library, as_consumer, as_copy
+
+_DELETED = " (deleted)"
+
+
+class Copy(Record):
+    """`path` is as the process sees it. `library` is None if the file can no longer be read."""
+
+    path: str
+    family: str
+    owner: str
+    version: str | None
+    library: Library | None
+
+    @property
+    def names(self) -> set[str | None]:
+        return {os.path.basename(self.path.removesuffix(_DELETED)), self.library and self.library.elf.soname}
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.owner})"
+
+
+class Mapped(Record):
+    copies: list[Copy]
+    consumers: list[Library]
+    preloaded: list[Copy]
+    unloaded: list[str]  # the runtimes in LD_PRELOAD that are not mapped
+    in_use: list[Copy]
+
+
+class Libraries:
+    """Reads each file once, however many processes map it."""
+
+    def __init__(self) -> None:
+        self._elves: dict[tuple[int, int], Elf | None] = {}
+        self._owners: dict[str, str] = {}
+
+    def of(self, process: Process) -> Mapped:
+        root = f"/proc/{process.folder}/root"  # its mount namespace may not be ours
+        copies, consumers, linked = [], [], []
+        for path, addresses in process.files.items():
+            deleted = path.endswith(_DELETED)
+            elf = self._read(f"/proc/{process.pid}/map_files/{addresses}" if deleted else root + path)
+            family = family_of(elf.soname if elf else path.removesuffix(_DELETED))
+            if family:
+                owner = self._owner(root, path)
+                library = as_copy(elf, owner) if elf else None
+                version = version_of(library) if library else None
+                copies.append(Copy(path=path, family=family, owner=owner, version=version, library=library))
+            elif elf and (consumer := as_consumer(elf, "")):
+                consumer.owner, consumer.path = self._owner(root, path), path
+                consumer.name = os.path.basename(path)
+                consumers.append(consumer)
+                linked += elf.needed if elf.interpreter else []
+        preloaded, unloaded = [], []
+        for entry in process.variables.get("LD_PRELOAD", "").replace(":", " ").split():
+            if copy := _find(entry, copies, process):
+                preloaded.append(copy)
+            elif family_of(entry):
+                unloaded.append(entry)
+        needed = {name for consumer in consumers for name in consumer.elf.needed}
+        # A preload, or the program's own copy, comes first in every lookup and so serves all.
+        first = preloaded[:1] or [copy for copy in copies if not copy.names.isdisjoint(linked)][:1]
+        in_use = [copy for copy in copies if not copy.names.isdisjoint(needed) or not copy.library]
+        if first and consumers:
+            in_use = first + [
+                c for c in in_use if c is not first[0] and c.family not in ("gnu", first[0].family)
+            ]
+        elif not consumers and len(process.threads) > 1:
+            in_use = first or copies[:1]  # called through dlsym, as by MKL or ctypes
+        return Mapped(
+            copies=copies, consumers=consumers, preloaded=preloaded, unloaded=unloaded, in_use=in_use
+        )
+
+    def _read(self, path: str) -> Elf | None:
+        try:
+            status = os.stat(path)
+            key = (status.st_dev, status.st_ino)
+            if key not in self._elves:
+                self._elves[key] = read_elf(path)
+            return self._elves[key]
+        except (OSError, ValueError):
+            return None
+
+    def _owner(self, root: str, path: str) -> str:
+        site, found, inside = path.removesuffix(_DELETED).rpartition("-packages/")
+        if not found:
+            return SYSTEM if path.startswith(("/usr/lib", "/lib")) else "no package"
+        key = f"{site}-packages/{inside.partition('/')[0]}"
+        if key not in self._owners:
+            self._owners[key] = _distribution(f"{root}{site}-packages", inside)
+        return self._owners[key]
+
+
+def _find(entry: str, copies: list[Copy], process: Process) -> Copy | None:
+    """The mapped copy that an entry of LD_PRELOAD gave."""
+    if "/" not in entry:
+        return next((copy for copy in copies if entry in copy.names), None)
+    for copy in copies:
+        try:
+            if os.path.samefile(path_in(process, entry), path_in(process, copy.path)):
+                return copy
+        except OSError:
+            # Deleted, or named from a folder that the process has left, or through a link that only it sees.
+            if os.path.basename(entry) in copy.names and (copy.path.endswith(_DELETED) or entry[0] != "/"):
+                return copy
+    # A link with an absolute target resolves in our mount namespace, and a link's name may be any.
+    links = os.path.islink(path_in(process, entry)) and os.path.basename(os.readlink(path_in(process, entry)))
+    return next((copy for copy in copies if links and links in copy.names), None)
+
+
+def path_in(process: Process, path: str) -> str:
+    return f"/proc/{process.folder}/{'root' if path.startswith('/') else 'cwd/'}{path}"
+
+
+def _distribution(site: str, inside: str) -> str:
+    top = inside.partition("/")[0].removesuffix(".libs")
+    try:
+        names = [name for name in os.listdir(site) if name.endswith(".dist-info")]
+        for name in sorted(names, key=lambda name: not name.lower().startswith(f"{top.lower()}-")):
+            with open(f"{site}/{name}/RECORD", "rb") as file:
+                if os.fsencode(f"\n{inside},") in b"\n" + file.read():
+                    return distribution_name(name)
+    except OSError:
+        pass
+    return top

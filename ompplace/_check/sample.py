@@ -1,0 +1,202 @@
+"""Watches a family of processes, and the rest of the machine, for a moment."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+from ompplace._cgroup import Quota, find_cgroup, read_quota
+from ompplace._check import procfs
+from ompplace._check.mapped import Libraries, Mapped
+from ompplace._check.procfs import Process
+from ompplace._cpuset import CpuSet
+from ompplace._discover import read_tree
+from ompplace._errors import Error
+from ompplace._record import Record
+from ompplace._sysfs import Reader
+from ompplace._topology import Topology
+from ompplace._tree import Folder
+
+_root = Folder("/")
+
+
+class Neighbour(Record):
+    """A busy process outside the family, with the threads that were running and their CPUs."""
+
+    pid: int
+    name: str
+    load: float
+    threads: dict[int, int]
+
+
+class Sample:
+    def __init__(self, topology: Topology) -> None:
+        self.topology = topology
+        self.processes: list[Process] = []
+        self.notes: list[str] = []
+        self.neighbours: list[Neighbour] = []
+        self.cpu_load: dict[int, float] = {}
+        self.mapped: dict[int, Mapped] = {}
+        self.quotas: dict[int, Quota] = {}
+        self.throttled: dict[str, float] = {}  # by cgroup, the part of its periods that was cut short
+        self.seconds = 0.0
+        self._core_of = {cpu: core for core in topology.cores for cpu in core}
+
+    def cores(self, cpus: CpuSet) -> set[CpuSet]:
+        return {self._core_of[cpu] for cpu in cpus if cpu in self._core_of}
+
+    def reach(self, process: Process) -> CpuSet:
+        """The CPUs that the process could have: its cpuset."""
+        reader = Reader(_root)
+        for folder in find_cgroup(_root, "cpuset", str(process.pid)):
+            cpus = reader.mask(f"{folder}/cpuset.cpus.effective") or reader.mask(
+                f"{folder}/cpuset.effective_cpus"
+            )
+            if cpus:
+                return (cpus & self.topology.online) - (self.topology.isolated - process.mask)
+        return self.topology.online - (self.topology.isolated - process.mask)
+
+    def idle_cores(self, cpus: CpuSet) -> set[CpuSet]:
+        return {core for core in self.cores(cpus) if sum(self.cpu_load.get(cpu, 0) for cpu in core) < 0.5}
+
+    def parent_of(self, process: Process) -> Process | None:
+        return next((other for other in self.processes if other.pid == process.parent), None)
+
+    def lineage(self, process: Process) -> list[Process]:
+        """The process and its ancestors within the sample, nearest first."""
+        line = [process]
+        while (parent := self.parent_of(line[-1])) and parent not in line:
+            line.append(parent)
+        return line
+
+    def uses_openmp(self, process: Process) -> bool:
+        return bool(self.mapped[process.pid].in_use)
+
+
+def process_table() -> dict[int, list[bytes]]:
+    pids = sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
+    return {pid: stat for pid in pids if (stat := procfs.read_stat(pid))}
+
+
+def family(roots: list[int], table: dict[int, list[bytes]]) -> list[int]:
+    """Each root and then its descendants, depth first. This process counts only if it is a root."""
+    children: dict[int, list[int]] = {}
+    for pid, stat in table.items():
+        if pid != os.getpid():
+            children.setdefault(int(stat[procfs.PARENT]), []).append(pid)
+    found: dict[int, None] = {}
+    stack = roots[::-1]
+    while stack:
+        pid = stack.pop()
+        if pid not in found and pid in table:
+            found[pid] = None
+            stack += children.get(pid, [])[::-1]
+    return list(found)
+
+
+def _process_of(pid: int) -> int:
+    """`top -H` shows thread ids, so those are taken too."""
+    group = procfs.status_field(procfs.read(f"{pid}/status"), b"Tgid")
+    if group.isdigit():
+        return int(group)
+    try:
+        os.kill(pid, 0)  # sends nothing; tells a process that hidepid conceals from none at all
+    except PermissionError:
+        raise _foreign(pid) from None
+    except OSError:
+        pass
+    raise Error(f"there is no process {pid}; find the right id with ps or pgrep")
+
+
+def _foreign(pid: int) -> Error:
+    return Error(
+        f"process {pid} belongs to another user, or hides its details; check it as that user or root"
+    )
+
+
+def _cpu_times() -> dict[int, tuple[int, int]]:
+    """Each CPU's idle and total ticks."""
+    with open("/proc/stat", "rb") as file:
+        rows = [line.split() for line in file if line.startswith(b"cpu") and line[3:4].isdigit()]
+    return {int(row[0][3:]): (int(row[4]) + int(row[5]), sum(map(int, row[1:9]))) for row in rows}
+
+
+def _periods(folder: str) -> tuple[int, int]:
+    words = _root.text(f"{folder}/cpu.stat").split()
+    counts = dict(zip(words[::2], words[1::2], strict=False))
+    return int(counts.get("nr_throttled", 0)), int(counts.get("nr_periods", 0))
+
+
+def take_sample(pids: list[int], interval: float) -> Sample:
+    topology = read_tree(_root, CpuSet(range(65536)), False) if sys.platform == "linux" else None
+    if topology is None:
+        raise Error("check needs Linux, with /proc and /sys mounted")
+    sample = Sample(topology)
+    roots = [_process_of(pid) for pid in pids]
+    table = process_table()
+    for pid in family(roots, table):
+        try:
+            sample.processes.append(Process(pid, table[pid], topology.online))
+        except PermissionError:
+            if pid in roots:
+                raise _foreign(pid) from None
+            sample.notes.append(f"process {pid} belongs to another user, and is left out")
+    libraries = Libraries()
+    for process in sample.processes:
+        sample.mapped[process.pid] = libraries.of(process)
+        if quota := read_quota(_root, [], str(process.pid)):
+            sample.quotas[process.pid] = quota
+    _measure(sample, interval)
+    for process in sample.processes:
+        if sum(bool(node.memory) for node in topology.nodes) > 1:
+            process.read_memory()
+        else:
+            process.memory = {next((node.id for node in topology.nodes if node.memory), 0): process.resident}
+    seen = {process.pid for process in sample.processes}
+    sample.notes += [f"process {pid} ended during the check" for pid in roots if pid not in seen]
+    return sample
+
+
+def _measure(sample: Sample, interval: float) -> None:
+    threads = [thread for process in sample.processes for thread in process.threads]
+    periods = {quota.folder: _periods(quota.folder) for quota in sample.quotas.values()}
+    table, cpus, begun = process_table(), _cpu_times(), time.monotonic()
+    for thread in threads:
+        thread.begin()
+    time.sleep(max(0.0, begun + interval - time.monotonic()))
+    sample.seconds = seconds = time.monotonic() - begun
+    for cpu, (idle, total) in _cpu_times().items():
+        if cpu in cpus and total > cpus[cpu][1]:
+            sample.cpu_load[cpu] = 1 - (idle - cpus[cpu][0]) / (total - cpus[cpu][1])
+    for process in sample.processes:
+        process.threads = [thread for thread in process.threads if thread.end(seconds)]
+    for folder, (cut, total) in periods.items():
+        cut_now, total_now = _periods(folder)
+        sample.throttled[folder] = (cut_now - cut) / max(1, total_now - total)
+    later = process_table()
+    sample.processes = [
+        p for p in sample.processes if p.pid in later and later[p.pid][procfs.START] == p.started
+    ]
+    for process in sample.processes:
+        _settle_main_mask(process, sample.topology.online)
+    ours = {os.getpid(), *(process.pid for process in sample.processes)}
+    for pid in (later.keys() & table.keys()) - ours:
+        load = (procfs.cpu_seconds(later[pid]) - procfs.cpu_seconds(table[pid])) / seconds
+        if load >= 0.2:
+            stats = {tid: procfs.read_stat(f"{pid}/task/{tid}") for tid in procfs.thread_ids(pid)}
+            running = {tid: int(stat[procfs.PROCESSOR]) for tid, stat in stats.items() if stat[:1] == [b"R"]}
+            name = os.fsdecode(procfs.read(f"{pid}/comm").removesuffix(b"\n"))
+            sample.neighbours.append(Neighbour(pid=pid, name=name, load=load, threads=running))
+
+
+def _settle_main_mask(process: Process, online: CpuSet) -> None:
+    """On its way home a worker's first thread has one CPU for a moment, which must not count."""
+    if process.threads and process.variables.get("OMPPLACE_HOME") == "1":
+        main = process.threads[0]
+        for _ in range(5):
+            status = procfs.read(f"{main.folder}/status")
+            if len(main.mask) > 1 or not status or process.variables.get("OMPPLACE_THREADS") == "1":
+                break
+            process.mask = main.mask = main.mask | procfs.mask_in(status, online)
+            time.sleep(0.003)
