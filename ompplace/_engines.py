@@ -82,7 +82,7 @@ def _as_written(topology: Topology, options: Options, name: str, setting: str, e
 
 
 class _Automatic:
-    """Rank i takes the i-th visible node. `variables` is None for SGLang, which has none and reserves none."""
+    """Rank i takes the i-th visible node. `variables` is None for SGLang, which reserves nothing."""
 
     def __init__(
         self,
@@ -175,7 +175,7 @@ class _Automatic:
             taken += [own.pop() for own in [own for own in reversed(cores) if own[1:]][: wanted - len(taken)]]
         if len(taken) < wanted:
             self.warnings.append(
-                f"only {len(taken)} of {counted(wanted, 'core')} could be reserved, since each rank needs one; "
-                f"set {_RESERVED}={len(taken)} to confirm"
+                f"only {len(taken)} of {counted(wanted, 'core')} could be reserved, since each rank "
+                f"needs one; set {_RESERVED}={len(taken)} to confirm"
             )
         return CpuSet().union(*taken)

@@ -65,7 +65,7 @@ def _undo_pinning(topology: Topology, tree: Tree) -> Topology:
         except ValueError:
             planned = CpuSet()
         if planned == allowed or (
-            os.environ.get("OMPPLACE_BIND") == "strict" and allowed == {planned._lowest()}
+            os.environ.get("OMPPLACE_BIND") == "strict" and list(allowed) == list(planned)[:1]
         ):
             return topology._replace(allowed=planned)
     bound = [name for name in _BINDING_VARIABLES if name in os.environ]

@@ -152,7 +152,7 @@ class OMPProcessManager:
         ranks = iter([placement.rank for placement in self.plan])
         context = SpawnContext()
         context.Process = lambda **keywords: self.process(next(ranks), **keywords)  # type: ignore[assignment,misc]
-        pool = ProcessPoolExecutor(len(self.plan), context, initializer, initargs)  # type: ignore[arg-type]
+        pool = ProcessPoolExecutor(len(self.plan), context, initializer, initargs)
         # Start every rank with the first task, and not only when those before it are busy.
         pool._safe_to_dynamically_spawn_children = False  # type: ignore[attr-defined]
         with self._lock:
@@ -244,7 +244,7 @@ class OMPProcessManager:
             return [entry for entry in self._workers if not _has_ended(entry[1])]
 
     def close(self) -> None:
-        """Stop the workers that still run, with their descendants; end the claim; leave the reserved cores."""
+        """Stop the remaining workers and their descendants, end the claim, leave the reserved cores."""
         with self._lock:
             self._closed = True
             workers = [worker for _, worker in self._live_workers()]

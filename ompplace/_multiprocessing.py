@@ -23,7 +23,7 @@ class _Popen(popen_spawn_posix.Popen):
 
     _fds: list[int]
 
-    def _launch(self, process: PlacedProcess) -> None:  # type: ignore[override]
+    def _launch(self, process: PlacedProcess) -> None:
         # First, or the tracker would start in this worker's place.
         tracker = resource_tracker.getfd()
         self._fds.append(tracker)  # type: ignore[arg-type]
@@ -36,7 +36,7 @@ class _Popen(popen_spawn_posix.Popen):
             multiprocessing.context.set_spawning_popen(None)
         self.sentinel, child_alive = os.pipe()
         child_input, to_child = os.pipe()
-        self.finalizer = util.Finalize(self, util.close_fds, (self.sentinel, to_child))
+        self.finalizer = util.Finalize(self, util.close_fds, (self.sentinel, to_child))  # type: ignore[attr-defined]
         try:
             with process.enter() as environment:
                 child = subprocess.Popen(
@@ -60,7 +60,7 @@ class PlacedProcess(multiprocessing.context.SpawnProcess):
     enter: Enter
 
     @staticmethod
-    def _Popen(process: PlacedProcess) -> _Popen:
+    def _Popen(process: PlacedProcess) -> _Popen:  # type: ignore[override]
         return _Popen(process)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class PlacedProcess(multiprocessing.context.SpawnProcess):
 
 @contextmanager
 def watching_children() -> Iterator[None]:
-    """For `apply`: warn of each child that is forked, and keep the resource tracker out of the worker's place.
+    """For `apply`: warn of each forked child, and keep the resource tracker out of the worker's place.
 
     To be entered before the calling thread is moved.
     """

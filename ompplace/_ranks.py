@@ -46,8 +46,9 @@ def rank_masks(
     masks = _met[key]
     if masks is None:
         warnings.append(
-            f"the other ranks did not answer within {MEETING_SECONDS:g} s, so who else has CPUs {brief(mask)} "
-            f"is a guess; start every rank through ompplace, or for {launcher.name}, {LAUNCHERS[launcher.name][2]}"
+            f"the other ranks did not answer within {MEETING_SECONDS:g} s, so who else has CPUs "
+            f"{brief(mask)} is a guess; start every rank through ompplace, or for {launcher.name}, "
+            f"{LAUNCHERS[launcher.name][2]}"
         )
         return []
     used = CpuSet().union(*masks)

@@ -149,7 +149,7 @@ class Divider:
                 area |= home & free
             areas.append((area, ranks))
             free -= area
-        shares = {}
+        shares: dict[int, CpuSet] = {}
         for area, ranks in areas:
             shares.update(zip(ranks, self.divide(area, len(ranks)), strict=True))
         return [shares[rank] for rank in range(len(homes))]

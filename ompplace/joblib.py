@@ -101,7 +101,7 @@ def _make_pool(manager: OMPProcessManager, n_jobs: int, settings: dict[str, Any]
 class _Backend(LokyBackend):  # type: ignore[misc]
     def configure(self, n_jobs: int = 1, parallel: Any = None, **keywords: Any) -> int:
         global _kept
-        n_jobs = self.effective_n_jobs(n_jobs)
+        n_jobs = int(self.effective_n_jobs(n_jobs))
         if n_jobs == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         # After an error joblib configures again, with no keywords.

@@ -246,8 +246,9 @@ def _neighbours(sample: Sample) -> Iterator[Finding]:
                 code="busy-neighbour",
                 severity="fault" if waiting >= 0.25 and len(process.busy) > 1 else "advice",
                 pids=(process.pid, neighbour.pid),
-                message=f"{process}: process {neighbour.pid} ({neighbour.name}) is {neighbour.load:.0%} busy on "
-                f"CPU {brief(met, 40)}, a core of the team, where a thread waits {waiting:.0%} of the time",
+                message=f"{process}: process {neighbour.pid} ({neighbour.name}) is {neighbour.load:.0%} "
+                f"busy on CPU {brief(met, 40)}, a core of the team, whose thread waits "
+                f"{waiting:.0%} of the time",
                 fix=f"taskset -a -p -c {free} {neighbour.pid}"
                 if free
                 else f"chrt -a --idle -p 0 {neighbour.pid}",

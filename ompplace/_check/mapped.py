@@ -26,7 +26,8 @@ class Copy(Record):
 
     @property
     def names(self) -> set[str | None]:
-        return {os.path.basename(self.path.removesuffix(_DELETED)), self.library and self.library.elf.soname}
+        soname = self.library.elf.soname if self.library else None
+        return {os.path.basename(self.path.removesuffix(_DELETED)), soname}
 
     def __str__(self) -> str:
         return f"{self.path} ({self.owner})"

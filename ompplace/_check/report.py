@@ -41,7 +41,7 @@ class ThreadGroup(Record):
 
 
 class ProcessReport(Record):
-    """`mask` is the main thread's, `load` is in CPUs, and `memory` in bytes by node. A zombie has no threads."""
+    """`mask` is the main thread's, `load` in CPUs, `memory` in bytes by node. A zombie has no threads."""
 
     pid: int
     parent: int

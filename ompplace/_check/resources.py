@@ -82,7 +82,7 @@ def judge_quota(sample: Sample) -> Iterator[Finding]:
             code="throttled",
             severity="fault" if too_many else "advice",
             pids=tuple(active),
-            message=f"{first}: the cgroup /{folder} allows {quota:g} CPUs, and with {counted(threads, 'thread')} "
-            f"at work it was stopped in {part:.0%} of its periods",
+            message=f"{first}: the cgroup /{folder} allows {quota:g} CPUs, and with "
+            f"{counted(threads, 'thread')} at work it was stopped in {part:.0%} of its periods",
             fix=rerun(first, sample, "--threads", max(1, int(quota) // len(processes))),
         )

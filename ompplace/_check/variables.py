@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 
 from ompplace._check.fixes import restart
 from ompplace._check.procfs import Process
@@ -29,7 +30,7 @@ def _conflicts(variables: Mapping[str, str], is_gnu: bool) -> Iterator[tuple[str
     order = lists if is_gnu else sorted(lists, key=lambda name: name == "OMP_PLACES")
     for loser in order[1:]:
         yield f"{order[0]} and {loser} both say where threads go, and this runtime ignores {loser}", loser
-    if any(before.isdecimal() and after == "-" for before, after in zip(places, places[1:], strict=False)):
+    if any(before.isdecimal() and after == "-" for before, after in pairwise(places)):
         yield (
             f"OMP_PLACES={places:.30} is invalid, since a place has no ranges: {{0:4}} is 0 to 3",
             "OMP_PLACES",

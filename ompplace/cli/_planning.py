@@ -25,7 +25,7 @@ def given_environment() -> dict[str, str]:
         except OSError:
             return environ
         del environ["LC_CTYPE"]
-        environ.update(entry.split("=", 1) for entry in entries if entry.startswith("LC_CTYPE="))
+        environ.update(entry.partition("=")[::2] for entry in entries if entry.startswith("LC_CTYPE="))
     return environ
 
 
