@@ -66,12 +66,16 @@ def read_quota(tree: Tree, damaged: list[str], process: str = "self") -> Quota |
                 if content is None:
                     continue
                 content += b" " + (tree.read(f"{folder}/cpu.cfs_period_us") or b"")
+                if content.count(b"\n") == 1:  # The kernel ends each file with one.
+                    raise ValueError
             words = content.replace(b"\0", b"").split()
             if words[:1] in ([b"max"], [b"-1"]):
                 continue
             quota, period = map(int, words)
             # The kernel takes neither below a millisecond, so a smaller number was cut off.
             if not 1000 <= quota < 1 << 63 or not 1000 <= period <= 1_000_000:
+                raise ValueError
+            if b"\n" not in content and period in (1000, 10000):  # the usual 100000, cut off
                 raise ValueError
         except (OSError, ValueError):
             damaged.append(f"{folder}/{name}")

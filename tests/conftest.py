@@ -1,0 +1,76 @@
+import itertools
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support.machines import write_machine
+from support.native import CC, Native
+from support.running import IN_GUEST, kill_tree
+
+from ompplace import Topology
+
+pytest.register_assert_rewrite("support.promises")
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# The tests set what they need; the caller's own tuning would change their results.
+for name in list(os.environ):
+    tuning = name.startswith(("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "SLURM_", "VLLM_", "LOCAL_"))
+    if tuning or name in ("LD_PRELOAD", "NO_COLOR", "FORCE_COLOR"):
+        del os.environ[name]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("guest") and not IN_GUEST:
+        pytest.skip("changes cgroups or CPUs, so it runs only in a throwaway guest")
+
+
+@pytest.fixture
+def tree(tmp_path):
+    """Writes a made-up machine, and gives its folder."""
+    numbers = itertools.count()
+    return lambda description: write_machine(tmp_path / f"machine{next(numbers)}", description)
+
+
+@pytest.fixture
+def machine(tree):
+    return lambda description: Topology.read(tree(description))
+
+
+@pytest.fixture(scope="session")
+def native(tmp_path_factory):
+    if not shutil.which(CC[0]):
+        pytest.skip(f"needs {CC[0]} with OpenMP")
+    return Native(os.environ.get("OMPPLACE_TEST_BUILD") or tmp_path_factory.mktemp("native"))
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """Third-party captures and mask cases, whose licences keep them out of this repository."""
+    folder = os.environ.get("OMPPLACE_TEST_DATA")
+    if not folder:
+        pytest.skip("OMPPLACE_TEST_DATA does not name a folder of third-party captures")
+    return Path(folder)
+
+
+@pytest.fixture
+def start():
+    """Starts a program with piped output, and ends it and its descendants after the test."""
+    started = []
+
+    def start(*words, env=None, ready=0, **keywords):
+        environment = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+        keywords = {"stdout": subprocess.PIPE, "text": True, **keywords}
+        started.append(subprocess.Popen([str(word) for word in words], env=environment, **keywords))
+        for _ in range(ready):
+            assert started[-1].stdout.readline() == "ready\n"
+        return started[-1]
+
+    yield start
+    for process in started:
+        kill_tree(process)

@@ -1,0 +1,121 @@
+/* Puts the calling thread away from its home CPU, opens one kind of region, and prints how often its
+ * mask was set meanwhile. The home library sets it twice, there and back, when it acts. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <omp.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static __thread int moves, pretended_cpu = -1;
+static cpu_set_t whole;
+static int last_cpu;
+static volatile long sink;
+void GOMP_parallel_start(void (*)(void *), void *, unsigned), GOMP_parallel_end(void);
+
+/* The program comes first in every lookup. Pretending keeps the scheduler's whims out of the test. */
+int sched_getcpu(void)
+{
+    unsigned cpu;
+    return pretended_cpu >= 0 ? pretended_cpu : syscall(SYS_getcpu, &cpu, NULL, NULL) ? -1 : (int)cpu;
+}
+
+int sched_setaffinity(pid_t pid, size_t size, const cpu_set_t *mask)
+{
+    moves++;
+    return syscall(SYS_sched_setaffinity, pid, size, mask);
+}
+
+static void body(void *unused) { sink = !unused; }
+
+static void plain(void)
+{
+#pragma omp parallel
+    sink = 1;
+}
+
+#define LOOP(name, pragma)                                                                      \
+    static void name(void) { _Pragma(pragma) for (int index = 0; index < 64; index++) sink = index; }
+LOOP(dynamic, "omp parallel for schedule(dynamic)")
+LOOP(monotonic_dynamic, "omp parallel for schedule(monotonic: dynamic)")
+LOOP(guided, "omp parallel for schedule(guided)")
+LOOP(monotonic_guided, "omp parallel for schedule(monotonic: guided)")
+LOOP(runtime, "omp parallel for schedule(runtime)")
+LOOP(monotonic_runtime, "omp parallel for schedule(monotonic: runtime)")
+LOOP(nonmonotonic_runtime, "omp parallel for schedule(nonmonotonic: runtime)")
+LOOP(alone, "omp parallel for num_threads(1)")
+
+static void sections(void)
+{
+#pragma omp parallel sections
+    {
+        sink = 1;
+#pragma omp section
+        sink = 2;
+    }
+}
+
+static void old_style(void)
+{
+    GOMP_parallel_start(body, NULL, 0);
+    GOMP_parallel_end();
+}
+
+static void nested(void)
+{
+#pragma omp parallel
+    plain();
+}
+
+static void own_mask(void)
+{
+    CPU_ZERO(&whole);
+    CPU_SET(last_cpu, &whole);
+    syscall(SYS_sched_setaffinity, 0, sizeof whole, &whole);
+    plain();
+}
+
+static int measure(void (*region)(void))
+{
+    cpu_set_t after;
+    pretended_cpu = last_cpu;
+    moves = 0;
+    region();
+    sched_getaffinity(0, sizeof after, &after);
+    return CPU_EQUAL(&after, &whole) ? moves : -1;
+}
+
+static void *in_thread(void *result)
+{
+    *(int *)result = measure(plain);
+    return NULL;
+}
+
+int main(void)
+{
+    int result;
+    pthread_t thread;
+    sched_getaffinity(0, sizeof whole, &whole);
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+        last_cpu = CPU_ISSET(cpu, &whole) ? cpu : last_cpu;
+    if (!fork()) {
+        omp_set_num_threads(2);
+        _exit(measure(plain));
+    }
+    wait(&result);
+    printf("{\"forked\": %d", WEXITSTATUS(result));
+    plain();
+    pthread_create(&thread, NULL, in_thread, &result);
+    pthread_join(thread, NULL);
+    printf(", \"other_thread\": %d", result);
+#define TRY(name) printf(", \"" #name "\": %d", measure(name))
+    TRY(plain), TRY(dynamic), TRY(monotonic_dynamic), TRY(guided), TRY(monotonic_guided), TRY(runtime);
+    TRY(monotonic_runtime), TRY(nonmonotonic_runtime), TRY(sections), TRY(old_style), TRY(nested);
+    TRY(alone), TRY(own_mask);
+    puts("}");
+    return 0;
+}

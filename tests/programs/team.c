@@ -1,0 +1,75 @@
+/* OpenMP work for the tests, built once for each runtime. */
+#define _GNU_SOURCE
+#include <omp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { MOST_THREADS = 1024, LONGEST_MASK = 4096 };
+
+static void read_mask(char *mask)
+{
+    char path[64], line[LONGEST_MASK];
+    snprintf(path, sizeof path, "/proc/self/task/%ld/status", syscall(SYS_gettid));
+    FILE *status = fopen(path, "r");
+    while (fgets(line, sizeof line, status))
+        sscanf(line, "Cpus_allowed_list: %4000s", mask);
+    fclose(status);
+}
+
+/* The kernel's mask for each thread of a team, in thread order, with spaces between. */
+const char *team_masks(void)
+{
+    static char masks[MOST_THREADS][LONGEST_MASK], joined[sizeof masks];
+    int size = 0;
+#pragma omp parallel
+    {
+        read_mask(masks[omp_get_thread_num()]);
+#pragma omp master
+        size = omp_get_num_threads();
+    }
+    char *end = joined;
+    for (int thread = 0; thread < size; thread++)
+        end += sprintf(end, thread ? " %s" : "%s", masks[thread]);
+    return joined;
+}
+
+/* Gives `count`, unless the loop's calls split between two runtimes. */
+long team_count(long count)
+{
+    long total = 0;
+#pragma omp parallel reduction(+ : total) num_threads(2)
+#pragma omp for schedule(runtime)
+    for (long index = 0; index < count; index++)
+        total++;
+    return total;
+}
+
+/* Keeps a team of `threads`, or of the default size, busy for ever. */
+void team_spin(int threads)
+{
+#pragma omp parallel num_threads(threads ? threads : omp_get_max_threads())
+    {
+#pragma omp barrier
+#pragma omp master
+        if (write(1, "ready\n", 6) < 0)
+            exit(1);
+        for (volatile int forever = 1; forever;)
+            ;
+    }
+}
+
+/* Pins a team as vLLM once did, by affinity calls and with no variable. */
+void team_pin(int threads, const int *cpus)
+{
+#pragma omp parallel num_threads(threads)
+    {
+        unsigned long mask[128] = {0};
+        int cpu = cpus[omp_get_thread_num()], bits = 8 * sizeof *mask;
+        mask[cpu / bits] = 1UL << cpu % bits;
+        syscall(SYS_sched_setaffinity, 0, sizeof mask, mask);
+    }
+}

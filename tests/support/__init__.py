@@ -1,0 +1,1 @@
+"""What the tests share: made-up machines, compiled OpenMP code and ways to run ompplace."""

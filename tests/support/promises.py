@@ -1,0 +1,38 @@
+"""The promises that every plan keeps, checked with plain Python sets."""
+
+
+def check_promises(topology, plan, pool=None, whole=True):
+    """`pool` is what the options leave to plan from; `whole` is off if they leave cores unused."""
+    pool = set(topology.allowed if pool is None else pool)
+    core_of = {cpu: at for at, core in enumerate(topology.cores) for cpu in core}
+    node_of = {cpu: node.id for node in topology.nodes for cpu in node.cpus}
+    reserved = set(plan.reserved)
+    teams = [set(placement.team) for placement in plan]
+    shares = [set(placement.share) for placement in plan]
+
+    for placement, team, share in zip(plan, teams, shares, strict=True):
+        assert team and team <= share <= pool - reserved
+        assert placement.threads == len(team)
+        assert set(placement.cpus) == {"worker": share, "none": set(topology.allowed)}.get(placement.bind, team)
+
+    assert sum(map(len, shares)) == len(set().union(*shares))
+    cores = [{core_of[cpu] for cpu in share} for share in shares]
+    if sum(map(len, cores)) > len(set().union(*cores)):
+        assert len(plan) > len({core_of[cpu] for cpu in pool - reserved})
+        assert any("share a core" in warning for warning in plan.warnings)
+    assert not {core_of[cpu] for cpu in reserved} & set().union(*cores)
+
+    nodes = [{node_of.get(cpu) for cpu in share} for share in shares]
+    for rank, own in enumerate(nodes):
+        if len(own) > 1:
+            assert all(own.isdisjoint(other) for at, other in enumerate(nodes) if at != rank)
+
+    working = set().union(*teams)
+    if whole:
+        assert {core_of[cpu] for cpu in working | reserved} == {core_of[cpu] for cpu in pool}
+    if max(map(len, teams)) >= 2 * min(map(len, teams)):
+        assert any("--equal" in warning for warning in plan.warnings)
+
+    explained = [set(cpus) for cpus in plan.left_out.values()]
+    assert set().union(*explained) == set(topology.online) - working
+    assert sum(map(len, explained)) == len(topology.online) - len(working)

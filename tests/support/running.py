@@ -1,0 +1,81 @@
+"""Runs ompplace and other programs, and reads what the kernel says of them."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ompplace import Topology
+
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = ROOT / "tests/programs"
+OMPPLACE = [sys.executable, "-m", "ompplace"]
+IN_GUEST = os.environ.get("OMPPLACE_TEST_GUEST") == "1"
+PATIENCE = 120 if IN_GUEST else 30
+HOST = Topology.read()
+CORES = [core & HOST.allowed for core in HOST.cores if core & HOST.allowed]
+
+
+def need_cores(count):
+    if len(CORES) < count or HOST.quota:
+        pytest.skip(f"needs {count} cores and no quota")
+
+
+def run(*words, status=0, env=None, **keywords):
+    """Run to the end. `env` is added to the environment; `status=None` takes any."""
+    done = subprocess.run(
+        [str(word) for word in words],
+        env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
+        capture_output=True,
+        text=True,
+        errors="surrogateescape",
+        **keywords,
+    )
+    assert status in (None, done.returncode), f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def ompplace(*words, **keywords):
+    return run(*OMPPLACE, *words, **keywords)
+
+
+def show(*words, **keywords):
+    return json.loads(ompplace("show", "--json", *words, **keywords).stdout)
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+
+
+def wait_for(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill_tree(process):
+    """End a process that a test started, and all below it."""
+    if process.poll() is None:
+        for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+            try:
+                member.kill()
+            except psutil.NoSuchProcess:
+                pass
+    process.wait()
+    for pipe in (process.stdin, process.stdout, process.stderr):
+        if pipe:
+            pipe.close()
