@@ -9,6 +9,7 @@ from setuptools.command.build_ext import build_ext
 
 CYTHON_MODULES = ["_cpuset", "_mask", "_tree", "_sysfs", "_core", "_elf", "_linux"]
 PRELOADS = {"libompplace-worker": ["children.c", "strict.c"], "libompplace-home": ["home.c"]}
+HOME_VERSIONS = "ompplace/_native/home.map"
 
 
 class BuildExt(build_ext):
@@ -50,7 +51,8 @@ if sys.platform == "linux":
         Extension(
             f"ompplace.{name}",
             [f"ompplace/_native/{source}" for source in sources],
-            depends=["ompplace/_native/common.h"],
+            depends=["ompplace/_native/common.h", HOME_VERSIONS],
+            extra_link_args=[f"-Wl,--version-script={HOME_VERSIONS}"] if "home.c" in sources else [],
             libraries=["dl", "pthread"],
             extra_compile_args=[*flags, "-fvisibility=hidden", "-Wall", "-Wextra"],
         )

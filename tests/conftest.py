@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support.cgroups import Cgroup
 from support.machines import write_machine
 from support.native import CC, Native
 from support.running import IN_GUEST, kill_tree
@@ -74,3 +75,9 @@ def start():
     yield start
     for process in started:
         kill_tree(process)
+
+
+@pytest.fixture
+def cgroup():
+    assert IN_GUEST, "mark the test with `guest`"
+    return Cgroup

@@ -52,6 +52,10 @@ class Keeper:
 
             tagger = Tagger()
         self._start_all(workers, group, mask, tagger)
+        # In ps this process looks like the launcher, so a kill may come here instead.
+        if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
+            signal.signal(signal.SIGTERM, lambda number, frame: None)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         if tagger:
             tagger.start(on_end=lambda: os.write(wake, b"\0"))
         # A Ctrl-C from before a worker was there has not reached it.
@@ -60,10 +64,10 @@ class Keeper:
         while self._reap() or (tagger and not tagger.finished and not self.orphaned):
             wait = None if self.deadline is None else min(3600, max(0, self.deadline - time.monotonic()))
             for descriptor, _ in self.poller.poll(None if wait is None else wait * 1000):
-                if descriptor == woken:
-                    os.read(woken, 4096)
-                else:
+                if descriptor != woken:
                     self._obey()
+                elif signal.SIGTERM in os.read(woken, 4096) and not self.stopping:
+                    self._stop(signal.SIGTERM)
             if self.deadline is not None and time.monotonic() >= self.deadline and not self._escalate():
                 break
         return self.status
@@ -143,7 +147,7 @@ class Keeper:
 
     def _obey(self, resend: bool = False) -> None:
         orders = os.read(self.orders, 4096)
-        if not orders:  # The launcher was killed. Nobody waits for a graceful end now.
+        if not orders and not self.orphaned:  # The launcher was killed. Nobody waits for a graceful end now.
             self.poller.unregister(self.orders)
             self.orphaned = self.stopping = True
             self.deadline = time.monotonic()

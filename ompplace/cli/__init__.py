@@ -50,17 +50,17 @@ def _dispatch(words: list[str]) -> int:
         print(f"ompplace {__version__}")
         return 0
     if verb in (None, "-h", "--help", "help"):
-        return _help(words[0] if words and words[0] in VERBS else None, 0 if verb else 2)
+        return _print_help(words[0] if words and words[0] in VERBS else None, 0 if verb else 2)
     if verb not in VERBS:
         raise unknown("verb", verb, list(VERBS), f"use one of {', '.join(VERBS)}, before any option")
     arguments = parse(verb, words)
     if "help" in arguments.flags:
-        return _help(verb, 0)
+        return _print_help(verb, 0)
     status: int = __import__(f"ompplace.cli._{verb}", fromlist=["main"]).main(arguments)
     return status
 
 
-def _help(verb: str | None, status: int) -> int:
+def _print_help(verb: str | None, status: int) -> int:
     from ompplace.cli._help import help_text
 
     print(help_text(verb), file=sys.stderr if status else sys.stdout)

@@ -79,3 +79,11 @@ def kill_tree(process):
     for pipe in (process.stdin, process.stdout, process.stderr):
         if pipe:
             pipe.close()
+
+
+def planned_masks(placement):
+    """What `team_masks` of programs/team.c should give in this place."""
+    if placement.bind in ("worker", "none"):
+        return " ".join([str(placement.cpus)] * placement.threads)
+    first, *others = placement.team
+    return " ".join(map(str, [placement.cpus if placement.bind == "threads" else first, *others]))

@@ -1,0 +1,62 @@
+import subprocess
+
+import pytest
+from support.running import OMPPLACE, ompplace
+
+from ompplace import __version__
+from ompplace.cli import main
+from ompplace.cli._arguments import VERBS
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("shwo", "did you mean show?"),
+        ("-n 2 show", "before any option"),
+        ("show --worker 2", "did you mean --workers?"),
+        ("show --tag", "an option of run"),
+        ("show \u2013n 2", "typographic dash"),
+        ("show -n", "needs a value"),
+        ("show -n two", "'two': use a whole number"),
+        ("show -n 1 -n 2", "given twice"),
+        ("show -n 60000", "or fewer"),
+        ("show --json=1", "takes no value"),
+        ("show --cpus 3-1", "^^^"),
+        ("show --cpus 60000", "CPU 60000"),
+        ("show --bind \x1b[2J", "\\x1b[2J"),
+        ("show --sysroot /no/such/folder", "does not exist"),
+        ("show --from ray", "vllm, sglang"),
+        ("run", "needs a command"),
+        ("run --grace nan true", "give seconds"),
+        ("run --wait true", "add --claim"),
+        ("env --claim 1", "use `ompplace run --claim"),
+        ("env --format yaml", "sh, file, json"),
+        ("check", "needs a process id"),
+        ("check vllm", "not a process id"),
+        ("check 99999999", "no process 99999999"),
+        ("capture", "one file"),
+        ("capture /no/such/folder/x.tar.gz", "cannot write"),
+    ],
+)
+def test_wrong_calls(capsys, words, message):
+    assert main(words.split()) == 2
+    output, errors = capsys.readouterr()
+    assert not output and errors.startswith("ompplace: error: ") and message in errors and "\x1b" not in errors
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_help_has_every_option_and_examples(capsys, verb):
+    assert main([verb, "--help"]) == 0
+    text = capsys.readouterr().out
+    assert all(f"--{name.rstrip('=')} " in text for name in VERBS[verb].split())
+    assert "examples:" in text and max(map(len, text.splitlines())) <= 80
+
+
+def test_version():
+    assert ompplace("--version").stdout == f"ompplace {__version__}\n"
+
+
+def test_output_that_cannot_be_written():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*OMPPLACE, "show"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "No space" in done.stderr

@@ -1,0 +1,267 @@
+"""Each finding is provoked in a real process. Its printed fix then gives the sound twin."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from support.running import CORES, HOST, IN_GUEST, OMPPLACE, PROGRAMS, kill_tree, need_cores, ompplace, run, wait_for
+
+from ompplace import CpuSet, Error, OMPProcessManager, check
+
+INTERVAL = 1.0 if IN_GUEST else 0.3
+CPUS = [min(core) for core in CORES][:2]
+PAIR = str(CpuSet(CPUS))
+STRICT = {"OMP_PLACES": ",".join(f"{{{cpu}}}" for cpu in CPUS), "OMP_NUM_THREADS": 2}
+BUSY = PROGRAMS / "busy.py"
+SPINNER = ["sh", "-c", "echo ready; while :; do :; done"]
+
+
+@pytest.fixture(autouse=True)
+def two_cores():
+    need_cores(2)
+
+
+def findings(*processes):
+    """By code. Other work on this machine is not the test's doing."""
+    report = check([process.pid for process in processes], interval=INTERVAL)
+    ours = {each.pid for each in psutil.Process().children(recursive=True)}
+    return {finding.code: finding for finding in report.findings if set(finding.pids) <= ours}
+
+
+def faults(*processes):
+    return {code for code, finding in findings(*processes).items() if finding.severity == "fault"}
+
+
+@pytest.fixture
+def provoke(start):
+    def provoke(code, *victims, severity="fault", env=None, ready=1, **keywords):
+        """Expect the finding, apply its fix in the environment that caused it, and expect it gone."""
+        found = findings(*victims)
+        assert code in found and found[code].severity == severity, found
+        finding = found[code]
+        if finding.restart:
+            for victim in victims:
+                kill_tree(victim)
+            victims = [start("sh", "-c", finding.fix, env=env, ready=ready, **keywords)]
+        else:
+            run("sh", "-c", finding.fix)
+        after = findings(*victims)
+        assert code not in after and all(each.severity == "advice" for each in after.values()), after
+        return finding
+
+    return provoke
+
+
+def test_stacked_threads(native, start, provoke):
+    env = {"OMP_NUM_THREADS": 2}
+    victim = start("taskset", "-c", CPUS[0], native.program(), "spin", env=env, ready=1)
+    assert f"2 busy threads share 1 CPU ({CPUS[0]})" in provoke("stacked-threads", victim, env=env).message
+
+
+@pytest.mark.live
+def test_sibling_threads(native, start, provoke):
+    if len(CORES[0]) < 2:
+        pytest.skip("needs SMT")
+    provoke("sibling-threads", start("taskset", "-c", CORES[0], native.program(), "spin", ready=1))
+
+
+def test_piled_teams(native, start, provoke):
+    victim = start(native.python("gnu", "renamed"), BUSY, "threads", "gnu", env=STRICT, ready=2)
+    provoke("piled-teams", victim, env=STRICT, ready=2)
+
+
+def test_narrowed_runtime(native, start, provoke):
+    victim = start(native.python("gnu", "renamed"), BUSY, "last", "gnu", "renamed", env=STRICT, ready=1)
+    message = provoke("narrowed-runtime", victim, env=STRICT).message
+    assert "libgomp-b.so (on-renamed 1.0)" in message and "(the system)" in message
+
+
+def test_narrowed_runtime_with_a_team_of_one(native, start, provoke):
+    env = {"OMP_PLACES": STRICT["OMP_PLACES"]}
+    victim = start(native.python("gnu", "renamed"), BUSY, "last", "gnu", "renamed", env=env, ready=1)
+    assert "only one thread is busy" in provoke("narrowed-runtime", victim, env=env).message
+
+
+def test_pinned_main(native, start, provoke):
+    victim = start(native.python("gnu", "renamed"), BUSY, "children", "gnu", env=STRICT, ready=2)
+    provoke("pinned-main", victim, env=STRICT, ready=2)
+
+
+@pytest.mark.parametrize("code", ["preload-missing", "preload-ignored", "preload-too-old"])
+def test_bad_preloads(native, start, provoke, tmp_path, code):
+    preload = native.runtime("old") if code == "preload-too-old" else tmp_path / "libgomp.so.1"
+    if code == "preload-ignored":
+        preload.write_text("no library")
+    env = {"LD_PRELOAD": preload}
+    victim = start(native.program(), "idle", env=env, ready=1, stderr=subprocess.DEVNULL)
+    assert str(preload) in provoke(code, victim, env=env, stderr=subprocess.DEVNULL).message
+
+
+def test_runtime_clash(native, start, provoke):
+    env = {"LD_PRELOAD": native.runtime("intel")}
+    provoke("runtime-clash", start(native.program(family="llvm"), "idle", env=env, ready=1), env=env)
+
+
+def test_shared_cores(native, start, provoke):
+    victims = [start("taskset", "-c", PAIR, native.program(), "spin", ready=1) for _ in range(2)]
+    provoke("shared-cores", *victims, ready=2)
+
+
+@pytest.mark.live
+def test_workers_on_siblings(native, start, provoke):
+    if len(CORES[0]) < 2:
+        pytest.skip("needs SMT")
+    victims = [start("taskset", "-c", cpu, native.program(), "spin", 1, ready=1) for cpu in list(CORES[0])[:2]]
+    provoke("shared-cores", *victims, ready=2)
+
+
+def test_busy_neighbour(native, start, provoke):
+    victim = start(*OMPPLACE, "run", "--cpus", PAIR, native.program(), "spin", ready=1)
+    neighbour = start("taskset", "-c", CPUS[1], *SPINNER, ready=1)
+    assert provoke("busy-neighbour", victim).pids == (victim.pid, neighbour.pid)
+
+
+def test_conflicting_variables(native, start, provoke):
+    env = {**STRICT, "OMP_PROC_BIND": "false", "MKL_NUM_THREADS": 1}
+    victim = start(native.program(), "idle", env=env, ready=1)
+    message = provoke("conflicting-variables", victim, severity="advice", env=env).message
+    assert "OMP_PROC_BIND=false" in message and "MKL_NUM_THREADS=1" in message
+
+
+@pytest.mark.parametrize("threads", [1, 2], ids=["moved", "narrowed"])
+def test_drift(native, start, provoke, threads):
+    victim = start(*OMPPLACE, "run", "--threads", threads, native.program(), "idle", ready=1)
+    run("taskset", "-a", "-p", "-c", CPUS[1], victim.pid)
+    provoke("plan-drift", victim)
+
+
+@pytest.mark.guest
+def test_rewritten_cpuset(native, start, provoke, cgroup):
+    inside = cgroup()
+    victim = start(*OMPPLACE, "run", "--threads", 2, native.program(), "spin", ready=1, preexec_fn=inside.join)
+    inside.narrow(CORES[2] | CORES[3])
+    assert "cpuset has changed" in provoke("plan-drift", victim, preexec_fn=inside.join).message
+
+
+@pytest.mark.guest
+def test_throttled(native, start, provoke, cgroup):
+    inside = cgroup(quota=0.5)
+    victim = start(native.program(), "spin", env={"OMP_NUM_THREADS": 4}, ready=1, preexec_fn=inside.join)
+    finding = findings(victim)["throttled"]
+    assert finding.severity == "fault" and "allows 0.5 CPUs" in finding.message
+    kill_tree(victim)
+    inside = cgroup(quota=1.2)
+    assert "throttled" not in findings(start("sh", "-c", finding.fix, ready=1, preexec_fn=inside.join))
+
+
+@pytest.mark.live
+@pytest.mark.skipif(sum(bool(node.cpus & HOST.allowed) for node in HOST.nodes) < 2, reason="needs two nodes")
+class TestNodes:
+    def test_team_across_nodes(self, native, start, provoke):
+        cpus = CpuSet(min(node.cpus) for node in HOST.nodes[:2])
+        victim = start(*OMPPLACE, "run", "--cpus", cpus, native.program(), "spin", ready=1)
+        provoke("team-across-nodes", victim, severity="advice")
+
+    def test_remote_memory(self, native, start, provoke):
+        near, far = HOST.nodes[:2]
+        victim = start("taskset", "-c", min(far.cpus), native.program(), "spin", 1, 48, ready=1)
+        run("taskset", "-a", "-p", "-c", min(near.cpus), victim.pid)
+        assert f"is on node {far.id}" in provoke("remote-memory", victim).message
+
+
+class TestNoFalseAlarm:
+    @pytest.mark.parametrize("options", ["", "-n 2", "--bind strict", "--bind worker", "--smt all"])
+    def test_sound_workers(self, native, start, options):
+        command = [native.python("gnu", "renamed"), BUSY, "last", "gnu", "renamed"]
+        assert not findings(start(*OMPPLACE, "run", *options.split(), *command, ready=1 + ("-n" in options)))
+
+    def test_unused_copy_under_strict_places(self, native, start):
+        python = native.python("gnu", "renamed")
+        code = "import teams; used = teams.load('gnu'); teams.load('renamed'); used.team_spin(0)"
+        assert not findings(start(python, "-c", code, env=STRICT, cwd=PROGRAMS, ready=1))
+
+    def test_idle_and_ordinary_programs(self, native, start):
+        assert not findings(start(native.program(), "idle", env=STRICT, ready=1), start("sleep", 600))
+        assert not faults(*(start(*SPINNER, ready=1) for _ in range(len(HOST.allowed) + 1)))
+
+
+class TestOddProcesses:
+    def test_secrets_and_escape_codes_stay_out(self, native, start, tmp_path):
+        program = tmp_path / "a) R \x1b[2J(b"
+        shutil.copy(native.program(), program)
+        env = {"OMP_NUM_THREADS": 2, "OMP_API_TOKEN": "hunter2"}
+        victim = start("taskset", "-c", CPUS[0], program, "spin", 2, 0, "--api-key", "hunter2", env=env, ready=1)
+        for words in ([], ["--json"]):
+            text = ompplace("check", *words, victim.pid, status=1).stdout
+            assert "stacked-threads" in text and "OMP_NUM_THREADS" in text
+            assert "hunter2" not in text and "\x1b" not in text
+
+    def test_zombie(self, start):
+        zombie = start("true")
+        wait_for(lambda: psutil.Process(zombie.pid).status() == psutil.STATUS_ZOMBIE)
+        assert "zombie" in ompplace("check", zombie.pid).stdout
+
+    def test_threads_and_children_that_end_mid_read(self, native, start):
+        victim = start(native.python("gnu", "renamed"), BUSY, "churn", "gnu", ready=1)
+        assert all(check(victim.pid, interval=0.02).processes[0].pid == victim.pid for _ in range(25))
+
+    def test_deleted_library(self, native, start, tmp_path):
+        preload = shutil.copy(native.runtime("gnu"), tmp_path)
+        victim = start(native.program(), "idle", env={"LD_PRELOAD": preload}, ready=1)
+        os.unlink(preload)
+        report = check(victim.pid, interval=0.02)
+        assert not report.findings and report.processes[0].runtimes[0]["preloaded"]
+
+    @pytest.mark.guest
+    def test_another_mount_namespace(self, native, start, tmp_path):
+        script = f"mount -t tmpfs none {tmp_path}; cp {native.runtime('old')} {tmp_path}; "
+        script += f"LD_PRELOAD={tmp_path}/libgomp-a.so exec {native.program()} idle"
+        assert faults(start("unshare", "-m", "sh", "-c", script, ready=1)) == {"preload-too-old"}
+
+    def test_another_users_process(self):
+        if os.geteuid():
+            pid, prefix = 1, ""
+        else:  # Give up root once all is imported, since the checkout may be root's alone.
+            pid, prefix = os.getpid(), "import ompplace.cli._check, os; os.setuid(65534); "
+        code = f"{prefix}from ompplace.cli import main; exit(main(['check', '{pid}']))"
+        assert "another user" in run(sys.executable, "-c", code, status=2).stderr
+
+    def test_500_threads_are_a_few_lines(self, start):
+        code = "import threading as t, time\nfor _ in range(499): t.Thread(target=time.sleep, args=(600,)).start()"
+        victim = start(sys.executable, "-c", code + "\nprint('ready', flush=True)", ready=1)
+        table = ompplace("check", victim.pid).stdout.split("\n\n")[0].splitlines()
+        assert len(table) < 6 and table[2].split()[0] == "500"
+
+
+def test_verify_holds_workers_against_the_plan(native):
+    with OMPProcessManager(2) as manager:
+        with pytest.raises(Error, match="no worker"):
+            manager.verify()
+        with manager.popen(0, [native.program(), "idle"], stdout=subprocess.PIPE) as worker:
+            worker.stdout.readline()
+            before = manager.verify(0.05)
+            os.sched_setaffinity(worker.pid, manager.plan[1].cpus)
+            after = manager.verify(0.05)
+            worker.kill()
+    assert before.ok and not after.ok and after.findings[0].code == "plan-drift"
+
+
+def test_run_check_reports_once_and_keeps_the_status(native):
+    done = ompplace("run", "--check", "timeout", 3, native.program(), "spin", status=124)
+    assert done.stderr.count("may run on") == 2 and "fault" in done.stderr.splitlines()[-2]
+    assert "nothing was checked" in ompplace("run", "--check", "true").stderr
+
+
+def test_watch_ends_with_the_process(start):
+    victim = start("sleep", 600)
+    watcher = start(*OMPPLACE, "check", "--watch", "--json", "--interval", 0.05, victim.pid)
+    reports = [json.loads(watcher.stdout.readline()) for _ in range(2)]
+    victim.kill()
+    time.sleep(0.1)
+    assert all(report["ok"] and report["format"] == 1 for report in reports)
+    assert watcher.wait(30) == 0

@@ -1,0 +1,47 @@
+import json
+import sys
+from importlib.util import find_spec
+
+import pytest
+from support.running import CORES, need_cores, run
+
+import ompplace.ray
+from ompplace import PlanError, parse_mask
+
+CLUSTER = """
+import json, os, ray, ompplace.ray
+ray.init(num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=100 << 20)
+
+@ray.remote
+class Model:
+    def where(self):
+        loaded = open("/proc/self/maps").read()
+        return sorted(os.sched_getaffinity(0)), os.environ["OMP_NUM_THREADS"], "libgomp" in loaded
+
+def start():
+    return Model.options(**ompplace.ray.options(cores=1)).remote()
+
+actors = [start(), start()]
+places = ray.get([actor.where.remote() for actor in actors], timeout=120)
+ray.kill(actors[0])
+places.append(ray.get(start().where.remote(), timeout=120))
+ray.shutdown()
+print(json.dumps(places))
+"""
+
+
+def test_mistakes_show_in_the_driver():
+    with pytest.raises(PlanError, match="--bind 'cores'"):
+        ompplace.ray.options(2, bind="cores")
+    with pytest.raises(TypeError, match="workers"):
+        ompplace.ray.options(2, workers=2)
+
+
+@pytest.mark.skipif(not find_spec("ray"), reason="needs ray")
+def test_actors_on_a_local_cluster():
+    need_cores(2)
+    env = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}  # the second keeps it on loopback
+    first, second, successor = json.loads(run(sys.executable, "-c", CLUSTER, env=env).stdout.splitlines()[-1])
+    assert first[1:] == second[1:] == ["1", True]
+    cores = [[core for core in CORES if core & parse_mask(str(place[0]))] for place in (first, second, successor)]
+    assert all(len(own) == 1 for own in cores) and cores[0] != cores[1] != cores[2]

@@ -1,0 +1,132 @@
+"""Which runtime is preloaded, and that a wrong one never is."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.native import CC, install
+from support.running import PROGRAMS, ompplace, run, show
+
+TEAMS = PROGRAMS / "teams.py"
+
+
+def choice(*words, **keywords):
+    return show(*words, **keywords)["runtime"]
+
+
+def reasons(runtime):
+    return {os.path.basename(found["path"]): found["reason"] for found in runtime["found"]}
+
+
+def owners(runtime):
+    return {found["owner"] for found in runtime["found"]}
+
+
+def test_an_old_preload_miscounts_and_is_never_chosen(native):
+    python, old = native.python("gnu", "old"), native.runtime("old")
+    assert json.loads(run(python, TEAMS, "gnu", env={"LD_PRELOAD": old}).stdout)["counts"] == [2000]
+    assert json.loads(ompplace("run", "--", python, TEAMS, "gnu").stdout)["counts"] == [1000]
+    assert "lacks GOMP_5.0, which libteam.so (on-gnu 1.0) needs" in reasons(choice("--", python))[old.name]
+    assert "unsafe to preload" in ompplace("run", "--runtime", old, "--", python, TEAMS, status=2).stderr
+
+
+def test_the_users_runtime_is_kept_with_a_warning(native):
+    python, old = native.python("gnu", "old"), native.runtime("old")
+    done = ompplace("run", "--", python, TEAMS, env={"LD_PRELOAD": f"libm.so.6 {old}"})
+    entries = json.loads(done.stdout)["preload"].split(":")
+    assert (entries[0], entries[-1]) == ("libm.so.6", str(old)) and sum("libgomp" in e for e in entries) == 1
+    assert f"{old} in LD_PRELOAD is older than" in done.stderr
+
+
+def test_variables_suit_the_users_runtime(native):
+    (worker,) = show("--bind", "strict", env={"LD_PRELOAD": native.runtime("llvm")})["plan"]["workers"]
+    assert "proclist" in worker["env"]["KMP_AFFINITY"] and "OMP_PLACES" not in worker["env"]
+
+
+def test_our_own_inherited_preload_is_not_taken_for_the_users(native):
+    inner = [sys.executable, "-m", "ompplace", "show", "--json", "--", native.program(family="llvm")]
+    runtime = json.loads(ompplace("run", "--", *inner).stdout)["runtime"]
+    assert runtime["preload"].endswith("libomp.so.5")
+
+
+def test_libomp_is_never_added_beside_libiomp5(native):
+    python = native.python("intel", "gnu", "renamed")
+    assert "abort or hang" in ompplace("show", "--runtime", native.runtime("llvm"), "--", python, status=2).stderr
+
+
+def test_each_way_to_name_an_interpreter(native, tmp_path):
+    python = native.python("gnu", "renamed")
+    path = {"PATH": f"{python.parent}:{os.environ['PATH']}"}
+    for name, line in (("console", f"#!{python}"), ("by-env", "#!/usr/bin/env python3")):
+        (tmp_path / name).write_text(f"{line}\n")
+        (tmp_path / name).chmod(0o755)
+    commands = [[python], ["env", "python"], ["timeout", 9, "python3"], [tmp_path / "console"], [tmp_path / "by-env"]]
+    for command in commands:  # and nothing of the launcher's own environment is among them
+        assert owners(choice("--", *command, env=path)) == {"on-renamed 1.0", "the system"}
+
+
+@pytest.mark.parametrize("way", ["pth", "import hook", "user site", "PYTHONPATH", "conda"])
+def test_packages_outside_site_packages(native, tmp_path, way):
+    site, project = native.make_venv(tmp_path / "venv", ["old"]), tmp_path / "project"
+    env = {"PYTHONPATH": project} if way == "PYTHONPATH" else {}
+    if way == "pth":
+        (site / "project.pth").write_text(f"{project}\n")
+    elif way == "import hook":
+        (site / "__editable___project_finder.py").write_text(f"MAPPING = {{'kernels': '{project}/kernels'}}\n")
+    elif way == "user site":
+        config = tmp_path / "venv/pyvenv.cfg"
+        config.write_text(config.read_text().replace("packages = false", "packages = true"))
+        env, project = {"PYTHONUSERBASE": project}, project / site.relative_to(tmp_path / "venv")
+    folder = tmp_path / "venv/lib" if way == "conda" else project / "kernels"
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(native.library("gnu"), folder / "libkernels.so")
+    assert "libkernels.so" in reasons(choice("--", tmp_path / "venv/bin/python", env=env))["libgomp-a.so"]
+
+
+@pytest.mark.parametrize("tags", ["--enable-new-dtags", "--disable-new-dtags"])
+def test_native_program_gets_what_the_loader_would_load(native, tmp_path, tags):
+    for folder in ("own", "path"):
+        (tmp_path / folder).mkdir()
+        shutil.copy(native.runtime("llvm"), tmp_path / folder)
+    program, env = tmp_path / "program", {"LD_LIBRARY_PATH": tmp_path / "path"}
+    sources = [PROGRAMS / "team_main.c", native._object("team"), native.runtime("llvm")]
+    subprocess.run([*CC, "-o", program, *sources, f"-Wl,{tags},-rpath,$ORIGIN/own"], check=True)
+    loaded = run(program, env={**env, "LD_TRACE_LOADED_OBJECTS": 1}).stdout.split("libomp.so.5 => ")[1].split()[0]
+    found = choice("--", program, env=env)["found"]
+    assert [each["path"] for each in found if each["owner"] == "needed by the program"] == [loaded]
+
+
+def test_an_opaque_script_gets_no_runtime(tmp_path):
+    runtime = choice("--", "sh", "-c", "python train.py")
+    assert runtime["preload"] is None and "proved safe" in runtime["reason"]
+
+
+def test_damaged_and_foreign_copies_are_skipped_with_a_reason(native, tmp_path):
+    site, whole = native.make_venv(tmp_path / "venv", ["gnu"]), native.runtime("renamed").read_bytes()
+    contents = {"cut": whole[:3000], "foreign": whole[:18] + b"\x16\x00" + whole[20:], "text": b"no"}
+    for name, content in contents.items():
+        (tmp_path / name).write_bytes(content)
+        install(site, name, {f"{name}.libs/libgomp-{name}.so.1": tmp_path / name})
+    runtime = choice("--", tmp_path / "venv/bin/python")
+    why = reasons(runtime)
+    assert "damaged" in why["libgomp-cut.so.1"] and "architecture" in why["libgomp-foreign.so.1"]
+    assert "not an ELF" in why["libgomp-text.so.1"] and runtime["preload"].endswith("/libgomp.so.1")
+
+
+def test_path_with_a_space_and_a_colon(native, tmp_path):
+    folder = tmp_path / "my env: $1"
+    folder.mkdir()
+    runtime = shutil.copy(native.runtime("renamed"), folder)
+    code = "print(open('/proc/self/maps').read())"
+    python = native.python("gnu", "renamed")
+    done = ompplace("run", "--runtime", runtime, "--", python, "-c", code, env={"XDG_RUNTIME_DIR": tmp_path})
+    assert runtime in done.stdout and not done.stderr
+
+
+def test_runtime_none_and_bad_values(native):
+    assert choice("--runtime", "none")["preload"] is None
+    assert "no such file" in ompplace("show", "--runtime", "gcc", status=2).stderr
+    assert "no libgomp, libomp or" in ompplace("show", "--runtime", native.library("gnu"), status=2).stderr

@@ -1,0 +1,79 @@
+"""Real wheels, which `pip install .[wheels]` brings."""
+
+import json
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from support.running import PROGRAMS, need_cores, ompplace, run, show
+
+from ompplace import OMPProcessManager
+
+WORKLOADS = [sys.executable, PROGRAMS / "workloads.py"]
+
+
+def needs(*names):
+    missing = [name for name in names if not find_spec(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
+
+
+@needs("torch", "sklearn")
+@pytest.mark.parametrize("first", ["torch", "sklearn.ensemble"])
+def test_thread_counts_and_helpers_masks(first):
+    (placement,) = OMPProcessManager().plan
+    env = {"OMP_NUM_THREADS": 1, "MKL_NUM_THREADS": 1, "OPENBLAS_NUM_THREADS": 1}
+    report = json.loads(ompplace("run", "--", *WORKLOADS, first, env=env).stdout)
+    counts = report["counts"]
+    assert counts["torch"] == counts["sklearn"] == placement.threads
+    assert set(counts["blas"]) == {min(64, placement.threads)}  # the wheels' OpenBLAS stops at 64
+    assert report["helpers"] == [list(placement.cpus)] * 2
+
+
+@needs("torch", "sklearn", "xgboost", "lightgbm")
+def test_results_equal_an_unplaced_runs(tmp_path):
+    env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path}
+    placed = json.loads(ompplace("run", "--", *WORKLOADS, "sklearn.ensemble", "results", env=env).stdout)
+    unplaced = json.loads(run(*WORKLOADS, "torch", "results", env=env).stdout)
+    assert placed["results"] == pytest.approx(unplaced["results"], rel=1e-9) and len(placed["results"]) == 7
+
+
+def test_scikit_learn_1_2_2s_libgomp_is_not_preloaded(native, tmp_path):
+    if "OMPPLACE_TEST_OLD_SKLEARN" not in os.environ:
+        pytest.skip("OMPPLACE_TEST_OLD_SKLEARN does not name a folder with scikit-learn 1.2.2")
+    folder = Path(os.environ["OMPPLACE_TEST_OLD_SKLEARN"])
+    (old,) = folder.glob("scikit_learn.libs/libgomp*")
+    (native.make_venv(tmp_path, ["gnu"]) / "old.pth").write_text(f"{folder}\n")
+    command = [tmp_path / "bin/python", PROGRAMS / "teams.py", "gnu"]
+    assert json.loads(run(*command, env={"LD_PRELOAD": old}).stdout)["counts"] == [2000]
+    assert json.loads(ompplace("run", "--", *command).stdout)["counts"] == [1000]
+    assert "scikit-learn 1.2.2" in {found["owner"] for found in show("--", *command)["runtime"]["found"]}
+
+
+# vLLM pinned its own runtime's team by affinity calls; torch's second copy then started on the main thread's CPU.
+ARM_REPORT = """
+import ctypes, os, sys
+cpus = sorted(os.sched_getaffinity(0))[:4]
+import sklearn.ensemble, torch
+torch.set_num_threads(len(cpus))
+gomp = ctypes.CDLL(next(line.split()[-1] for line in open("/proc/self/maps") if "learn.libs/libgomp" in line))
+pin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: os.sched_setaffinity(0, [cpus[gomp.omp_get_thread_num()]]))
+gomp.GOMP_parallel(pin, None, len(cpus), 0)
+matrix = torch.rand(600, 600)
+matrix @ matrix
+print("ready", flush=True)
+while True:
+    matrix @ matrix
+"""
+
+
+@needs("torch", "sklearn")
+def test_check_names_the_arm_reports_fault(start):
+    need_cores(2)
+    victim = start(sys.executable, "-c", ARM_REPORT, ready=1)
+    report = json.loads(ompplace("check", "--json", victim.pid, status=1).stdout)
+    finding = report["findings"][0]
+    assert finding["code"] == "narrowed-runtime"
+    assert all(word in finding["message"] for word in ("(scikit-learn ", "(torch ", "torch/lib/libgomp"))
+    assert not {"OMP_PLACES", "GOMP_CPU_AFFINITY"} & report["processes"][0]["variables"].keys()
