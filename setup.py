@@ -52,7 +52,10 @@ if sys.platform == "linux":
             f"ompplace.{name}",
             [f"ompplace/_native/{source}" for source in sources],
             depends=["ompplace/_native/common.h", HOME_VERSIONS],
-            extra_link_args=[f"-Wl,--version-script={HOME_VERSIONS}"] if "home.c" in sources else [],
+            extra_link_args=[
+                f"-Wl,-soname,{name}.so",
+                *([f"-Wl,--version-script={HOME_VERSIONS}"] if "home.c" in sources else []),
+            ],
             libraries=["dl", "pthread"],
             extra_compile_args=[*flags, "-fvisibility=hidden", "-Wall", "-Wextra"],
         )

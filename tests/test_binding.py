@@ -6,7 +6,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.running import CORES, HOST, IN_GUEST, OMPPLACE, PROGRAMS, json_lines, need_cores, ompplace, planned_masks, run
+from support.running import (
+    CORES,
+    HOST,
+    IN_GUEST,
+    OMPPLACE,
+    PROGRAMS,
+    json_lines,
+    need_cores,
+    ompplace,
+    planned_masks,
+    run,
+)
 
 from ompplace import CpuSet, OMPProcessManager, _elf, parse_mask
 from ompplace._elf import read_elf
@@ -76,7 +87,9 @@ def test_matrix(native, wrapped, family, bind):
 @pytest.mark.parametrize("family", ["gnu", "llvm", "intel"])
 def test_native_program(native, wrapped, family, bind):
     for way in ("direct", "script"):
-        done = ompplace("run", "--bind", bind, "--", *wrapped(way, native.program(family=family)), env=HOSTILE)
+        done = ompplace(
+            "run", "--bind", bind, "--", *wrapped(way, native.program(family=family)), env=HOSTILE
+        )
         assert_placed(done.stdout, 1, bind=bind)
 
 
@@ -89,7 +102,9 @@ def test_libgomp_beside_another_runtime_by_default(native, family):
 
 def test_two_workers(native):
     need_cores(2)
-    done = ompplace("run", "-n", 2, "--", native.python("gnu", "renamed"), TEAMS, "renamed", "gnu", env=HOSTILE)
+    done = ompplace(
+        "run", "-n", 2, "--", native.python("gnu", "renamed"), TEAMS, "renamed", "gnu", env=HOSTILE
+    )
     assert_placed(done.stdout, 2, 2)
 
 

@@ -25,7 +25,9 @@ def test_this_machine_replays(tmp_path):
     path = tmp_path / "machine.tar.gz"
     ompplace("capture", path)
     assert machine_and_plan("--sysroot", path) == machine_and_plan()
-    assert len(socket.gethostname()) < 6 or socket.gethostname().encode() not in gzip.decompress(path.read_bytes())
+    assert len(socket.gethostname()) < 6 or socket.gethostname().encode() not in gzip.decompress(
+        path.read_bytes()
+    )
 
 
 def test_limits_and_devices_replay_without_names(tree, tmp_path):

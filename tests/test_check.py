@@ -9,7 +9,18 @@ import time
 
 import psutil
 import pytest
-from support.running import CORES, HOST, IN_GUEST, OMPPLACE, PROGRAMS, kill_tree, need_cores, ompplace, run, wait_for
+from support.running import (
+    CORES,
+    HOST,
+    IN_GUEST,
+    OMPPLACE,
+    PROGRAMS,
+    kill_tree,
+    need_cores,
+    ompplace,
+    run,
+    wait_for,
+)
 
 from ompplace import CpuSet, Error, OMPProcessManager, check
 
@@ -116,7 +127,9 @@ def test_shared_cores(native, start, provoke):
 def test_workers_on_siblings(native, start, provoke):
     if len(CORES[0]) < 2:
         pytest.skip("needs SMT")
-    victims = [start("taskset", "-c", cpu, native.program(), "spin", 1, ready=1) for cpu in list(CORES[0])[:2]]
+    victims = [
+        start("taskset", "-c", cpu, native.program(), "spin", 1, ready=1) for cpu in list(CORES[0])[:2]
+    ]
     provoke("shared-cores", *victims, ready=2)
 
 
@@ -143,7 +156,9 @@ def test_drift(native, start, provoke, threads):
 @pytest.mark.guest
 def test_rewritten_cpuset(native, start, provoke, cgroup):
     inside = cgroup()
-    victim = start(*OMPPLACE, "run", "--threads", 2, native.program(), "spin", ready=1, preexec_fn=inside.join)
+    victim = start(
+        *OMPPLACE, "run", "--threads", 2, native.program(), "spin", ready=1, preexec_fn=inside.join
+    )
     inside.narrow(CORES[2] | CORES[3])
     assert "cpuset has changed" in provoke("plan-drift", victim, preexec_fn=inside.join).message
 
@@ -195,7 +210,9 @@ class TestOddProcesses:
         program = tmp_path / "a) R \x1b[2J(b"
         shutil.copy(native.program(), program)
         env = {"OMP_NUM_THREADS": 2, "OMP_API_TOKEN": "hunter2"}
-        victim = start("taskset", "-c", CPUS[0], program, "spin", 2, 0, "--api-key", "hunter2", env=env, ready=1)
+        victim = start(
+            "taskset", "-c", CPUS[0], program, "spin", 2, 0, "--api-key", "hunter2", env=env, ready=1
+        )
         for words in ([], ["--json"]):
             text = ompplace("check", *words, victim.pid, status=1).stdout
             assert "stacked-threads" in text and "OMP_NUM_THREADS" in text

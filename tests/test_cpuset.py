@@ -12,7 +12,9 @@ from ompplace import CpuSet, _cpuset, _mask, parse_mask
 
 EDGES = [edge + step for edge in (0, 32, 64, 128, 1024, 8192, 65535) for step in (-1, 0, 1)]
 cpu = st.sampled_from([edge for edge in EDGES if 0 <= edge < 65536]) | st.integers(0, 200)
-run = st.builds(lambda first, size, step: range(first, first + size, step), cpu, st.integers(0, 200), st.integers(1, 3))
+run = st.builds(
+    lambda first, size, step: range(first, first + size, step), cpu, st.integers(0, 200), st.integers(1, 3)
+)
 sets = st.builds(
     lambda single, runs: frozenset(cpu for cpu in single.union(*runs) if cpu < 65536),
     st.frozensets(cpu),

@@ -53,14 +53,20 @@ def test_errors_nesting_and_memmaps_as_with_loky():
 
     def nested(array):
         inner = joblib.Parallel(2)
-        return type(array).__name__, type(inner._backend).__name__, inner(joblib.delayed(abs)(-n) for n in range(3))
+        return (
+            type(array).__name__,
+            type(inner._backend).__name__,
+            inner(joblib.delayed(abs)(-n) for n in range(3)),
+        )
 
     def outcomes():
         with pytest.raises(ZeroDivisionError):
             joblib.Parallel(2)(joblib.delayed(divmod)(1, n) for n in range(4))
         with pytest.raises(Exception, match="unexpectedly terminated"):
             joblib.Parallel(2)(joblib.delayed(os._exit)(1) for _ in range(2))
-        return list(joblib.Parallel(2, return_as="generator")(joblib.delayed(nested)(numpy.ones(10**6)) for _ in "ab"))
+        return list(
+            joblib.Parallel(2, return_as="generator")(joblib.delayed(nested)(numpy.ones(10**6)) for _ in "ab")
+        )
 
     with joblib.parallel_config(backend="ompplace"):
         placed = outcomes()

@@ -87,7 +87,9 @@ def test_open_mpi_defaults(native, ranks):
 
 
 @pytest.mark.live
-@pytest.mark.parametrize("launcher", [("openmpi", "--bind-to", "none"), ("mpich",)], ids=lambda words: words[0])
+@pytest.mark.parametrize(
+    "launcher", [("openmpi", "--bind-to", "none"), ("mpich",)], ids=lambda words: words[0]
+)
 def test_unbound_ranks_divide_the_machine(native, launcher):
     need_cores(2)
     done = mpirun(*launcher, "-np", 2, *OMPPLACE, "run", "--", native.program())
@@ -99,15 +101,33 @@ def test_unbound_ranks_divide_the_machine(native, launcher):
 def test_a_rank_keeps_a_mask_of_its_own(native):
     need_cores(2)
     masks = [min(CORES[-1]), min(CORES[0])]
-    done = mpirun("mpich", "-bind-to", f"user:{masks[0]},{masks[1]}", "-np", 2, *OMPPLACE, "run", native.program())
+    done = mpirun(
+        "mpich", "-bind-to", f"user:{masks[0]},{masks[1]}", "-np", 2, *OMPPLACE, "run", native.program()
+    )
     assert cores_by_rank(done.stdout, 2) == [{CORES[-1]}, {CORES[0]}]
 
 
 def test_torchrun(native):
     pytest.importorskip("torch")
     need_cores(2)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", 2]
-    done = run(*torchrun, "--master-port", 20000 + os.getpid() % 9000, "--no-python", *OMPPLACE, "run", native.program())
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--master-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        2,
+    ]
+    done = run(
+        *torchrun,
+        "--master-port",
+        20000 + os.getpid() % 9000,
+        "--no-python",
+        *OMPPLACE,
+        "run",
+        native.program(),
+    )
     teams = {report["rank"]: report["teams"][0] for report in json_lines(done.stdout)}
     assert teams == {p.rank: planned_masks(p) for p in OMPProcessManager(2).plan}
 
@@ -119,6 +139,8 @@ def test_srun(native):
     env = {"SLURM_CONF": os.environ["OMPPLACE_TEST_SLURM"]}
     for binding in ("--cpu-bind=none", "--cpu-bind=cores"):
         done = run("srun", "-n", 2, binding, *OMPPLACE, "run", "--", native.program(), env=env)
-        assert CpuSet().union(*(core for own in cores_by_rank(done.stdout, 2) for core in own)) <= HOST.allowed
+        assert (
+            CpuSet().union(*(core for own in cores_by_rank(done.stdout, 2) for core in own)) <= HOST.allowed
+        )
     done = run("srun", "-n", 1, "-c", 1, *OMPPLACE, "run", "--", native.program(), env=env)
     assert len(cores_by_rank(done.stdout, 1)[0]) == 1 and not done.stderr

@@ -13,7 +13,11 @@ from support.running import CORES, is_running, need_cores, wait_for
 from ompplace import CpuSet, Error, Node, OMPProcessManager, PlacementWarning, PlanError, Topology, parse_mask
 
 WORKERS = min(2, len(CORES))
-WHERE = ["sh", "-c", "echo $OMPPLACE_RANK $OMPPLACE_CPUS $(grep Cpus_allowed_list /proc/self/status | cut -f2)"]
+WHERE = [
+    "sh",
+    "-c",
+    "echo $OMPPLACE_RANK $OMPPLACE_CPUS $(grep Cpus_allowed_list /proc/self/status | cut -f2)",
+]
 
 
 def where():

@@ -34,7 +34,8 @@ def test_bare_hex_only_on_request():
 
 
 @pytest.mark.parametrize(
-    ("text", "culprit"), [("0,9-4,12", "9-4"), ("1,x,2", "x"), ("0,70000", "70000"), ("0-99999999999", "99999999999")]
+    ("text", "culprit"),
+    [("0,9-4,12", "9-4"), ("1,x,2", "x"), ("0,70000", "70000"), ("0-99999999999", "99999999999")],
 )
 def test_error_points_at_the_fault(text, culprit):
     with pytest.raises(ValueError) as caught:

@@ -139,7 +139,9 @@ class TestWhatUsersHaveReported:
 
     def test_threadripper_nodes_without_memory(self, plan):
         distances = "10 12 16 16 | 12 10 16 16 | 16 16 10 12 | 16 16 12 10"
-        result = plan(f"cores 24 x 2 apart\nnodes 4\nmemory 0 32 32 0\ndistances {distances}", strategy="nodes")
+        result = plan(
+            f"cores 24 x 2 apart\nnodes 4\nmemory 0 32 32 0\ndistances {distances}", strategy="nodes"
+        )
         assert masks(result) == "0-5|6-11|12-17|18-23"
         assert [placement.memory_nodes for placement in result] == [(1,), (1,), (2,), (2,)]
 

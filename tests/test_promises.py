@@ -54,7 +54,9 @@ def machines(draw):
                 id=3 * at,
                 cpus=union(node),
                 memory=rng.choice([1 << 30, 1 << 30, 0]) if at else 1 << 30,
-                distances=tuple(10 if at == other else far[min(at, other)][max(at, other)] for other in range(len(nodes))),
+                distances=tuple(
+                    10 if at == other else far[min(at, other)][max(at, other)] for other in range(len(nodes))
+                ),
             )
             for at, node in enumerate(nodes)
         ),
@@ -81,7 +83,9 @@ OPTIONS = st.fixed_dictionaries(
 @settings(max_examples=600)
 @given(machines(), OPTIONS)
 def test_promises(topology, options):
-    pool = topology.allowed - topology.efficiency if options.get("kind") == "performance" else topology.allowed
+    pool = (
+        topology.allowed - topology.efficiency if options.get("kind") == "performance" else topology.allowed
+    )
     sizes = sorted(len(core & pool) for core in topology.cores if core & pool)
     reserve = options.get("reserve", 0)
     try:
@@ -108,9 +112,16 @@ def test_8192_cpus(workers):
     cores = tuple(CpuSet([core, core + 4096]) for core in range(4096))
     groups = [tuple(union(cores[at : at + size]) for at in range(0, 4096, size)) for size in (512, 128, 8)]
     nodes = tuple(
-        Node(id=at, cpus=cpus, memory=1 << 36, distances=tuple(10 + 2 * (o != at) + 20 * (o // 4 != at // 4) for o in range(32)))
+        Node(
+            id=at,
+            cpus=cpus,
+            memory=1 << 36,
+            distances=tuple(10 + 2 * (o != at) + 20 * (o // 4 != at // 4) for o in range(32)),
+        )
         for at, cpus in enumerate(groups[1])
     )
     online = union(cores)
-    topology = Topology(online=online, allowed=online, cores=cores, packages=groups[0], nodes=nodes, l3=groups[2])
+    topology = Topology(
+        online=online, allowed=online, cores=cores, packages=groups[0], nodes=nodes, l3=groups[2]
+    )
     check_promises(topology, OMPProcessManager(workers, topology=topology).plan)

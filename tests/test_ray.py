@@ -40,8 +40,13 @@ def test_mistakes_show_in_the_driver():
 @pytest.mark.skipif(not find_spec("ray"), reason="needs ray")
 def test_actors_on_a_local_cluster():
     need_cores(2)
-    env = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}  # the second keeps it on loopback
+    env = {
+        "RAY_USAGE_STATS_ENABLED": 0,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
+    }  # the second keeps it on loopback
     first, second, successor = json.loads(run(sys.executable, "-c", CLUSTER, env=env).stdout.splitlines()[-1])
     assert first[1:] == second[1:] == ["1", True]
-    cores = [[core for core in CORES if core & parse_mask(str(place[0]))] for place in (first, second, successor)]
+    cores = [
+        [core for core in CORES if core & parse_mask(str(place[0]))] for place in (first, second, successor)
+    ]
     assert all(len(own) == 1 for own in cores) and cores[0] != cores[1] != cores[2]

@@ -54,7 +54,10 @@ def test_our_own_inherited_preload_is_not_taken_for_the_users(native):
 
 def test_libomp_is_never_added_beside_libiomp5(native):
     python = native.python("intel", "gnu", "renamed")
-    assert "abort or hang" in ompplace("show", "--runtime", native.runtime("llvm"), "--", python, status=2).stderr
+    assert (
+        "abort or hang"
+        in ompplace("show", "--runtime", native.runtime("llvm"), "--", python, status=2).stderr
+    )
 
 
 def test_each_way_to_name_an_interpreter(native, tmp_path):
@@ -63,7 +66,13 @@ def test_each_way_to_name_an_interpreter(native, tmp_path):
     for name, line in (("console", f"#!{python}"), ("by-env", "#!/usr/bin/env python3")):
         (tmp_path / name).write_text(f"{line}\n")
         (tmp_path / name).chmod(0o755)
-    commands = [[python], ["env", "python"], ["timeout", 9, "python3"], [tmp_path / "console"], [tmp_path / "by-env"]]
+    commands = [
+        [python],
+        ["env", "python"],
+        ["timeout", 9, "python3"],
+        [tmp_path / "console"],
+        [tmp_path / "by-env"],
+    ]
     for command in commands:  # and nothing of the launcher's own environment is among them
         assert owners(choice("--", *command, env=path)) == {"on-renamed 1.0", "the system"}
 
@@ -75,7 +84,9 @@ def test_packages_outside_site_packages(native, tmp_path, way):
     if way == "pth":
         (site / "project.pth").write_text(f"{project}\n")
     elif way == "import hook":
-        (site / "__editable___project_finder.py").write_text(f"MAPPING = {{'kernels': '{project}/kernels'}}\n")
+        (site / "__editable___project_finder.py").write_text(
+            f"MAPPING = {{'kernels': '{project}/kernels'}}\n"
+        )
     elif way == "user site":
         config = tmp_path / "venv/pyvenv.cfg"
         config.write_text(config.read_text().replace("packages = false", "packages = true"))
@@ -94,7 +105,9 @@ def test_native_program_gets_what_the_loader_would_load(native, tmp_path, tags):
     program, env = tmp_path / "program", {"LD_LIBRARY_PATH": tmp_path / "path"}
     sources = [PROGRAMS / "team_main.c", native._object("team"), native.runtime("llvm")]
     subprocess.run([*CC, "-o", program, *sources, f"-Wl,{tags},-rpath,$ORIGIN/own"], check=True)
-    loaded = run(program, env={**env, "LD_TRACE_LOADED_OBJECTS": 1}).stdout.split("libomp.so.5 => ")[1].split()[0]
+    loaded = (
+        run(program, env={**env, "LD_TRACE_LOADED_OBJECTS": 1}).stdout.split("libomp.so.5 => ")[1].split()[0]
+    )
     found = choice("--", program, env=env)["found"]
     assert [each["path"] for each in found if each["owner"] == "needed by the program"] == [loaded]
 

@@ -33,7 +33,9 @@ def test_reads_every_level(machine):
 
 
 def test_efficiency_cores_by_clustered_capacity(machine):
-    assert str(machine("cores 10 x 1\ncapacity 718:0-1 731:2-3 997:4-5 1017:6-7 1024:8-9").efficiency) == "0-3"
+    assert (
+        str(machine("cores 10 x 1\ncapacity 718:0-1 731:2-3 997:4-5 1017:6-7 1024:8-9").efficiency) == "0-3"
+    )
     assert not machine("cores 4 x 1\ncapacity 997:0-1 1024:2-3").efficiency
 
 

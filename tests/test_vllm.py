@@ -24,7 +24,9 @@ def config(size, engine=None, engines=1, nodes=None, kv=None):
 
 
 def summary(manager):
-    return "|".join(str(CpuSet(cpus)) for cpus in manager.cpu_lists) + f" + {CpuSet(manager.reserved_cpu_list)}"
+    return (
+        "|".join(str(CpuSet(cpus)) for cpus in manager.cpu_lists) + f" + {CpuSet(manager.reserved_cpu_list)}"
+    )
 
 
 @pytest.mark.parametrize(
@@ -55,7 +57,8 @@ def test_plans(machine, monkeypatch, description, settings, variables, expected)
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [(BIND, "0-3"), (BIND, "0-3|x"), (BIND, "0|99"), (RESERVED, "-1"), ("CPU_VISIBLE_MEMORY_NODES", "a")]
+    ("name", "value"),
+    [(BIND, "0-3"), (BIND, "0-3|x"), (BIND, "0|99"), (RESERVED, "-1"), ("CPU_VISIBLE_MEMORY_NODES", "a")],
 )
 def test_bad_variables_are_named(machine, monkeypatch, name, value):
     monkeypatch.setenv(name, value)

@@ -22,7 +22,8 @@ def judge_preloads(process: Process, sample: Sample) -> Iterator[Finding]:
             code=code, severity=severity, pids=(process.pid,), message=f"{process}: {message}", fix=fix
         )
 
-    for entry in mapped.unloaded if process.files else ():
+    is_wrapper = not mapped.consumers and any(other.parent == process.pid for other in sample.processes)
+    for entry in mapped.unloaded if process.files and not is_wrapper else ():
         missing = "/" not in entry or not os.path.exists(path_in(process, entry))
         why = (
             "there is no such file"

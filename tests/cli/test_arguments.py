@@ -41,7 +41,9 @@ from ompplace.cli._arguments import VERBS
 def test_wrong_calls(capsys, words, message):
     assert main(words.split()) == 2
     output, errors = capsys.readouterr()
-    assert not output and errors.startswith("ompplace: error: ") and message in errors and "\x1b" not in errors
+    assert (
+        not output and errors.startswith("ompplace: error: ") and message in errors and "\x1b" not in errors
+    )
 
 
 @pytest.mark.parametrize("verb", VERBS)

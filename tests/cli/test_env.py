@@ -14,7 +14,9 @@ def test_eval_keeps_text_as_text(tmp_path, quote):
     script = f'{env} >text; eval {quote}$(cat text){quote}; printf %s "$LD_PRELOAD ${{OMP_DYNAMIC-gone}}"'
     done = run("sh", "-c", script, env={"NASTY": NASTY, "OMP_DYNAMIC": "true"}, cwd=tmp_path)
     assert done.stdout == f"{NASTY} gone"
-    assert [path.name for path in tmp_path.iterdir()] == ["text"] and "\x1b" not in (tmp_path / "text").read_text()
+    assert [path.name for path in tmp_path.iterdir()] == ["text"] and "\x1b" not in (
+        tmp_path / "text"
+    ).read_text()
 
 
 def test_formats_agree(tree):

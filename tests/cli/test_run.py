@@ -41,11 +41,15 @@ def test_one_worker_takes_the_launchers_place(start):
 def test_signal_state_and_locale_are_as_the_caller_left_them(workers):
     command = ["sh", "-c", "grep -E '^Sig(Ign|Blk)' /proc/self/status; echo ${LC_CTYPE-unset}"]
     env = {"LANG": "C", "LC_ALL": ""}
-    lines = run("env", "-u", "LC_CTYPE", *OMPPLACE, "run", "-n", workers, *command, env=env).stdout.splitlines()
+    lines = run(
+        "env", "-u", "LC_CTYPE", *OMPPLACE, "run", "-n", workers, *command, env=env
+    ).stdout.splitlines()
     assert set(lines) == set(run("env", "-u", "LC_CTYPE", *command, env=env).stdout.splitlines())
 
 
-@pytest.mark.parametrize(("end", "status", "words"), [("exit 3", 3, "status 3"), ("kill -9 $$", 137, "SIGKILL")])
+@pytest.mark.parametrize(
+    ("end", "status", "words"), [("exit 3", 3, "status 3"), ("kill -9 $$", 137, "SIGKILL")]
+)
 def test_one_failure_stops_the_others(end, status, words):
     script = f'[ "$OMPPLACE_RANK" = 1 ] && {end}; sleep 600'
     done = run(*RUN_TWO, "sh", "-c", script, status=status, timeout=30)
@@ -81,7 +85,9 @@ def test_nothing_outlives_the_launcher(start, victim, number):
 
 
 def test_other_signals_are_forwarded(start):
-    launcher = start(*RUN_TWO, "sh", "-c", "trap 'echo got; exit' USR1; echo ready; sleep 600 & wait", ready=2)
+    launcher = start(
+        *RUN_TWO, "sh", "-c", "trap 'echo got; exit' USR1; echo ready; sleep 600 & wait", ready=2
+    )
     launcher.send_signal(signal.SIGUSR1)
     assert launcher.stdout.read() == "got\ngot\n"
 
@@ -140,7 +146,9 @@ def test_starts_and_stops_leak_nothing():
     mark = f"600.{os.getpid()}"
 
     def cycle():
-        launcher = subprocess.Popen([*map(str, RUN_TWO), "sh", "-c", f"sleep {mark} & wait"], stderr=subprocess.DEVNULL)
+        launcher = subprocess.Popen(
+            [*map(str, RUN_TWO), "sh", "-c", f"sleep {mark} & wait"], stderr=subprocess.DEVNULL
+        )
         with OMPProcessManager(2) as manager:
             workers = [manager.popen(rank, ["sleep", mark]) for rank in range(2)]
             time.sleep(rng.uniform(0, 0.15))
@@ -157,4 +165,6 @@ def test_starts_and_stops_leak_nothing():
         cycle()
     assert (me.num_fds(), len(me.children())) == (descriptors, children)
     assert me.memory_info().rss - memory < 2 << 20
-    assert wait_for(lambda: not any(mark in " ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])))
+    assert wait_for(
+        lambda: not any(mark in " ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
+    )

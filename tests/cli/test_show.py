@@ -37,11 +37,24 @@ def test_colour_only_adds_to_the_text():
 
 
 def test_json(tree):
-    whole = show("--sysroot", tree(TWO_SOCKETS + "quota 20"), "-n", 2, "--reserve", 2, env={"KMP_AFFINITY": "x"})
+    whole = show(
+        "--sysroot", tree(TWO_SOCKETS + "quota 20"), "-n", 2, "--reserve", 2, env={"KMP_AFFINITY": "x"}
+    )
     machine, worker = whole["machine"], whole["plan"]["workers"][1]
-    assert (whole["format"], machine["online"], machine["quota"], machine["cores"][0]) == (1, "0-15", 20, "0,8")
+    assert (whole["format"], machine["online"], machine["quota"], machine["cores"][0]) == (
+        1,
+        "0-15",
+        20,
+        "0,8",
+    )
     assert {"id": 1, "cpus": "4-7,12-15", "memory": 64 << 30}.items() <= machine["nodes"][1].items()
-    assert {"rank": 1, "cpus": "4-6", "threads": 3, "bind": "threads", "memory_nodes": [1]}.items() <= worker.items()
+    assert {
+        "rank": 1,
+        "cpus": "4-6",
+        "threads": 3,
+        "bind": "threads",
+        "memory_nodes": [1],
+    }.items() <= worker.items()
     assert (worker["env"]["OMP_NUM_THREADS"], worker["unset"]) == ("3", ["KMP_AFFINITY"])
     assert "PATH" not in worker["env"] and whole["plan"]["reserved"] == "3,7,11,15"
     assert {"preload", "reason", "found"} <= whole["runtime"].keys()

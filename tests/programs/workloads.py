@@ -16,7 +16,9 @@ def masks_of_helpers():
     thread = threading.Thread(target=lambda: masks.append(sorted(os.sched_getaffinity(0))))
     thread.start()
     thread.join()
-    loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: sorted(os.sched_getaffinity(0)))
+    loader = torch.utils.data.DataLoader(
+        [0], num_workers=1, collate_fn=lambda _: sorted(os.sched_getaffinity(0))
+    )
     return [*masks, *loader]
 
 
@@ -46,7 +48,12 @@ def results():
     ]
     compiled = torch.compile(lambda t: (t * t + 1).sum(0))
     values = [model.fit(x, y).predict(x) for model in models]
-    values += [KMeans(3, n_init=1, random_state=0).fit(x).inertia_, x @ x.T, tensor @ tensor.T, compiled(tensor)]
+    values += [
+        KMeans(3, n_init=1, random_state=0).fit(x).inertia_,
+        x @ x.T,
+        tensor @ tensor.T,
+        compiled(tensor),
+    ]
     return [float(numpy.asarray(value).sum()) for value in values]
 
 

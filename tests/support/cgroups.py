@@ -25,7 +25,9 @@ class Cgroup:
             (folder / "cpuset.cpus").write_text(str(cpus or HOST.online))
             (folder / "cpuset.mems").write_text(str(mems))
         if quota:
-            (self.parents[-1] / ("cpu.max" if is_v2 else "cpu.cfs_quota_us")).write_text(str(int(quota * 100000)))
+            (self.parents[-1] / ("cpu.max" if is_v2 else "cpu.cfs_quota_us")).write_text(
+                str(int(quota * 100000))
+            )
 
     def narrow(self, cpus):
         for folder in reversed(self.cpusets):

@@ -101,11 +101,17 @@ class _Writer:
 
         # As on real machines, core_id starts again in each socket.
         each = max(1, len(self.cores) // len(sockets))
-        self.share(self.cores, names("core_cpus", "thread_siblings"), lambda n: {"topology/core_id": n % each})
-        self.share(sockets, names("package_cpus", "core_siblings"), lambda n: {"topology/physical_package_id": n})
+        self.share(
+            self.cores, names("core_cpus", "thread_siblings"), lambda n: {"topology/core_id": n % each}
+        )
+        self.share(
+            sockets, names("package_cpus", "core_siblings"), lambda n: {"topology/physical_package_id": n}
+        )
         self.share(self.groups("books"), names("book_siblings"))
         if "full" in self.style:
-            for index, cache in enumerate([(1, "Data", "32K"), (1, "Instruction", "32K"), (2, "Unified", "1024K")]):
+            for index, cache in enumerate(
+                [(1, "Data", "32K"), (1, "Instruction", "32K"), (2, "Unified", "1024K")]
+            ):
                 self.cache(index, self.cores, *cache)
         self.cache(3, self.groups("l3"), 3, "Unified", "32768K")
         self.files[f"{CPU}/isolated"] = self.facts.get("isolated", "")
@@ -132,7 +138,9 @@ class _Writer:
         for address, node, name in self.devices:
             folder = f"sys/bus/pci/devices/{address}"
             self.files[f"{folder}/numa_node"] = node
-            self.files[f"{folder}/local_cpulist"] = as_list(nodes[ids.index(node)] if node in ids else self.online)
+            self.files[f"{folder}/local_cpulist"] = as_list(
+                nodes[ids.index(node)] if node in ids else self.online
+            )
             self.files[f"{folder}/class"] = "0x030200" if name == "gpu" else "0x020000"
             self.files[f"{folder}/vendor"] = "0x10de"
             if name != "gpu":
@@ -140,7 +148,9 @@ class _Writer:
 
     def write_limits(self):
         status = {"Cpus_allowed_list": self.facts.get("allowed"), "Mems_allowed_list": self.facts.get("mems")}
-        self.files["proc/self/status"] = "\n".join(f"{name}:\t{text}" for name, text in status.items() if text)
+        self.files["proc/self/status"] = "\n".join(
+            f"{name}:\t{text}" for name, text in status.items() if text
+        )
         if "power" in self.style:
             self.files["proc/cpuinfo"] = "processor\t: 0\ncpu\t\t: POWER10 (architected)"
         elif "full" in self.style:

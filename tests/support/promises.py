@@ -13,7 +13,9 @@ def check_promises(topology, plan, pool=None, whole=True):
     for placement, team, share in zip(plan, teams, shares, strict=True):
         assert team and team <= share <= pool - reserved
         assert placement.threads == len(team)
-        assert set(placement.cpus) == {"worker": share, "none": set(topology.allowed)}.get(placement.bind, team)
+        assert set(placement.cpus) == {"worker": share, "none": set(topology.allowed)}.get(
+            placement.bind, team
+        )
 
     assert sum(map(len, shares)) == len(set().union(*shares))
     cores = [{core_of[cpu] for cpu in share} for share in shares]
