@@ -31,7 +31,8 @@ class BuildExt(build_ext):
         super().build_extensions()
 
 
-flags = [] if sys.platform == "win32" else ["-O2", "-g0"]
+# The sanitizer build asks for level 0, which compiles in a third of the time.
+flags = [] if sys.platform == "win32" else [f"-O{os.environ.get('OMPPLACE_OPTIMIZE', '2')}", "-g0"]
 extensions = cythonize(
     [
         Extension(

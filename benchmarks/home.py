@@ -1,0 +1,46 @@
+"""The home library: what it saves beside a busy process, and what it costs on an idle machine."""
+
+import statistics
+import subprocess
+from contextlib import ExitStack
+
+from benchmarks.measure import Settings, build, compare, duration, has, interleave, skipped, verdict
+from benchmarks.recipes import Crew, busy_process
+from ompplace import OMPProcessManager
+
+
+def _idle_cost(settings: Settings) -> None:
+    program = build(settings, "regions.c", "-fopenmp", "-ldl")
+    if program is None:
+        return skipped("the idle cost", "gcc")
+    output = OMPProcessManager().popen(0, [program], stdout=subprocess.PIPE).communicate()[0]
+    through, direct = zip(*(map(float, line.split()) for line in output.splitlines()), strict=True)
+    added = 1e9 * statistics.median(a - b for a, b in zip(through, direct, strict=True))
+    compare("an empty region with it / without it", through, direct)
+    print(f"  idle, it adds {added:.0f} ns a region: {verdict(added, at_most=100)}")
+
+
+def run(settings: Settings) -> None:
+    if OMPProcessManager().plan[0].threads < 2:
+        return skipped("all of it", "two cores")
+    _idle_cost(settings)
+    if not has("torch", "sklearn"):
+        return skipped("the busy neighbour", "torch and scikit-learn")
+    with ExitStack() as stack:
+        names = ("strict+preload", "ompplace", "--no-home")
+        crews = {name: stack.enter_context(Crew(name, 1, "torch")) for name in names}
+        stack.enter_context(busy_process())
+        samples: dict[str, list[float]] = {name: [] for name in names}
+
+        def timer(name: str) -> float:
+            samples[name] += crews[name].run("small ops")[0]
+            return 0
+
+        interleave({name: lambda name=name: timer(name) for name in names}, 30)
+    cuts = {name: statistics.quantiles(times, n=20) for name, times in samples.items()}
+    for name in names[1:]:
+        for title, at, limit in (("median", 9, 1.2), ("95th percentile", 18, 2)):
+            ours, strict = cuts[name][at], cuts["strict+preload"][at]
+            target = verdict(ours / strict, at_most=limit) if name == "ompplace" else ""
+            times = f"{duration(ours)} / {duration(strict)}"
+            print(f"  100 small ops, {title}, {name} / strict: {times} = {ours / strict:.2f} {target}")

@@ -1,0 +1,84 @@
+"""The ways to start workers that are compared, and a crew of workers that runs jobs on demand."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from ompplace import OMPProcessManager
+from ompplace._descendants import stop_trees
+
+PEERS = ("nothing", *["numactl"] * bool(shutil.which("numactl")), "strict", "strict+preload", "vLLM's")
+OURS = {"ompplace": [], "--bind worker": ["--bind", "worker"], "--no-home": ["--no-home"]}
+_QUIET_SECONDS = 0.15  # for the last crew's threads to stop spinning
+
+
+def _torchs_libgomp() -> str:
+    site = Path(find_spec("torch").origin).parents[1]
+    return str(next(site.glob("torch*/**/libgomp*")))
+
+
+def _recipe(name: str, workers: int, rank: int) -> tuple[list[str], dict[str, str]]:
+    """The words before the command, and the variables. Every recipe gets the same CPUs."""
+    if name in OURS:
+        return [sys.executable, "-m", "ompplace", "run", f"-n{workers}", f"--rank={rank}", *OURS[name], "--"], {}
+    cpus = OMPProcessManager(workers).plan[rank].team
+    if name in ("nothing", "numactl"):
+        return ["numactl", f"--physcpubind={cpus}"] * (name == "numactl"), {}
+    variables = {"OMP_NUM_THREADS": str(len(cpus))}
+    if name == "vLLM's":
+        variables["GOMP_CPU_AFFINITY"] = " ".join(map(str, cpus))
+    else:
+        variables |= {"OMP_PLACES": cpus.places(), "OMP_PROC_BIND": "close"}
+    return [], variables if name == "strict" else {**variables, "LD_PRELOAD": _torchs_libgomp()}
+
+
+class Crew:
+    """Workers that stay alive and idle, so that recipes can take turns without paying for imports."""
+
+    def __init__(self, recipe: str, workers: int, first_import: str) -> None:
+        self.processes = []
+        for rank in range(workers):
+            words, variables = _recipe(recipe, workers, rank)
+            words += [sys.executable, str(Path(__file__).with_name("jobs.py")), first_import]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            self.processes.append(subprocess.Popen(words, env={**os.environ, **variables}, cwd="/", **pipes))
+        for process in self.processes:
+            process.stdout.readline()
+
+    def run(self, job: str) -> list[list[float]]:
+        """Each worker's seconds for each repeat of the job. They all start at once."""
+        time.sleep(_QUIET_SECONDS)
+        for process in self.processes:
+            print(job, file=process.stdin, flush=True)
+        return [json.loads(process.stdout.readline()) for process in self.processes]
+
+    def __enter__(self) -> "Crew":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for process in self.processes:
+            process.stdin.close()
+        stop_trees([process.pid for process in self.processes if not _ends(process)], 1)
+
+
+def _ends(process: subprocess.Popen[str]) -> bool:
+    try:
+        return process.wait(10) is not None
+    except subprocess.TimeoutExpired:
+        return False
+
+
+@contextmanager
+def busy_process() -> Iterator[None]:
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()

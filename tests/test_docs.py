@@ -1,0 +1,80 @@
+"""Runs the examples of the manual and of --help. A comment before a block can say what it needs."""
+
+import os
+import re
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from support.machines import TWO_SOCKETS
+from support.running import HOST, ROOT, need_cores, run
+
+from ompplace.cli import main
+from ompplace.cli._arguments import VERBS
+from ompplace.cli._help import help_text
+
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+BLOCK = re.compile(r"(?:<!-- (.*) -->\n)?```(sh|python)\n((?s:.*?))```")
+EXAMPLES = [
+    pytest.param(note.removeprefix("needs: "), language, code, id=f"{page}-{number}")
+    for page, text in PAGES.items()
+    for number, (note, language, code) in enumerate(BLOCK.findall(text))
+    if not note.startswith("not run")
+]
+for verb in VERBS:
+    lines = help_text(verb).partition("examples:\n")[2].splitlines()
+    EXAMPLES.append(pytest.param("", "sh", "\n".join(line for line in lines if "pgrep" not in line), id=verb))
+ENV = {
+    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    "OMPI_ALLOW_RUN_AS_ROOT": 1,
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "PET_MASTER_ADDR": "127.0.0.1",
+    "RAY_USAGE_STATS_ENABLED": 0,
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # keeps Ray on loopback
+}
+
+
+@pytest.mark.parametrize(("need", "language", "code"), EXAMPLES)
+def test_example(tmp_path, need, language, code):
+    need_cores(2)
+    if need and not (find_spec(need) or shutil.which(need, path=ENV["PATH"])):
+        pytest.skip(f"needs {need}")
+    if "'0|1'" in code and not HOST.allowed >= {0, 1}:
+        pytest.skip("needs CPUs 0 and 1")
+    for name in ("worker.py", "train.py"):
+        shutil.copy(ROOT / "examples/worker.py", tmp_path / name)
+    (tmp_path / "app").write_text("#!/usr/bin/env python\nimport worker\n")
+    (tmp_path / "app").chmod(0o755)
+    (tmp_path / "example").write_text(code)
+    done = run(*(["sh", "-e"] if language == "sh" else [sys.executable]), "example", cwd=tmp_path, env=ENV)
+    assert "Traceback" not in done.stderr
+
+
+def test_equivalents_are_valid_calls(tree):
+    root = tree(TWO_SOCKETS + "device 0000:5e:00.0 1 eth0")
+    calls = re.findall(r"`ompplace run (.*?) -- CMD`", PAGES["equivalents.md"])
+    assert calls and all(main(["show", "--sysroot", str(root), *call.split()]) == 0 for call in calls)
+
+
+def test_the_readmes_map_is_what_show_draws(tree, capsys):
+    main(["show", "--sysroot", str(tree("cores 48 x 2 apart\nsockets 2\nnodes 2\nl3 6")), "-n", "2", "--reserve", "2"])
+    assert capsys.readouterr().out.partition("\nlimits")[0] in PAGES["README.md"]
+
+
+def test_every_option_and_finding_is_documented():
+    options = {f"--{name.rstrip('=')}" for names in VERBS.values() for name in names.split()}
+    assert {option for option in options if f"`{option}" not in PAGES["command-line.md"]} == set()
+    source = "".join(path.read_text() for path in ROOT.glob("ompplace/_check/*.py"))
+    codes = set(re.findall(r'"((?:[a-z]+-)+[a-z]+|throttled)"', source)) - {"api-key", "libompplace-worker"}
+    assert len(codes) > 10 and {code for code in codes if f"`{code}`" not in PAGES["troubleshooting.md"]} == set()
+
+
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", text)):
+            path = (ROOT if page == "README.md" else ROOT / "docs") / target
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert not anchor or anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
