@@ -15,18 +15,27 @@ SUITES = ("topology", "masks", "startup", "checking", "home", "work")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default"
+    )
     parser.add_argument("--launches", type=int, default=2, help="fresh sets of workers for `work` (2)")
-    parser.add_argument("--only", default="", help="for `work`, the jobs or situations with this in their name")
+    parser.add_argument(
+        "--only", default="", help="for `work`, the jobs or situations with this in their name"
+    )
     parser.add_argument("--chart", type=Path, help="draw the results of `work` in this SVG file")
     arguments = parser.parse_args()
     for name in set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
-    for name in [name for name in os.environ if name.startswith(("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_"))]:
+    for name in [
+        name for name in os.environ if name.startswith(("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_"))
+    ]:
         del os.environ[name]
     compileall.compile_dir(Path(ompplace.__file__).parent, quiet=2)  # as pip does when it installs
     topology = ompplace.Topology.read()
-    print(f"{len(topology.allowed)} CPUs, {len(topology.cores)} cores, {len(topology.nodes)} nodes.", end=" ")
+    print(
+        f"{len(topology.allowed)} CPUs, {len(topology.cores)} cores, NUMA nodes: {len(topology.nodes)}.",
+        end=" ",
+    )
     print("A ratio is a median over interleaved rounds, with its quartiles in brackets.")
     with tempfile.TemporaryDirectory() as folder:
         settings = Settings(Path(folder), arguments.launches, arguments.only, arguments.chart)

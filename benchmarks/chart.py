@@ -23,11 +23,15 @@ def draw(tables: Mapping[str, Mapping[str, Mapping[str, float]]], recipes: Seque
             x = left + _LABEL + _CELL * column
             centred = 'text-anchor="middle"' + ' font-weight="bold"' * (recipe == "ompplace")
             for line, word in enumerate(reversed(recipe.replace("+", " +").split())):
-                parts.append(_text(x + _CELL / 2, top + _HEAD - 5 - 12 * line, word, f'font-size="10" {centred}'))
+                parts.append(
+                    _text(x + _CELL / 2, top + _HEAD - 5 - 12 * line, word, f'font-size="10" {centred}')
+                )
             for row, ratios in enumerate(table.values()):
                 y, ratio = top + _HEAD + _ROW * row, ratios[recipe]
                 shade = next(colour for limit, colour in _SHADES if ratio <= limit)
-                parts.append(f'<rect x="{x}" y="{y}" width="{_CELL - 2}" height="{_ROW - 2}" fill="{shade}"/>')
+                parts.append(
+                    f'<rect x="{x}" y="{y}" width="{_CELL - 2}" height="{_ROW - 2}" fill="{shade}"/>'
+                )
                 parts.append(_text(x + _CELL / 2, y + 13, f"{ratio:.{2 if ratio < 10 else 0}f}", centred))
         parts += [_text(left, top + _HEAD + _ROW * row + 13, job) for row, job in enumerate(table)]
     size = f'width="{2 * width}" height="{30 + height * ((len(tables) + 1) // 2)}"'

@@ -24,7 +24,9 @@ def run(settings: Settings) -> None:
             process.stdout.readline()
             assert check(process.pid).processes[0].threads == 1000
             timers = {
-                "the command": command(sys.executable, "-m", "ompplace", "check", process.pid, cwd=settings.folder),
+                "the command": command(
+                    sys.executable, "-m", "ompplace", "check", process.pid, cwd=settings.folder
+                ),
                 "the library": timed(lambda: check(process.pid, interval=SAMPLE)),
             }
             if shutil.which("ps"):
@@ -35,6 +37,8 @@ def run(settings: Settings) -> None:
     beyond = {name: [seconds - SAMPLE for seconds in times[name]] for name in ("the command", "the library")}
     for name, seconds in beyond.items():
         middle = statistics.median(seconds)
-        print(f"  {name} takes {duration(middle)} beyond the sample: in ms {verdict(1000 * middle, at_most=150)}")
+        print(
+            f"  {name} takes {duration(middle)} beyond the sample: in ms {verdict(1000 * middle, at_most=150)}"
+        )
     if "ps" in times:
         compare("the command, beyond the sample / one ps -L", beyond["the command"], times["ps"])

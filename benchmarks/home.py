@@ -33,7 +33,9 @@ def run(settings: Settings) -> None:
         samples: dict[str, list[float]] = {name: [] for name in names}
 
         def timer(name: str) -> float:
-            samples[name] += crews[name].run("small ops")[0]
+            # The same number from each turn: a stalled one has few repeats, and must not count for less.
+            (times,) = crews[name].run("small ops")
+            samples[name] += [times[at * len(times) // 20] for at in range(20)]
             return 0
 
         interleave({name: lambda name=name: timer(name) for name in names}, 30)

@@ -32,7 +32,9 @@ def make_transformer() -> tuple[Callable[[], object], Callable[[], object]]:
             new_cache.append((key, value))
             seen = functional.scaled_dot_product_attention(query, key, value, is_causal=not cache)
             x = x + functional.linear(seen.transpose(1, 2).reshape(len(tokens), width), merge)
-            x = x + functional.linear(functional.gelu(functional.linear(functional.layer_norm(x, [width]), widen)), narrow)
+            x = x + functional.linear(
+                functional.gelu(functional.linear(functional.layer_norm(x, [width]), widen)), narrow
+            )
         functional.linear(x[-1], vocabulary).argmax()
         return new_cache
 

@@ -27,7 +27,12 @@ def python_format(cpus: set[int]) -> str:
 
 
 def _timer(statement: str, text: str, repeats: int) -> Timer:
-    names = {"text": text, "parse_mask": parse_mask, "python_parse": python_parse, "python_format": python_format}
+    names = {
+        "text": text,
+        "parse_mask": parse_mask,
+        "python_parse": python_parse,
+        "python_format": python_format,
+    }
     timer = timeit.Timer(statement, globals=names)
     return lambda: timer.timeit(repeats) / repeats
 
@@ -49,6 +54,11 @@ def run(settings: Settings) -> None:
             if peers and size > 8:
                 timers["hwloc"] = lambda text=text, n=repeats: peers.time_hwloc_bitmap(text.encode(), n)
             times = interleave(timers, 25)
-            compare(f"{size} {shape}: Python / ours", times["python"], times["ours"], at_least=20 if size > 8 else 1)
+            compare(
+                f"{size} {shape}: Python / ours",
+                times["python"],
+                times["ours"],
+                at_least=20 if size > 8 else 1,
+            )
             if "hwloc" in times:
                 compare(f"{size} {shape}: hwloc / ours", times["hwloc"], times["ours"], at_least=1)

@@ -46,7 +46,9 @@ def interleave(timers: Mapping[str, Timer], rounds: int, warm_up: bool = True) -
 
 
 def duration(seconds: float) -> str:
-    unit, scale = next(pair for pair in (("s", 1), ("ms", 1e-3), ("us", 1e-6), ("ns", 0)) if seconds >= pair[1])
+    unit, scale = next(
+        pair for pair in (("s", 1), ("ms", 1e-3), ("us", 1e-6), ("ns", 0)) if seconds >= pair[1]
+    )
     return f"{seconds / (scale or 1e-9):.3g} {unit}"
 
 
@@ -61,7 +63,7 @@ def verdict(value: float, at_most: float | None = None, at_least: float | None =
 def compare(title: str, above: Sequence[float], below: Sequence[float], **target: float) -> None:
     low, middle, high = statistics.quantiles([a / b for a, b in zip(above, below, strict=False)], n=4)
     times = f"{duration(abs(statistics.median(above)))} / {duration(statistics.median(below))}"
-    ratio = f"{middle:.3g} [{low:.3g}, {high:.3g}]"
+    ratio = "{} [{}, {}]".format(*(f"{r:.3g}" if r < 100 else f"{r:.0f}" for r in (middle, low, high)))
     print(f"  {title:<46} {times:<21} {ratio:<24} {verdict(middle, **target)}".rstrip(), flush=True)
 
 
@@ -77,7 +79,9 @@ def build(settings: Settings, source: str, *flags: str) -> Path | None:
     target = settings.folder / Path(source).stem
     words = ["gcc", "-O2", "-o", target, Path(__file__).with_name(source), *flags]
     try:
-        return target if target.exists() or not subprocess.run(words, capture_output=True).returncode else None
+        return (
+            target if target.exists() or not subprocess.run(words, capture_output=True).returncode else None
+        )
     except FileNotFoundError:
         return None
 

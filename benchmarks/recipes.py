@@ -27,7 +27,16 @@ def _torchs_libgomp() -> str:
 def _recipe(name: str, workers: int, rank: int) -> tuple[list[str], dict[str, str]]:
     """The words before the command, and the variables. Every recipe gets the same CPUs."""
     if name in OURS:
-        return [sys.executable, "-m", "ompplace", "run", f"-n{workers}", f"--rank={rank}", *OURS[name], "--"], {}
+        return [
+            sys.executable,
+            "-m",
+            "ompplace",
+            "run",
+            f"-n{workers}",
+            f"--rank={rank}",
+            *OURS[name],
+            "--",
+        ], {}
     cpus = OMPProcessManager(workers).plan[rank].team
     if name in ("nothing", "numactl"):
         return ["numactl", f"--physcpubind={cpus}"] * (name == "numactl"), {}

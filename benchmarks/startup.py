@@ -29,7 +29,9 @@ def _crowded_python(folder: Path) -> Path:
         for extension in extensions:
             shutil.copy(_linux.__file__, site / extension)
         files = [*extensions, *(f"{name}/part/module{at}.py" for at in range(300))]
-        (site / f"{name}-1.0.dist-info/RECORD").write_text("".join(f"{f},sha256={'x' * 43},1234\n" for f in files))
+        (site / f"{name}-1.0.dist-info/RECORD").write_text(
+            "".join(f"{f},sha256={'x' * 43},1234\n" for f in files)
+        )
     return folder / "bin/python"
 
 
@@ -54,7 +56,9 @@ def run(settings: Settings) -> None:
         "bare": started(*nothing),
         "import": started(python, "-c", "import ompplace"),
         "python -m ompplace run": started(python, "-m", "ompplace", "run", "--", *nothing),
-        "ompplace run": started(python, Path(sysconfig.get_path("scripts"), "ompplace"), "run", "--", *nothing),
+        "ompplace run": started(
+            python, Path(sysconfig.get_path("scripts"), "ompplace"), "run", "--", *nothing
+        ),
     }
     if shutil.which("numactl"):
         timers["numactl"] = started("numactl", "-C", min(os.sched_getaffinity(0)), *nothing)

@@ -49,6 +49,8 @@ def run(settings: Settings) -> None:
     each = [[seconds / cpus for seconds in times[name]] for name, cpus in (("giant", 8192), ("ours", 768))]
     compare("time per CPU at 8,192 / at 768", *each, at_most=1.5)
     compare("planning 64 workers with places / the read", times["plan"], times["read"], at_most=0.1)
-    small, large = (int(subprocess.check_output([sys.executable, "-c", PEAK, root])) for root in (server, giant))
+    small, large = (
+        int(subprocess.check_output([sys.executable, "-c", PEAK, root])) for root in (server, giant)
+    )
     more = (large - small) / 1000
     print(f"  peak memory at 8,192 CPUs is {more:.1f} MB more than at 768: {verdict(more, at_most=10)}")

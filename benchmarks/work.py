@@ -53,7 +53,11 @@ def run(settings: Settings) -> None:
     if not has("torch", "sklearn") or cores < 2:
         return skipped("all of it", "torch, scikit-learn and two cores")
     several = max(2, sum(bool(node.cpus) for node in Topology.read().nodes))
-    situations = {"one worker": (1, False), f"{several} workers": (several, False), "busy neighbour": (1, True)}
+    situations = {
+        "one worker": (1, False),
+        f"{several} workers": (several, False),
+        "busy neighbour": (1, True),
+    }
     tables = {}
     for situation, (workers, beside_busy) in situations.items():
         for order, first_import in ORDERS.items():

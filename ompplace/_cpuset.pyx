@@ -8,7 +8,7 @@ from cpython.unicode cimport PyUnicode_DecodeASCII
 from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memcpy
 
-from collections.abc import Set
+from _collections_abc import Set  # already loaded, unlike `collections`
 
 cdef enum Operation:
     AND

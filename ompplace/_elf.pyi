@@ -8,6 +8,7 @@ class Elf:
     runpath: str | None
     version_needs: dict[str, list[str]]
     versions: list[str]
+    mentions_openmp: bool
     def symbols(self, defined: bool) -> set[tuple[str, str | None]]: ...
 
 def read_elf(path: str) -> Elf | None: ...

@@ -46,13 +46,15 @@ cdef struct Segment:
 cdef class Elf:
     """One file's dynamic section. `identity` is its class, byte order and machine.
 
-    `version_needs` covers only libraries with "omp" in their name.
+    `version_needs` covers only libraries with "omp" in their name. `mentions_openmp` says whether
+    there is one, or the file's own name has it.
     """
 
     cdef readonly str path, interpreter, soname, rpath, runpath
     cdef readonly tuple identity
     cdef readonly list needed, versions
     cdef readonly dict version_needs
+    cdef readonly bint mentions_openmp
 
     def symbols(self, bint defined):
         """The OpenMP symbols that the file defines, or else needs, each with its version or None."""
@@ -105,8 +107,9 @@ cdef class Image:
         if offset < self.window_start or offset - self.window_start > WINDOW or (
             offset - self.window_start + size > self.window_size
         ):
-            self.slide(offset)
-            if size > self.window_size:
+            # From a little before, since tables are not read strictly forwards.
+            self.slide(offset - offset % 1024)
+            if offset % 1024 + size > self.window_size:
                 raise ValueError("it is cut off")
         return self.window + (offset - self.window_start)
 
@@ -217,6 +220,7 @@ cdef class Image:
                 elf.rpath = name
             else:
                 elf.runpath = name
+        elf.mentions_openmp = needs_openmp or (elf.soname is not None and "omp" in elf.soname)
         if needs and needs_openmp:
             self.parse_needs(elf, self.locate(needs))
         if definitions and elf.soname and "omp" in elf.soname:
@@ -236,14 +240,18 @@ cdef class Image:
         return entries
 
     cdef int parse_needs(self, Elf elf, uint64_t first) except -1:
-        cdef uint64_t entry, item
-        for entry in self.chain(first, 12):
-            library = self.text(self.strings + self.number(entry + 4, 4))
+        cdef uint64_t entry, item, name
+        # The whole table before any string: auditwheel moves the two far apart.
+        found = [(self.number(entry + 4, 4),
+                  [(self.number(item + 6, 2) & 0x7fff, self.number(item + 8, 4))
+                   for item in self.chain(entry + self.number(entry + 8, 4), 12)])
+                 for entry in self.chain(first, 12)]
+        for name, items in found:
+            library = self.text(self.strings + name)
             if "omp" in library:
                 versions = elf.version_needs.setdefault(library, [])
-                for item in self.chain(entry + self.number(entry + 8, 4), 12):
-                    index = self.number(item + 6, 2) & 0x7fff
-                    self.version_names[index] = self.text(self.strings + self.number(item + 8, 4))
+                for index, name in items:
+                    self.version_names[index] = self.text(self.strings + name)
                     versions.append(self.version_names[index])
         return 0
 

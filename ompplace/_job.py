@@ -40,7 +40,7 @@ class Job:
         self.topology, self.options = topology, options
         self.claim: Claim | None = None
         self.kmp_defaults: Mapping[str, str] = {}  # for libomp and libiomp5, unless the user has set them
-        own_layout = plan or options.workers or options.map or options.strategy or options.claim
+        own_layout = plan or options.has_layout
         self.launcher = None if own_layout or "OMPPLACE_RANK" in environ else detect_launcher(environ)
         if plan:
             self.plan = plan

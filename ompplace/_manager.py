@@ -56,7 +56,7 @@ class OMPProcessManager:
     ) -> None:
         parsed = parse_options({"workers": workers, **options})
         machine = topology if isinstance(topology, Topology) else Topology.read(topology)
-        self._adopt(Job(machine, parsed, original_environment()))
+        self._adopt(Job(machine, parsed, {} if parsed.has_layout else original_environment()))
 
     @classmethod
     def _for_job(cls, job: Job) -> OMPProcessManager:

@@ -66,6 +66,11 @@ class Options(Record):
     home: bool = True
     inherit: bool = False
 
+    @property
+    def has_layout(self) -> bool:
+        """Whether the options say who the workers are, so that no launcher does."""
+        return bool(self.workers or self.map or self.strategy or self.claim)
+
 
 def _number(name: str, value: Any) -> int:
     if name == "smt" and value == "all":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from _collections_abc import Sequence  # already loaded, unlike `collections`
 
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError

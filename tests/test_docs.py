@@ -60,7 +60,17 @@ def test_equivalents_are_valid_calls(tree):
 
 
 def test_the_readmes_map_is_what_show_draws(tree, capsys):
-    main(["show", "--sysroot", str(tree("cores 48 x 2 apart\nsockets 2\nnodes 2\nl3 6")), "-n", "2", "--reserve", "2"])
+    main(
+        [
+            "show",
+            "--sysroot",
+            str(tree("cores 48 x 2 apart\nsockets 2\nnodes 2\nl3 6")),
+            "-n",
+            "2",
+            "--reserve",
+            "2",
+        ]
+    )
     assert capsys.readouterr().out.partition("\nlimits")[0] in PAGES["README.md"]
 
 
@@ -69,7 +79,10 @@ def test_every_option_and_finding_is_documented():
     assert {option for option in options if f"`{option}" not in PAGES["command-line.md"]} == set()
     source = "".join(path.read_text() for path in ROOT.glob("ompplace/_check/*.py"))
     codes = set(re.findall(r'"((?:[a-z]+-)+[a-z]+|throttled)"', source)) - {"api-key", "libompplace-worker"}
-    assert len(codes) > 10 and {code for code in codes if f"`{code}`" not in PAGES["troubleshooting.md"]} == set()
+    assert (
+        len(codes) > 10
+        and {code for code in codes if f"`{code}`" not in PAGES["troubleshooting.md"]} == set()
+    )
 
 
 def test_links_lead_somewhere():
@@ -77,4 +90,6 @@ def test_links_lead_somewhere():
         for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", text)):
             path = (ROOT if page == "README.md" else ROOT / "docs") / target
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert not anchor or anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+            assert not anchor or anchor in [
+                re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings
+            ]

@@ -107,9 +107,10 @@ class Environment:
             if record is not None:
                 libraries, tops = scan_record(record)
                 recorded |= tops
+                owner = distribution_name(name)
                 for library in libraries:
                     path = f"{folder}/{library}"
-                    found[os.path.normpath(path) if ".." in library else path] = distribution_name(name)
+                    found[os.path.normpath(path) if ".." in library else path] = owner
         for name in names:
             path = f"{folder}/{name}"
             if is_site and name.endswith((".pth", ".egg-link")):

@@ -15,8 +15,14 @@ if TYPE_CHECKING:
     from ompplace._runtime.survey import Library
 
 
+_parsed: dict[str, tuple[int, ...]] = {}  # functools.cache would cost an import
+
+
 def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.rpartition("_")[2].split(".") if part.isdecimal())
+    if version not in _parsed:
+        parts = version.rpartition("_")[2].split(".")
+        _parsed[version] = tuple(int(part) for part in parts if part.isdecimal() and len(part) < 9)
+    return _parsed[version]
 
 
 def _highest(copy: Library, prefix: str) -> str:
@@ -51,10 +57,11 @@ def objection(copy: Library, consumers: Iterable[Library]) -> str | None:
 
 
 def _missing(copy: Library, consumer: Library) -> str | None:
-    versions = copy.elf.versions
-    needs = [v for name, names in consumer.elf.version_needs.items() if family_of(name) for v in names]
-    if copy.family == consumer.family == "gnu" and needs:
-        return max((version for version in needs if version not in versions), key=_numbers, default=None)
+    if copy.family == consumer.family == "gnu" and consumer.needs:
+        lacking = consumer.needs.difference(copy.elf.versions)
+        return max(sorted(lacking), key=_numbers) if lacking else None
+    if not consumer.symbols():
+        return None
     # libomp and libiomp5 define versions that they fill only in part, so here the symbols decide.
     defined = copy.symbols()
     names = {name for name, _ in defined}

@@ -30,6 +30,7 @@ class Library:
         self.elf, self.owner, self.family = elf, owner, family
         self.path = elf.path
         self.name = os.path.basename(elf.path)
+        self.needs = {v for name, versions in elf.version_needs.items() if family_of(name) for v in versions}
         self._symbols: set[tuple[str, str | None]] | None = None
 
     def symbols(self) -> set[tuple[str, str | None]]:
@@ -82,6 +83,9 @@ class Survey:
 
     def _add(self, elves: list[Elf], owner: str, offer_copies: bool = True) -> None:
         for elf in elves:
+            if not elf.mentions_openmp:
+                self._others.append((elf, owner))
+                continue
             copy = as_copy(elf, owner)
             if copy is None:
                 consumer = as_consumer(elf, owner)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -23,6 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except Error as error:
         return _fail(str(error), getattr(error, "status", 2))
+    except ModuleNotFoundError as error:
+        if not (error.name or "").startswith("ompplace._"):
+            raise
+        folder = os.path.dirname(os.path.dirname(__file__))
+        return _fail(f"{folder} is not built; leave the checkout's folder, or `pip install -e` it", 2)
     except KeyboardInterrupt:
         return 130
     except OSError as error:
@@ -56,7 +62,16 @@ def _dispatch(words: list[str]) -> int:
     arguments = parse(verb, words)
     if "help" in arguments.flags:
         return _print_help(verb, 0)
-    status: int = __import__(f"ompplace.cli._{verb}", fromlist=["main"]).main(arguments)
+    # Imports make no garbage, and the collector's passes over them are a millisecond of each launch.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        module = __import__(f"ompplace.cli._{verb}", fromlist=["main"])
+    finally:
+        if collects:
+            gc.freeze()
+            gc.enable()
+    status: int = module.main(arguments)
     return status
 
 
