@@ -72,7 +72,6 @@ def test_popen_refuses_cpus_that_this_machine_lacks(machine):
         manager.popen(0, ["true"])
 
 
-@pytest.mark.live
 def test_concurrent_starts_never_mix():
     manager = OMPProcessManager(WORKERS)
 

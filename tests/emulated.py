@@ -1,0 +1,30 @@
+"""The two-copy test for `.ci/aarch64`. Under qemu-user a program cannot exec another of its own
+architecture, so each is started through the emulator, with its variables passed by -E."""
+
+import json
+import os
+import platform
+import subprocess
+
+import pytest
+from support.running import CORES, PROGRAMS, planned_masks
+
+from ompplace import OMPProcessManager
+
+
+def teams(python, variables, order):
+    # The emulator splits -E at commas, so only the preload goes that way; the rest it inherits.
+    preload = ["-E", f"LD_PRELOAD={variables.pop('LD_PRELOAD')}"] if "LD_PRELOAD" in variables else []
+    command = [f"qemu-{platform.machine()}", *preload, python, PROGRAMS / "teams.py", *order]
+    return json.loads(subprocess.check_output(command, env=variables))
+
+
+@pytest.mark.parametrize("order", [("gnu", "renamed"), ("renamed", "gnu")], ids="-".join)
+def test_two_copies(native, order):
+    python, cpus = native.python("gnu", "renamed"), [min(core) for core in CORES]
+    strict = {"OMP_PLACES": ",".join(f"{{{cpu}}}" for cpu in cpus), "OMP_NUM_THREADS": str(len(cpus))}
+    assert teams(python, {**os.environ, **strict}, order)["teams"][1].split() == [str(cpus[0])] * len(cpus)
+    with OMPProcessManager().apply(0, [python]) as placement:
+        report = teams(python, dict(os.environ), order)
+    assert report["teams"] == [planned_masks(placement)] * 2 and report["counts"] == [1000] * 2
+    assert "libgomp" in report["preload"] and "libompplace-home" in report["preload"]
