@@ -38,7 +38,7 @@ def run(settings: Settings) -> None:
             samples[name] += [times[at * len(times) // 20] for at in range(20)]
             return 0
 
-        interleave({name: lambda name=name: timer(name) for name in names}, 30)
+        interleave({name: lambda name=name: timer(name) for name in names}, 100)
     cuts = {name: statistics.quantiles(times, n=20) for name, times in samples.items()}
     for name in names[1:]:
         for title, at, limit in (("median", 9, 1.2), ("95th percentile", 18, 2)):

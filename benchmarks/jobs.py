@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 
-SECONDS = 0.3
+SECONDS = 0.1  # short, so that the recipes of a round meet the same state of a shared host
 # The same for every recipe. A bigger machine gets bigger jobs.
 SCALE = max(1, (os.cpu_count() or 1) // 4)
 

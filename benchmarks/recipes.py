@@ -16,7 +16,6 @@ from ompplace._descendants import stop_trees
 
 PEERS = ("nothing", *["numactl"] * bool(shutil.which("numactl")), "strict", "strict+preload", "vLLM's")
 OURS = {"ompplace": [], "--bind worker": ["--bind", "worker"], "--no-home": ["--no-home"]}
-_QUIET_SECONDS = 0.15  # for the last crew's threads to stop spinning
 
 
 def _torchs_libgomp() -> str:
@@ -57,13 +56,15 @@ class Crew:
             words, variables = _recipe(recipe, workers, rank)
             words += [sys.executable, str(Path(__file__).with_name("jobs.py")), first_import]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            pipes["stderr"] = None if recipe in OURS else subprocess.DEVNULL  # libgomp warns of strict places
             self.processes.append(subprocess.Popen(words, env={**os.environ, **variables}, cwd="/", **pipes))
         for process in self.processes:
-            process.stdout.readline()
+            if not process.stdout.readline():
+                sys.exit(f"a worker under the recipe {recipe!r} failed to start")
 
     def run(self, job: str) -> list[list[float]]:
         """Each worker's seconds for each repeat of the job. They all start at once."""
-        time.sleep(_QUIET_SECONDS)
+        time.sleep(0.15 if "numpy" in job else 0.03)  # for the last crew's threads to stop spinning
         for process in self.processes:
             print(job, file=process.stdin, flush=True)
         return [json.loads(process.stdout.readline()) for process in self.processes]

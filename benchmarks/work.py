@@ -12,7 +12,7 @@ from ompplace import OMPProcessManager, Topology
 JOBS = ("torch matmul", "small ops", "boosting", "numpy matmul", "joblib pool", "first token", "next token")
 RECIPES = (*PEERS, "ompplace", "--bind worker")
 ORDERS = {"torch first": "torch", "sklearn first": "sklearn.ensemble"}
-ROUNDS = 3
+ROUNDS = 7
 TARGET = 1.1
 
 Cell = dict[str, list[float]]  # each recipe's seconds, a round each
@@ -33,18 +33,27 @@ def _measure(workers: int, beside_busy: bool, first_import: str, cells: dict[str
                 cell.setdefault(recipe, []).extend(times)
 
 
+def _by_round(above: list[float], below: list[float]) -> list[float]:
+    return [a / b for a, b in zip(above, below, strict=True)]
+
+
+def _best_peer(cell: Cell) -> str:
+    typical = [statistics.median(times) for times in zip(*cell.values(), strict=True)]
+    return min(PEERS, key=lambda peer: statistics.median(_by_round(cell[peer], typical)))
+
+
 def _print(title: str, cells: dict[str, Cell]) -> dict[str, dict[str, float]]:
     print(f"\n  {title}: time / the best peer's")
     print(f"  {'':<13}{'best':>8}" + "".join(f"{recipe:>{max(9, len(recipe) + 2)}}" for recipe in RECIPES))
     table = {}
     for job, cell in cells.items():
-        medians = {recipe: statistics.median(times) for recipe, times in cell.items()}
-        best = min(PEERS, key=medians.__getitem__)
-        table[job] = ratios = {recipe: medians[recipe] / medians[best] for recipe in RECIPES}
-        low, _, high = statistics.quantiles([seconds / medians[best] for seconds in cell["ompplace"]], n=4)
+        best = _best_peer(cell)
+        rounds = {recipe: _by_round(cell[recipe], cell[best]) for recipe in RECIPES}
+        table[job] = ratios = {recipe: statistics.median(rounds[recipe]) for recipe in RECIPES}
+        low, _, high = statistics.quantiles(rounds["ompplace"], n=4)
         row = "".join(f"{ratios[recipe]:>{max(9, len(recipe) + 2)}.2f}" for recipe in RECIPES)
         note = f"   ompplace [{low:.2f}, {high:.2f}]" + " MISSED" * (ratios["ompplace"] > TARGET)
-        print(f"  {job:<13}{duration(medians[best]):>8}{row}{note}", flush=True)
+        print(f"  {job:<13}{duration(statistics.median(cell[best])):>8}{row}{note}", flush=True)
     return table
 
 

@@ -249,7 +249,7 @@ class TestOddProcesses:
         assert "another user" in run(sys.executable, "-c", code, status=2).stderr
 
     def test_500_threads_are_a_few_lines(self, start):
-        code = "import threading as t, time\nfor _ in range(499): t.Thread(target=time.sleep, args=(600,)).start()"
+        code = "import threading\nfor _ in range(499): threading.Timer(600, print).start()"
         victim = start(sys.executable, "-c", code + "\nprint('ready', flush=True)", ready=1)
         table = ompplace("check", victim.pid).stdout.split("\n\n")[0].splitlines()
         assert len(table) < 6 and table[2].split()[0] == "500"

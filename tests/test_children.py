@@ -12,7 +12,8 @@ pytestmark = pytest.mark.live
 
 WORKER = """
 import json, os, shlex, subprocess, sys, threading
-command = ["sh", "-c", 'echo "$OMP_NUM_THREADS|$OMP_PLACES|$LD_PRELOAD|$(grep Cpus_allowed_list /proc/self/status | cut -f2)"']
+mask = "$(grep Cpus_allowed_list /proc/self/status | cut -f2)"
+command = ["sh", "-c", f'echo "$OMP_NUM_THREADS|$OMP_PLACES|$LD_PRELOAD|{mask}"']
 print(os.environ["OMP_NUM_THREADS"], flush=True)
 subprocess.run(command)
 subprocess.run(command, env=dict(os.environ))

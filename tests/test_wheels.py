@@ -51,14 +51,15 @@ def test_scikit_learn_1_2_2s_libgomp_is_not_preloaded(native, tmp_path):
     assert "scikit-learn 1.2.2" in {found["owner"] for found in show("--", *command)["runtime"]["found"]}
 
 
-# vLLM pinned its own runtime's team by affinity calls; torch's second copy then started on the main thread's CPU.
+# vLLM pinned its own runtime's team by affinity calls; torch's copy then started on one CPU.
 ARM_REPORT = """
 import ctypes, os, sys
 cpus = sorted(os.sched_getaffinity(0))[:4]
 import sklearn.ensemble, torch
 torch.set_num_threads(len(cpus))
 gomp = ctypes.CDLL(next(line.split()[-1] for line in open("/proc/self/maps") if "learn.libs/libgomp" in line))
-pin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: os.sched_setaffinity(0, [cpus[gomp.omp_get_thread_num()]]))
+Body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+pin = Body(lambda _: os.sched_setaffinity(0, [cpus[gomp.omp_get_thread_num()]]))
 gomp.GOMP_parallel(pin, None, len(cpus), 0)
 matrix = torch.rand(600, 600)
 matrix @ matrix

@@ -5,7 +5,6 @@ Otherwise a consumer's calls split between two runtimes, and it computes wrong n
 
 from __future__ import annotations
 
-from ompplace._runtime.loader import family_of
 from ompplace._runtime.survey import SYSTEM
 
 TYPE_CHECKING = False

@@ -67,7 +67,13 @@ def test_commands_that_cannot_run(tmp_path):
 
 
 def test_tag_keeps_lines_whole():
-    code = "import os\nfor _ in range(300):\n os.write(1, b'{rank}' * 9000); os.write(1, b'\\n')\nos.write(2, b'end')"
+    code = """
+import os
+for _ in range(300):
+    os.write(1, b"{rank}" * 9000)
+    os.write(1, b"\\n")
+os.write(2, b"end")
+"""
     done = run(*RUN_TWO, "--tag", "--substitute", sys.executable, "-c", code)
     assert sorted(done.stdout.splitlines()) == ["[0] " + "0" * 9000] * 300 + ["[1] " + "1" * 9000] * 300
     assert {"[0] end", "[1] end"} <= set(done.stderr.splitlines())

@@ -1,4 +1,4 @@
-"""Real libraries at work. Prints their results and thread counts as JSON; the first argument is imported first."""
+"""Prints real libraries' results and thread counts as JSON. The first argument is imported first."""
 
 import importlib
 import json
