@@ -38,7 +38,7 @@ def run(settings: Settings) -> None:
     for name, seconds in beyond.items():
         middle = statistics.median(seconds)
         print(
-            f"  {name} takes {duration(middle)} beyond the sample: in ms {verdict(1000 * middle, at_most=150)}"
+            f"  {name} takes {duration(middle)} past the sample: in ms {verdict(1000 * middle, at_most=150)}"
         )
     if "ps" in times:
         compare("the command, beyond the sample / one ps -L", beyond["the command"], times["ps"])

@@ -246,8 +246,8 @@ cdef class Image:
                   [(self.number(item + 6, 2) & 0x7fff, self.number(item + 8, 4))
                    for item in self.chain(entry + self.number(entry + 8, 4), 12)])
                  for entry in self.chain(first, 12)]
-        for name, items in found:
-            library = self.text(self.strings + name)
+        for file, items in found:
+            library = self.text(self.strings + file)
             if "omp" in library:
                 versions = elf.version_needs.setdefault(library, [])
                 for index, name in items:
