@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import time
 
 import psutil
@@ -195,6 +196,22 @@ class TestNoFalseAlarm:
         command = [native.python("gnu", "renamed"), BUSY, "last", "gnu", "renamed"]
         assert not findings(start(*OMPPLACE, "run", *options.split(), *command, ready=1 + ("-n" in options)))
 
+    def test_worker_with_a_blas_pool_or_a_helper(self, native, start):
+        code = """
+import numpy, teams, subprocess, sys
+subprocess.Popen(sys.argv[1:])
+library, matrix = teams.load("gnu"), numpy.ones((200, 200))
+print("ready", flush=True)
+while True:
+    library.team_count(1000), matrix @ matrix
+"""
+        env = {"PYTHONPATH": sysconfig.get_path("purelib")}
+        for helper, ready in ((["true"], 1), (SPINNER, 2)):
+            command = [native.python("gnu", "renamed"), "-c", code, *helper]
+            worker = start(*OMPPLACE, "run", *command, env=env, cwd=PROGRAMS, ready=ready)
+            assert not faults(worker)
+            kill_tree(worker)
+
     def test_unused_copy_under_strict_places(self, native, start):
         python = native.python("gnu", "renamed")
         code = "import teams; used = teams.load('gnu'); teams.load('renamed'); used.team_spin(0)"
@@ -202,7 +219,7 @@ class TestNoFalseAlarm:
 
     def test_idle_and_ordinary_programs(self, native, start):
         assert not findings(start(native.program(), "idle", env=STRICT, ready=1), start("sleep", 600))
-        assert not faults(*(start(*SPINNER, ready=1) for _ in range(len(HOST.allowed) + 1)))
+        assert not findings(*(start(*SPINNER, ready=1) for _ in range(len(HOST.allowed) + 1)))
 
 
 class TestOddProcesses:

@@ -40,7 +40,7 @@ ENV = {
 @pytest.mark.parametrize(("need", "language", "code"), EXAMPLES)
 def test_example(tmp_path, need, language, code):
     need_cores(2)
-    if need and not (find_spec(need) or shutil.which(need, path=ENV["PATH"])):
+    if need and not (find_spec(need) if language == "python" else shutil.which(need, path=ENV["PATH"])):
         pytest.skip(f"needs {need}")
     if "'0|1'" in code and not HOST.allowed >= {0, 1}:
         pytest.skip("needs CPUs 0 and 1")

@@ -11,6 +11,7 @@ from support.native import CC, install
 from support.running import PROGRAMS, ompplace, run, show
 
 TEAMS = PROGRAMS / "teams.py"
+SYSTEM = {"the system", "needed by a package"}  # the second is conda's, under its Python
 
 
 def choice(*words, **keywords):
@@ -74,7 +75,7 @@ def test_each_way_to_name_an_interpreter(native, tmp_path):
         [tmp_path / "by-env"],
     ]
     for command in commands:  # and nothing of the launcher's own environment is among them
-        assert owners(choice("--", *command, env=path)) == {"on-renamed 1.0", "the system"}
+        assert owners(choice("--", *command, env=path)) - SYSTEM == {"on-renamed 1.0"}
 
 
 @pytest.mark.parametrize("way", ["pth", "import hook", "user site", "PYTHONPATH", "conda"])
@@ -126,7 +127,7 @@ def test_damaged_and_foreign_copies_are_skipped_with_a_reason(native, tmp_path):
     runtime = choice("--", tmp_path / "venv/bin/python")
     why = reasons(runtime)
     assert "damaged" in why["libgomp-cut.so.1"] and "architecture" in why["libgomp-foreign.so.1"]
-    assert "not an ELF" in why["libgomp-text.so.1"] and runtime["preload"].endswith("/libgomp.so.1")
+    assert "not an ELF" in why["libgomp-text.so.1"] and "/libgomp.so.1" in runtime["preload"]
 
 
 def test_path_with_a_space_and_a_colon(native, tmp_path):

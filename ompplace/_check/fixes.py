@@ -46,12 +46,18 @@ def command_line(process: Process) -> str:
 
 
 def rerun(
-    process: Process, sample: Sample, *options: object, variables: Mapping[str, str | None] | None = None
+    process: Process,
+    sample: Sample,
+    *options: object,
+    variables: Mapping[str, str | None] | None = None,
+    inside: str = "",
 ) -> str:
-    """Start it under `ompplace run`, with `variables` set, or unset where they are None."""
+    """Start it under `ompplace run`, with `variables` set, or unset where None, and behind `inside`."""
     found = find_executable("ompplace", os.environ)
     runner = "ompplace" if found else f"{shell_word(sys.executable)} -m ompplace"
-    return restart(process, sample, variables or {}, " ".join([runner, "run", *map(str, options), "--"]))
+    return restart(
+        process, sample, variables or {}, " ".join([runner, "run", *map(str, options), "--", inside]).rstrip()
+    )
 
 
 def restart(process: Process, sample: Sample, variables: Mapping[str, str | None], runner: str = "") -> str:
