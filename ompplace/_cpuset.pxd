@@ -1,5 +1,6 @@
 cimport cython
 from libc.stdint cimport uint64_t
+from libc.string cimport memset
 
 
 cdef extern from "_platform.h" nogil:
@@ -31,9 +32,9 @@ cdef str format_places(CpuSet cpus, bint wide_first)
 
 
 cdef inline void bits_reach(Bits* bits, int word) noexcept nogil:
-    while bits.used <= word:
-        bits.words[bits.used] = 0
-        bits.used += 1
+    if bits.used <= word:
+        memset(bits.words + bits.used, 0, (word + 1 - bits.used) * sizeof(uint64_t))
+        bits.used = word + 1
 
 
 cdef inline void bits_add(Bits* bits, int cpu) noexcept nogil:
@@ -42,15 +43,14 @@ cdef inline void bits_add(Bits* bits, int cpu) noexcept nogil:
 
 
 cdef inline void bits_add_range(Bits* bits, int first, int last) noexcept nogil:
-    cdef int word, low = first >> 6, high = last >> 6
+    cdef int low = first >> 6, high = last >> 6
     cdef uint64_t head = (~<uint64_t>0) << (first & 63), tail = (~<uint64_t>0) >> (63 - (last & 63))
     bits_reach(bits, high)
     if low == high:
         bits.words[low] |= head & tail
         return
     bits.words[low] |= head
-    for word in range(low + 1, high):
-        bits.words[word] = ~<uint64_t>0
+    memset(bits.words + low + 1, 0xff, (high - low - 1) * sizeof(uint64_t))
     bits.words[high] |= tail
 
 

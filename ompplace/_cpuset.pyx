@@ -347,7 +347,8 @@ cdef str format_list(CpuSet cpus):
         if not text:
             raise MemoryError()
     out = text
-    for index in range(cpus.used):
+    index = 0
+    while index < cpus.used:
         word = cpus.words[index]
         below = (word << 1) | (cpus.words[index - 1] >> 63 if index else 0)
         above = (word >> 1) | (cpus.words[index + 1] << 63 if index + 1 < cpus.used else 0)
@@ -357,6 +358,10 @@ cdef str format_list(CpuSet cpus):
             bit = op_lowest_bit(edges)
             out = put(out, c"," if (starts >> bit) & 1 else c"-", (index << 6) + bit)
             edges &= edges - 1
+        index += 1
+        if word >> 63:  # The whole words inside a run have nothing to print.
+            while index + 1 < cpus.used and not ~(cpus.words[index] & cpus.words[index + 1]):
+                index += 1
     try:
         return PyUnicode_DecodeASCII(text + 1, out - text - 1, NULL)
     finally:

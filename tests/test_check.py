@@ -261,7 +261,10 @@ class TestOddProcesses:
         if os.geteuid():
             pid, prefix = 1, ""
         else:  # Give up root once all is imported, since the checkout may be root's alone.
-            pid, prefix = os.getpid(), "import ompplace.cli._check, os; os.setuid(65534); "
+            pid, prefix = (
+                os.getpid(),
+                "import ompplace.cli._check, ompplace.cli._arguments, os; os.setuid(65534); ",
+            )
         code = f"{prefix}from ompplace.cli import main; exit(main(['check', '{pid}']))"
         assert "another user" in run(sys.executable, "-c", code, status=2).stderr
 

@@ -84,20 +84,22 @@ class Thread:
         self.cpu = -1
         self._times: tuple[float, float] | None = None
 
-    def _read_times(self, stat: list[bytes] | None) -> tuple[float, float] | None:
+    def _read_times(self) -> tuple[float, float] | None:
         words = read(f"{self.folder}/schedstat").split()
         if len(words) == 3 and words[0] != b"0":
             return int(words[0]) / 1e9, int(words[1]) / 1e9
-        stat = stat or read_stat(self.folder)  # a kernel without scheduler statistics
+        stat = read_stat(self.folder)  # a kernel without scheduler statistics
         return (cpu_seconds(stat), 0.0) if stat else None
 
     def begin(self) -> None:
-        self._times = self._read_times(None)
+        self._times = self._read_times()
 
     def end(self, seconds: float) -> bool:
         """Returns whether the thread is still there."""
+        times = self._read_times()
+        if times and times == self._times and not self.was_runnable:
+            return True  # It slept throughout, as most of a thousand threads do.
         stat = read_stat(self.folder)
-        times = self._read_times(stat)
         if not stat or not times or not self._times:
             return False
         self.cpu = int(stat[PROCESSOR])

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from ompplace._check.procfs import Process, Thread
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
 from ompplace._record import Record
 from ompplace._topology import Topology
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 class Finding(Record):

@@ -112,6 +112,8 @@ class Environment:
                     path = f"{folder}/{library}"
                     found[os.path.normpath(path) if ".." in library else path] = owner
         for name in names:
+            if name in recorded and not name.endswith((".pth", ".py")):
+                continue
             path = f"{folder}/{name}"
             if is_site and name.endswith((".pth", ".egg-link")):
                 for line in os.fsdecode(_content(path) or b"").splitlines():

@@ -25,7 +25,10 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 
 def _highest(copy: Library, prefix: str) -> str:
-    return max((name for name in copy.elf.versions if name.startswith(prefix)), key=_numbers, default="")
+    if prefix not in copy.highest:
+        names = [name for name in copy.elf.versions if name.startswith(prefix)]
+        copy.highest[prefix] = max(names, key=_numbers, default="")
+    return copy.highest[prefix]
 
 
 def version_of(copy: Library) -> str:

@@ -31,6 +31,7 @@ class Library:
         self.path = elf.path
         self.name = os.path.basename(elf.path)
         self.needs = {v for name, versions in elf.version_needs.items() if family_of(name) for v in versions}
+        self.highest: dict[str, str] = {}  # by prefix, once the rule has worked it out
         self._symbols: set[tuple[str, str | None]] | None = None
 
     def symbols(self) -> set[tuple[str, str | None]]:
@@ -83,9 +84,6 @@ class Survey:
 
     def _add(self, elves: list[Elf], owner: str, offer_copies: bool = True) -> None:
         for elf in elves:
-            if not elf.mentions_openmp:
-                self._others.append((elf, owner))
-                continue
             copy = as_copy(elf, owner)
             if copy is None:
                 consumer = as_consumer(elf, owner)
@@ -110,13 +108,12 @@ class Survey:
         inherited = [] if interpreter.runpath else own_folders(interpreter, interpreter.rpath)
         # Anyone may have put a file beside a script in /tmp. It must be served, but is never preloaded.
         for files, trusted in ((environment.installed, True), (environment.loose, False)):
-            roots = []
-            for path, owner in files.items():
-                elf = self.loader.read(path)
-                if elf:
-                    roots.append(elf)
-                    self._known.add(path.rpartition("/")[2])
-                    self._add([elf], owner, trusted)
+            roots = [elf for elf in map(self.loader.read, files) if elf]
+            self._known.update([elf.path.rpartition("/")[2] for elf in roots])
+            self._others += [(elf, files[elf.path]) for elf in roots if not elf.mentions_openmp]
+            for elf in roots:
+                if elf.mentions_openmp:
+                    self._add([elf], files[elf.path], trusted)
             self._add(self.loader.follow(roots, self._known, inherited), "needed by a package", trusted)
 
     def _add_unlinked_consumers(self) -> None:

@@ -1,18 +1,13 @@
-"""`ompplace check`, and the report of `run --check`."""
+"""`ompplace check`."""
 
 from __future__ import annotations
 
-import json
 import os
-import sys
-import threading
 
 from ompplace._check import Report, examine
-from ompplace._check.readiness import wait_until_busy
 from ompplace._errors import Error
-from ompplace._plan import Plan
 from ompplace.cli._arguments import Arguments
-from ompplace.cli._output import Painter, emit, say
+from ompplace.cli._output import Painter, emit
 from ompplace.cli._report import render
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -30,6 +25,8 @@ def main(arguments: Arguments) -> int:
     report = examine(pids, interval, {})
     while True:
         if "json" in arguments.flags:
+            import json
+
             emit(json.dumps(report.to_json(), indent=None if watch else 1))
         else:
             before = _CLEAR_SCREEN if os.isatty(1) else "\n"
@@ -47,35 +44,3 @@ def _next_report(pids: list[int], interval: float) -> Report | None:
     except (KeyboardInterrupt, Error):
         return None
     return report if any(process.threads for process in report.processes) else None
-
-
-class CheckWhenBusy:
-    """Reports on a supervisor's workers, once, from a thread."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.has_teams = all(placement.threads > 1 for placement in plan)
-        self.stop = threading.Event()
-        self.thread: threading.Thread | None = None
-
-    def start(self, parent: int) -> None:
-        self.thread = threading.Thread(target=self._report, args=(parent,), daemon=True)
-        self.thread.start()
-
-    def _report(self, parent: int) -> None:
-        workers = wait_until_busy(parent, self.has_teams, self.stop)
-        try:
-            report = examine(workers, 0.5, {}) if workers else None
-        except Error:
-            report = None  # One of them has just ended.
-        if report and report.processes:
-            sys.stderr.write(render(report, Painter(2)) + "\n")
-        else:
-            say("the workers ended before they were busy for long enough, so nothing was checked")
-
-    def __enter__(self) -> CheckWhenBusy:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.stop.set()
-        if self.thread:
-            self.thread.join(2)

@@ -43,7 +43,7 @@ def main(arguments: Arguments) -> int:
 
     if "check" not in flags:
         return supervise(workers, grace, "tag" in flags, say, warn)
-    from ompplace.cli._check import CheckWhenBusy
+    from ompplace.cli._run_check import CheckWhenBusy
 
     with CheckWhenBusy(job.plan) as checker:
         return supervise(workers, grace, "tag" in flags, say, warn, checker.start)
