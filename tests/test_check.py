@@ -90,7 +90,8 @@ def test_piled_teams(native, start, provoke):
 def test_narrowed_runtime(native, start, provoke):
     victim = start(native.python("gnu", "renamed"), BUSY, "last", "gnu", "renamed", env=STRICT, ready=1)
     message = provoke("narrowed-runtime", victim, env=STRICT).message
-    assert "libgomp-b.so (on-renamed 1.0)" in message and "(the system)" in message
+    assert "libgomp-b.so (on-renamed 1.0)" in message
+    assert "(the system)" in message or "(conda)" in message
 
 
 def test_narrowed_runtime_with_a_team_of_one(native, start, provoke):

@@ -97,6 +97,8 @@ class Libraries:
 
     def _owner(self, root: str, path: str) -> str:
         site, found, inside = path.removesuffix(_DELETED).rpartition("-packages/")
+        if not found and os.path.isdir(f"{root}{path.rpartition('/lib/')[0]}/conda-meta"):
+            return "conda"
         if not found:
             return SYSTEM if path.startswith(("/usr/lib", "/lib")) else "no package"
         key = f"{site}-packages/{inside.partition('/')[0]}"
