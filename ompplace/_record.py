@@ -28,6 +28,9 @@ class Record:
     def _values(self) -> tuple[Any, ...]:
         return tuple(getattr(self, name) for name in self._fields)
 
+    def _asdict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._fields}
+
     def _replace(self, **changes: Any) -> Self:
         return type(self)(**{**self.__dict__, **changes})
 

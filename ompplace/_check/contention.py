@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 from ompplace._check.fixes import rerun
-from ompplace._check.procfs import Process, Thread
+from ompplace._check.procfs import Process, Thread, cpus_of, group_by_mask
 from ompplace._check.report import Finding
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
 from ompplace._text import brief, counted
 
 
-def cpus_of(threads: list[Thread]) -> CpuSet:
-    return CpuSet().union(*{thread.mask for thread in threads})
-
-
 def stacked_among(busy: list[Thread]) -> list[Thread]:
     """The threads confined to some set of CPUs that is too small for them, and waiting because of it."""
-    by_mask: dict[CpuSet, list[Thread]] = {}
-    for thread in busy:
-        by_mask.setdefault(thread.mask, []).append(thread)
+    by_mask = group_by_mask(busy)
     crowded: list[CpuSet] = []
     for mask in sorted(by_mask, key=len):
         # A crowd inside a wide mask is no evidence against the threads that can get away from it.

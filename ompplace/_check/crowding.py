@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ompplace._check.contention import (
-    cpus_of,
     describe_stack,
     floating_teams,
     main_was_pinned,
@@ -13,7 +12,7 @@ from ompplace._check.contention import (
     stacked_among,
 )
 from ompplace._check.fixes import rerun
-from ompplace._check.procfs import Process, Thread
+from ompplace._check.procfs import Process, Thread, cpus_of
 from ompplace._check.report import Finding
 from ompplace._check.rivalry import judge_neighbours, judge_rivalry
 from ompplace._check.sample import Sample
@@ -68,7 +67,7 @@ def _explain_stack(process: Process, stacked: list[Thread], sample: Sample) -> F
             ": OpenBLAS has its own pool, and each pool spins while another works",
         )
         fix = rerun(process, sample, inside="env OPENBLAS_NUM_THREADS=1")
-    elif (size := _team_size(process)) and len(process.busy) >= 2 * size:
+    elif (size := process.count()) and len(process.busy) >= 2 * size:
         cause = f": there are several teams of {size}"
         fix = floating_teams(process, len(process.busy) // size, sample)
     return Finding(
@@ -84,17 +83,12 @@ def _explain_stack(process: Process, stacked: list[Thread], sample: Sample) -> F
 def _takes_turns_with_blas(process: Process, cpus: CpuSet) -> bool:
     """Whether pools that each fit the CPUs explain the crowd. numpy and scipy bring one each."""
     pools = 1 + sum("openblas" in path.rpartition("/")[2] for path in process.files)
-    return pools > 1 and _team_size(process) <= len(cpus) and len(process.busy) <= 1 + pools * (len(cpus) - 1)
-
-
-def _team_size(process: Process) -> int:
-    text = process.variables.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return int(text) if text.isdecimal() and len(text) < 9 else 0
+    return pools > 1 and process.count() <= len(cpus) and len(process.busy) <= 1 + pools * (len(cpus) - 1)
 
 
 def _team_count(process: Process, stacked: list[Thread]) -> int:
     """How many teams are on the same places, as far as that can be told."""
-    if not process.binding or _team_size(process) == len(process.busy) <= len(stacked):
+    if not process.binding or process.count() == len(process.busy) <= len(stacked):
         return 1
     masks = [thread.mask for thread in stacked]
     return masks.count(min(masks, key=len))
@@ -109,7 +103,7 @@ def _latent_pinning(process: Process, sample: Sample) -> Finding | None:
     rivals = _rival_copies(process, sample)
     if rivals and len(process.busy) == 1:
         # A runtime that finds one CPU, and is given no count, makes a team of one.
-        severity = "fault" if process.binding and not _team_size(process) else "advice"
+        severity = "fault" if process.binding and not process.count() else "advice"
         code, message = "narrowed-runtime", f"only one thread is busy, and {rivals}"
     else:
         threads = sum(thread.mask == process.mask for thread in process.threads[1:])

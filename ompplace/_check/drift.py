@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ompplace._check.fixes import rerun
-from ompplace._check.procfs import Process
+from ompplace._check.procfs import Process, cpus_of
 from ompplace._check.report import Finding
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
@@ -33,7 +33,7 @@ def judge_drift(process: Process, sample: Sample, placement: Placement | None) -
     count = str(placement.threads) if placement else variables.get("OMPPLACE_THREADS")
     severity = "fault"
     if strays:
-        cpus = CpuSet().union(*{thread.mask for thread in strays})
+        cpus = cpus_of(strays)
         evidence = f"{counted(len(strays), 'thread')} may now run on {brief(cpus, 40)}"
         severity = "fault" if is_worker or process.busy else "advice"
     elif is_worker and process.mask not in expected:

@@ -75,7 +75,7 @@ def restart(process: Process, sample: Sample, variables: Mapping[str, str | None
 
 def preload_without(process: Process, entries: Iterable[str] | None = None) -> dict[str, str | None]:
     """LD_PRELOAD without these entries, or without any runtime. ompplace adds its own libraries again."""
-    listed = process.variables.get("LD_PRELOAD", "").replace(":", " ").split()
+    listed = process.preloads
     unwanted = set(filter(family_of, listed) if entries is None else entries)
     kept = [entry for entry in listed if entry not in unwanted and "libompplace-" not in entry]
     return {"LD_PRELOAD": ":".join(kept) or None} if unwanted else {}

@@ -66,7 +66,7 @@ class Libraries:
                 consumers.append(consumer)
                 linked += elf.needed if elf.interpreter else []
         preloaded, unloaded = [], []
-        for entry in process.variables.get("LD_PRELOAD", "").replace(":", " ").split():
+        for entry in process.preloads:
             if copy := _find(entry, copies, process):
                 preloaded.append(copy)
             elif family_of(entry):

@@ -115,6 +115,17 @@ class Thread:
         return self.load + self.waiting >= BUSY
 
 
+def cpus_of(threads: list[Thread]) -> CpuSet:
+    return CpuSet().union(*{thread.mask for thread in threads})
+
+
+def group_by_mask(threads: list[Thread]) -> dict[CpuSet, list[Thread]]:
+    groups: dict[CpuSet, list[Thread]] = {}
+    for thread in threads:
+        groups.setdefault(thread.mask, []).append(thread)
+    return groups
+
+
 class Process:
     """Raises PermissionError for another user's."""
 
@@ -182,6 +193,15 @@ class Process:
         ):
             return []
         return [name for name in BINDING_VARIABLES if self.variables.get(name, "").lower() not in off]
+
+    @property
+    def preloads(self) -> list[str]:
+        return self.variables.get("LD_PRELOAD", "").replace(":", " ").split()
+
+    def count(self, name: str = "OMP_NUM_THREADS") -> int:
+        """The outermost thread count in a variable, or 0 if it gives none."""
+        text = self.variables.get(name, "").partition(",")[0].strip()
+        return int(text) if text.isdecimal() and len(text) < 9 else 0
 
     def __str__(self) -> str:
         return f"process {self.pid} ({self.name})"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from ompplace._check.procfs import Process, Thread
+from ompplace._check.procfs import Process, Thread, cpus_of, group_by_mask
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
 from ompplace._record import Record
@@ -26,7 +26,7 @@ class Finding(Record):
     restart: bool = True
 
     def to_json(self) -> dict[str, Any]:
-        return {**dict(zip(self._fields, self._values(), strict=True)), "pids": list(self.pids)}
+        return {**self._asdict(), "pids": list(self.pids)}
 
 
 class ThreadGroup(Record):
@@ -40,7 +40,7 @@ class ThreadGroup(Record):
     waiting: float
 
     def to_json(self) -> dict[str, Any]:
-        return {**dict(zip(self._fields, self._values(), strict=True)), "cpus": str(self.cpus)}
+        return {**self._asdict(), "cpus": str(self.cpus)}
 
 
 class ProcessReport(Record):
@@ -60,7 +60,7 @@ class ProcessReport(Record):
 
     def to_json(self) -> dict[str, Any]:
         return {
-            **dict(zip(self._fields, self._values(), strict=True)),
+            **self._asdict(),
             "mask": str(self.mask),
             "groups": [group.to_json() for group in self.groups],
             "runtimes": list(self.runtimes),
@@ -97,7 +97,7 @@ class Report(Record):
 
 def _group(threads: list[Thread], pinned: bool) -> ThreadGroup:
     return ThreadGroup(
-        cpus=CpuSet().union(*{thread.mask for thread in threads}),
+        cpus=cpus_of(threads),
         pinned=pinned,
         threads=len(threads),
         busy=sum(thread.busy for thread in threads),
@@ -107,9 +107,7 @@ def _group(threads: list[Thread], pinned: bool) -> ThreadGroup:
 
 
 def _describe_process(process: Process, sample: Sample) -> ProcessReport:
-    by_mask: dict[CpuSet, list[Thread]] = {}
-    for thread in process.threads:
-        by_mask.setdefault(thread.mask, []).append(thread)
+    by_mask = group_by_mask(process.threads)
     alone = [by_mask.pop(mask)[0] for mask in list(by_mask) if len(mask) == 1 == len(by_mask[mask])]
     groups = [_group(threads, False) for threads in by_mask.values()] + [_group(alone, True)] * bool(alone)
     mapped = sample.mapped[process.pid]

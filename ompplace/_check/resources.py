@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from ompplace._check.fixes import rerun
-from ompplace._check.procfs import Process
+from ompplace._check.procfs import Process, cpus_of
 from ompplace._check.report import Finding
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
@@ -40,7 +40,7 @@ def judge_nodes(process: Process, sample: Sample) -> Iterator[Finding]:
         )
     # A node without memory is as near to some as it can be.
     stocked = [at for at, node in enumerate(nodes) if node.memory] or [0]
-    cpus = CpuSet().union(*{thread.mask for thread in busy})
+    cpus = cpus_of(busy)
     homes = [node for node in nodes if not node.cpus.isdisjoint(cpus)]
     near = CpuSet(
         nodes[at].id

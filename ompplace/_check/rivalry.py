@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ompplace._check.contention import (
-    cpus_of,
     describe_stack,
     floating_teams,
     main_was_pinned,
@@ -13,7 +12,7 @@ from ompplace._check.contention import (
     stacked_among,
 )
 from ompplace._check.fixes import origin, rerun
-from ompplace._check.procfs import Process
+from ompplace._check.procfs import Process, cpus_of
 from ompplace._check.report import Finding
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet

@@ -41,6 +41,7 @@ class Sample:
         self.quotas: dict[int, Quota] = {}
         self.throttled: dict[str, float] = {}  # by cgroup, the part of its periods that was cut short
         self.seconds = 0.0
+        self._reach: dict[int, CpuSet] = {}
         self._core_of = {cpu: core for core in topology.cores for cpu in core}
 
     def cores(self, cpus: CpuSet) -> set[CpuSet]:
@@ -48,14 +49,19 @@ class Sample:
 
     def reach(self, process: Process) -> CpuSet:
         """The CPUs that the process could have: its cpuset."""
+        if process.pid not in self._reach:
+            self._reach[process.pid] = self._cpuset(process) - (self.topology.isolated - process.mask)
+        return self._reach[process.pid]
+
+    def _cpuset(self, process: Process) -> CpuSet:
         reader = Reader(_root)
         for folder in find_cgroup(_root, "cpuset", str(process.pid)):
             cpus = reader.mask(f"{folder}/cpuset.cpus.effective") or reader.mask(
                 f"{folder}/cpuset.effective_cpus"
             )
             if cpus:
-                return (cpus & self.topology.online) - (self.topology.isolated - process.mask)
-        return self.topology.online - (self.topology.isolated - process.mask)
+                return cpus & self.topology.online
+        return self.topology.online
 
     def idle_cores(self, cpus: CpuSet) -> set[CpuSet]:
         return {core for core in self.cores(cpus) if sum(self.cpu_load.get(cpu, 0) for cpu in core) < 0.5}

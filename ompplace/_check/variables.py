@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import pairwise
 
 from ompplace._check.fixes import restart
@@ -13,13 +13,9 @@ from ompplace._check.sample import Sample
 _LISTS = ("KMP_AFFINITY", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
 
-def _count(variables: Mapping[str, str], name: str) -> int | None:
-    text = variables.get(name, "").partition(",")[0].strip()
-    return int(text) if text.isdecimal() and len(text) < 9 else None
-
-
-def _conflicts(variables: Mapping[str, str], is_gnu: bool) -> Iterator[tuple[str, str]]:
+def _conflicts(process: Process, is_gnu: bool) -> Iterator[tuple[str, str]]:
     """Each contradiction, and the variable to drop."""
+    variables = process.variables
     places = variables.get("OMP_PLACES", "")
     lists = [name for name in _LISTS if name in variables and not (is_gnu and name == "KMP_AFFINITY")]
     if variables.get("OMP_PROC_BIND", "").strip().lower() == "false" and set(lists) - {"KMP_AFFINITY"}:
@@ -36,7 +32,7 @@ def _conflicts(variables: Mapping[str, str], is_gnu: bool) -> Iterator[tuple[str
             "OMP_PLACES",
         )
     threads, mkl, limit = (
-        _count(variables, n) for n in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OMP_THREAD_LIMIT")
+        process.count(n) for n in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OMP_THREAD_LIMIT")
     )
     if threads and mkl and threads != mkl:
         yield f"in torch and MKL, MKL_NUM_THREADS={mkl} beats OMP_NUM_THREADS={threads}", "MKL_NUM_THREADS"
@@ -46,7 +42,7 @@ def _conflicts(variables: Mapping[str, str], is_gnu: bool) -> Iterator[tuple[str
 
 def judge_variables(process: Process, sample: Sample) -> Iterator[Finding]:
     in_use = sample.mapped[process.pid].in_use
-    conflicts = list(_conflicts(process.variables, in_use[0].family == "gnu")) if in_use else []
+    conflicts = list(_conflicts(process, in_use[0].family == "gnu")) if in_use else []
     if conflicts:
         yield Finding(
             code="conflicting-variables",

@@ -51,7 +51,7 @@ class Choice(Record):
             "preload": self.preload,
             "reason": self.reason,
             "program": self.program,
-            "found": [dict(zip(Found._fields, found._values(), strict=True)) for found in self.found],
+            "found": [found._asdict() for found in self.found],
             "warnings": list(self.warnings),
         }
 
