@@ -94,9 +94,13 @@ def test_narrowed_runtime(native, start, provoke):
     assert "(the system)" in message or "(conda)" in message
 
 
+@pytest.mark.live
 def test_narrowed_runtime_with_a_team_of_one(native, start, provoke):
-    env = {"OMP_PLACES": STRICT["OMP_PLACES"]}
-    victim = start(native.python("gnu", "renamed"), BUSY, "last", "gnu", "renamed", env=env, ready=1)
+    # Passive, or on a slow machine the idle team would still be spinning during the sample.
+    env = {"OMP_PLACES": STRICT["OMP_PLACES"], "OMP_WAIT_POLICY": "passive"}
+    # With no count the first team has a thread for each CPU of the mask, so the mask must match the places.
+    command = ["taskset", "-c", PAIR, native.python("gnu", "renamed"), BUSY, "last", "gnu", "renamed"]
+    victim = start(*command, env=env, ready=1)
     assert "only one thread is busy" in provoke("narrowed-runtime", victim, env=env).message
 
 
