@@ -203,10 +203,10 @@ class TestNoFalseAlarm:
 
     def test_worker_with_a_blas_pool_or_a_helper(self, native, start):
         code = """
-import numpy, teams, subprocess, sys
+import numpy, os, teams, subprocess, sys
 subprocess.Popen(sys.argv[1:])
 library, matrix = teams.load("gnu"), numpy.ones((200, 200))
-print("ready", flush=True)
+os.write(1, b"ready\\n")  # Unbuffered, print makes two writes, and the helper's line can land between.
 while True:
     library.team_count(1000), matrix @ matrix
 """
