@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ompplace import OMPProcessManager
-from ompplace._descendants import stop_trees
+from ompplace._process.descendants import stop_trees
 
 PEERS = ("nothing", *["numactl"] * bool(shutil.which("numactl")), "strict", "strict+preload", "vLLM's")
 OURS = {"ompplace": [], "--bind worker": ["--bind", "worker"], "--no-home": ["--no-home"]}

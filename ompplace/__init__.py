@@ -8,19 +8,20 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False  # importing typing would cost more than the rest of a launch
 if TYPE_CHECKING:
     from ompplace._check import Finding, Report, check
-    from ompplace._claims import Claim, claim
     from ompplace._cpuset import CpuSet
     from ompplace._devices import Device
     from ompplace._errors import Error, PlacementWarning, PlanError, PreloadError, TopologyError
-    from ompplace._launchers import Launcher, detect_launcher
+    from ompplace._launch.claims import Claim, claim
+    from ompplace._launch.launchers import detect_launcher
+    from ompplace._launchers import Launcher
     from ompplace._manager import OMPProcessManager
     from ompplace._mask import parse_mask
     from ompplace._plan import Placement, Plan
-    from ompplace._planner import create_omp_places
+    from ompplace._planning.planner import create_omp_places
     from ompplace._topology import Node, Topology
 
-_HOMES = {
-    "Claim": "_claims",
+_MODULES = {
+    "Claim": "_launch.claims",
     "CpuSet": "_cpuset",
     "Device": "_devices",
     "Error": "_errors",
@@ -37,9 +38,9 @@ _HOMES = {
     "Topology": "_topology",
     "TopologyError": "_errors",
     "check": "_check",
-    "claim": "_claims",
-    "create_omp_places": "_planner",
-    "detect_launcher": "_launchers",
+    "claim": "_launch.claims",
+    "create_omp_places": "_planning.planner",
+    "detect_launcher": "_launch.launchers",
     "parse_mask": "_mask",
 }
 
@@ -70,9 +71,9 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'ompplace' has no attribute {name!r}")
-        value = globals()[name] = getattr(__import__(f"ompplace.{_HOMES[name]}", fromlist=[name]), name)
+        value = globals()[name] = getattr(__import__(f"ompplace.{_MODULES[name]}", fromlist=[name]), name)
         return value
 
     def __dir__() -> list[str]:

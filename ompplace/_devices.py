@@ -1,25 +1,9 @@
-"""Which CPUs and node each PCI device, network interface and GPU is attached to."""
+"""A PCI device, as a value. Stored pickles name this module."""
 
 from __future__ import annotations
 
 from ompplace._cpuset import CpuSet
-from ompplace._errors import PlanError
 from ompplace._record import Record
-from ompplace._sysfs import Reader
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from ompplace._tree import Tree
-
-PCI = "sys/bus/pci/devices"
-NET = "sys/class/net"
-NVIDIA = "proc/driver/nvidia/gpus"
-# NVIDIA, AMD, Habana, Intel. The first that is present owns the gpu:N names, which keeps
-# management consoles and integrated graphics out of the count.
-_GPU_VENDORS = ("0x10de", "0x1002", "0x1da3", "0x8086")
-_GPU_CLASSES = ("0x03", "0x12")  # display controllers and accelerators
 
 
 class Device(Record):
@@ -29,57 +13,3 @@ class Device(Record):
     names: tuple[str, ...]
     cpus: CpuSet
     node: int | None
-
-
-def _gpus(tree: Tree, addresses: list[str]) -> list[str]:
-    driven = {name.lower() for name in tree.names(NVIDIA) or ()}
-    if not driven.isdisjoint(addresses):
-        return [address for address in addresses if address in driven]
-    by_vendor: dict[str, list[str]] = {}
-    for address in addresses:
-        if tree.text(f"{PCI}/{address}/class").startswith(_GPU_CLASSES):
-            by_vendor.setdefault(tree.text(f"{PCI}/{address}/vendor"), []).append(address)
-    return next((by_vendor[vendor] for vendor in _GPU_VENDORS if vendor in by_vendor), [])
-
-
-def read_devices(tree: Tree) -> tuple[Device, ...]:
-    reader = Reader(tree)
-    addresses = sorted(tree.names(PCI) or (), key=lambda address: (len(address), address))
-    names: dict[str, list[str]] = {address: [] for address in addresses}
-    for number, address in enumerate(_gpus(tree, addresses)):
-        names[address].append(f"gpu:{number}")
-    for interface in sorted(tree.names(NET) or ()):
-        # The nearest PCI ancestor: virtio and USB put devices of their own in between.
-        target = tree.link(f"{NET}/{interface}") or tree.link(f"{NET}/{interface}/device") or ""
-        parents = [step for step in target.split("/") if step in names]
-        if parents:
-            names[parents[-1]].append(interface)
-    devices = []
-    for address in addresses:
-        node = tree.text(f"{PCI}/{address}/numa_node")
-        cpus = reader.mask(f"{PCI}/{address}/local_cpulist", f"{PCI}/{address}/local_cpus")
-        devices.append(
-            Device(
-                address=address,
-                names=tuple(names[address]),
-                cpus=cpus or CpuSet(),
-                node=int(node) if node.isdecimal() and len(node) < 6 else None,
-            )
-        )
-    return tuple(devices)
-
-
-def find_device(devices: Sequence[Device], name: str) -> Device:
-    """Look up an interface, `gpu:N`, or a PCI address as lspci or nvidia-smi prints it."""
-    address = name.lower()
-    if address.count(":") in (1, 2):
-        domain, _, rest = address.partition(":") if address.count(":") == 2 else ("", "", address)
-        address = f"{domain.lstrip('0').zfill(4)}:{rest}"
-    for device in devices:
-        if name in device.names or address == device.address or name.lower() in device.names:
-            return device
-    known = [known for device in devices for known in device.names]
-    if devices:
-        known.append(f"a PCI address such as {devices[-1].address}")
-        raise PlanError(f"--near: there is no device {name!r}; use {', '.join(known)}")
-    raise PlanError(f"--near: there is no device {name!r}; this machine shows no PCI devices")

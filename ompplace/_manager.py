@@ -8,13 +8,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from ompplace._binding import Bound, set_mask
-from ompplace._descendants import stop_trees
-from ompplace._environment import changed
 from ompplace._errors import Error, PlanError, warn
-from ompplace._job import Job
+from ompplace._launch.environment import changed
+from ompplace._launch.job import Job
+from ompplace._launch.shared_environ import installed, original_environment
 from ompplace._options import parse_options
-from ompplace._shared_environ import installed, original_environment
+from ompplace._process.binding import Bound, set_mask
+from ompplace._process.descendants import stop_trees
 from ompplace._topology import Topology
 
 TYPE_CHECKING = False
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
     from ompplace._check import Report
     from ompplace._cpuset import CpuSet
-    from ompplace._environment import Changes
+    from ompplace._launch.environment import Changes
     from ompplace._options import OptionKeywords
     from ompplace._plan import Placement, Plan
 
@@ -127,7 +127,7 @@ class OMPProcessManager:
         placement = self.plan.for_rank(rank)
         if sys.platform == "win32":
             raise Error("process() needs a POSIX system; use `with manager.apply(rank): process.start()`")
-        from ompplace._multiprocessing import PlacedProcess
+        from ompplace._launch.spawn import PlacedProcess
 
         @contextmanager
         def enter() -> Iterator[dict[str, str]]:
@@ -170,7 +170,7 @@ class OMPProcessManager:
         with ExitStack() as stack:
             stack.enter_context(installed(changes))
             if sys.platform != "win32":
-                from ompplace._multiprocessing import watching_children
+                from ompplace._launch.spawn import watching_children
 
                 stack.enter_context(watching_children())
             try:

@@ -50,14 +50,14 @@ class Topology(Record):
     @staticmethod
     def read(root: str | os.PathLike[str] | None = None) -> Topology:
         """Read this machine, or the one in a folder or tar archive that holds `sys/` and `proc/`."""
-        from ompplace._discover import read_machine
+        from ompplace._machine.sysfs import read_machine
 
         return read_machine(root)
 
     @property
     def devices(self) -> tuple[Device, ...]:
         if isinstance(self._devices, str):
-            from ompplace._devices import read_devices
+            from ompplace._machine.devices import read_devices
             from ompplace._tree import Folder
 
             return read_devices(Folder(self._devices))

@@ -16,7 +16,7 @@ from joblib.externals.loky.backend.process import LokyProcess
 from ompplace._errors import warn
 from ompplace._manager import OMPProcessManager
 from ompplace._options import parse_options
-from ompplace._planner import make_plan, usable_cpus
+from ompplace._planning.planner import make_plan, usable_cpus
 from ompplace._topology import Topology
 
 __all__: list[str] = []

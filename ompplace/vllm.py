@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from ompplace import _manager
-from ompplace._engines import Deployment, engine_job
+from ompplace._launch.engines import Deployment, engine_job
+from ompplace._launch.shared_environ import original_environment
 from ompplace._options import parse_options
 from ompplace._plan import Plan
-from ompplace._shared_environ import original_environment
 from ompplace._topology import Topology
 
 __all__ = ["OMPProcessManager"]

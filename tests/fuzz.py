@@ -15,7 +15,7 @@ from support.promises import check_promises
 
 from ompplace import Error, Topology, _elf, parse_mask
 from ompplace._options import Options
-from ompplace._planner import make_plan
+from ompplace._planning.planner import make_plan
 
 MASKS = [
     b"0-3,8",

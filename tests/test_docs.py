@@ -77,7 +77,7 @@ def test_the_readmes_map_is_what_show_draws(tree, capsys):
 def test_every_option_and_finding_is_documented():
     options = {f"--{name.rstrip('=')}" for names in VERBS.values() for name in names.split()}
     assert {option for option in options if f"`{option}" not in PAGES["command-line.md"]} == set()
-    source = "".join(path.read_text() for path in ROOT.glob("ompplace/_check/*.py"))
+    source = "".join(path.read_text() for path in ROOT.glob("ompplace/_check/rules/*.py"))
     codes = set(re.findall(r'"((?:[a-z]+-)+[a-z]+|throttled)"', source)) - {"api-key", "libompplace-worker"}
     assert (
         len(codes) > 10

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 
-from ompplace._check.crowding import judge_crowding
-from ompplace._check.drift import judge_drift
-from ompplace._check.preloads import judge_preloads
 from ompplace._check.report import Finding, ProcessReport, Report, ThreadGroup, describe
-from ompplace._check.resources import judge_nodes, judge_quota
+from ompplace._check.rules.crowding import judge_crowding
+from ompplace._check.rules.drift import judge_drift
+from ompplace._check.rules.preloads import judge_preloads
+from ompplace._check.rules.resources import judge_nodes, judge_quota
+from ompplace._check.rules.variables import judge_variables
 from ompplace._check.sample import take_sample
-from ompplace._check.variables import judge_variables
 from ompplace._errors import Error
 from ompplace._plan import Placement
 

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 
-from ompplace._check.procfs import Process
+from ompplace._check.process import Process
 from ompplace._check.sample import Sample
 from ompplace._runtime.loader import family_of
 from ompplace._runtime.program import find_executable

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
-from ompplace._check.procfs import Process
+from ompplace._check.process import Process
 from ompplace._elf import Elf, read_elf
 from ompplace._record import Record
+from ompplace._runtime.installation import distribution_name
 from ompplace._runtime.loader import family_of
-from ompplace._runtime.packages import distribution_name
 from ompplace._runtime.rule import version_of
 from ompplace._runtime.survey import SYSTEM, Library, as_consumer, as_copy
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 
-from ompplace._check import procfs
+from ompplace._check import process as procfs
 from ompplace._check.sample import family, process_table
 
 _POLL_SECONDS = 0.25

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from ompplace._check.procfs import Process, Thread, cpus_of, group_by_mask
+from ompplace._check.process import Process, Thread, cpus_of, group_by_mask
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
 from ompplace._record import Record

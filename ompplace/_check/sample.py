@@ -6,13 +6,13 @@ import os
 import sys
 import time
 
-from ompplace._cgroup import Quota, find_cgroup, read_quota
-from ompplace._check import procfs
+from ompplace._check import process as procfs
 from ompplace._check.mapped import Libraries, Mapped
-from ompplace._check.procfs import Process
+from ompplace._check.process import Process
 from ompplace._cpuset import CpuSet
-from ompplace._discover import read_tree
 from ompplace._errors import Error
+from ompplace._machine.cgroup import Quota, find_cgroup, read_quota
+from ompplace._machine.sysfs import read_tree
 from ompplace._record import Record
 from ompplace._sysfs import Reader
 from ompplace._topology import Topology

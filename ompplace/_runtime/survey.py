@@ -100,7 +100,7 @@ class Survey:
                 self.copies.append(copy)
 
     def _add_environment(self, program: Program) -> None:
-        from ompplace._runtime.packages import Environment
+        from ompplace._runtime.installation import Environment
 
         environment = Environment(program)
         self.blind_spot = environment.blind_spot

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ompplace._capture import capture
 from ompplace._errors import Error
+from ompplace._machine.capture import capture
 from ompplace.cli._arguments import Arguments
 
 

@@ -8,7 +8,7 @@ from ompplace._check import Report, examine
 from ompplace._errors import Error
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._output import Painter, emit
-from ompplace.cli._report import render
+from ompplace.cli.render.report import render
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 
-from ompplace._environment import Changes
 from ompplace._errors import Error
+from ompplace._launch.environment import Changes
+from ompplace._launch.supervisor.start import resolve
 from ompplace._plan import Placement
-from ompplace._supervisor.start import resolve
 from ompplace._text import shell_word
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._output import emit, warn

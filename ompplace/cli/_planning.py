@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ompplace._job import Job
+from ompplace._launch.job import Job
 from ompplace._options import Options, parse_options
 from ompplace._topology import Topology
 
@@ -40,7 +40,7 @@ def make_job(
     options = parse_options({name: value for name, value in given.items() if name in Options._fields})
     topology = Topology.read(arguments.values.get("sysroot"))
     if "from" in arguments.values:
-        from ompplace._engines import engine_job
+        from ompplace._launch.engines import engine_job
 
         return engine_job(arguments.values["from"], topology, options, environ)
     return Job(topology, options, environ, hold_claim, report)

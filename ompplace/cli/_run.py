@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import sys
 
-from ompplace._binding import Bound
-from ompplace._environment import changed
 from ompplace._errors import Error
-from ompplace._supervisor.start import Worker, become, exec_failure, resolve
+from ompplace._launch.environment import changed
+from ompplace._launch.supervisor.start import Worker, become, exec_failure, resolve
+from ompplace._process.binding import Bound
 from ompplace.cli._output import say, warn
 from ompplace.cli._planning import given_environment, make_job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ompplace._job import Job, Launch
+    from ompplace._launch.job import Job, Launch
     from ompplace.cli._arguments import Arguments
 
 
@@ -36,10 +36,10 @@ def main(arguments: Arguments) -> int:
             except OSError as error:
                 raise exec_failure(workers[0].argv[0], error.errno or 0) from None
     if sys.platform != "linux":
-        from ompplace._supervisor.portable import supervise_plainly
+        from ompplace._launch.supervisor.portable import supervise_plainly
 
         return supervise_plainly(workers, grace, say)
-    from ompplace._supervisor.launcher import supervise
+    from ompplace._launch.supervisor.relay import supervise
 
     if "check" not in flags:
         return supervise(workers, grace, "tag" in flags, say, warn)

@@ -10,7 +10,7 @@ from ompplace._check.readiness import wait_until_busy
 from ompplace._errors import Error
 from ompplace._plan import Plan
 from ompplace.cli._output import Painter, say
-from ompplace.cli._report import render
+from ompplace.cli.render.report import render
 
 
 class CheckWhenBusy:

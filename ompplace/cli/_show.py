@@ -5,18 +5,18 @@ from __future__ import annotations
 import json
 import string
 
-from ompplace._claims import describe_holder, holders
 from ompplace._cpuset import CpuSet
-from ompplace._job import Job
+from ompplace._launch.claims import describe_holder, holders
+from ompplace._launch.job import Job
+from ompplace._launch.supervisor.start import resolve
 from ompplace._plan import Plan
 from ompplace._runtime.choice import Choice
-from ompplace._supervisor.start import resolve
 from ompplace._text import brief, printable
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._env import variables_json
-from ompplace.cli._map import draw, summary
 from ompplace.cli._output import BOLD, DIM, GREEN, WIDTH, YELLOW, Painter, emit, table, warn, wrapped
 from ompplace.cli._planning import given_environment, make_job
+from ompplace.cli.render.cpu_map import draw, summary
 
 _LETTERS = string.digits + string.ascii_lowercase + string.ascii_uppercase
 _COLOURS = ("1;36", "1;33", "1;32", "1;35", "1;34", "1;31")

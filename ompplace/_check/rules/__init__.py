@@ -1,0 +1,1 @@
+"""The rules. Each looks at a sample, and gives a diagnosis for what it finds wrong."""

@@ -1,0 +1,71 @@
+"""Signs that busy threads get in each other's way, in one process or across several."""
+
+from __future__ import annotations
+
+from ompplace._check.fixes import rerun
+from ompplace._check.process import Process, Thread, cpus_of, group_by_mask
+from ompplace._check.report import Finding
+from ompplace._check.sample import Sample
+from ompplace._cpuset import CpuSet
+from ompplace._text import brief, counted
+
+
+def stacked_among(busy: list[Thread]) -> list[Thread]:
+    """The threads confined to some set of CPUs that is too small for them, and waiting because of it."""
+    by_mask = group_by_mask(busy)
+    crowded: list[CpuSet] = []
+    for mask in sorted(by_mask, key=len):
+        # A crowd inside a wide mask is no evidence against the threads that can get away from it.
+        within = [mask] if len(mask) == 1 else [m for m in by_mask if m <= mask and m not in crowded]
+        inside = [thread for other in within for thread in by_mask[other]]
+        if len(inside) > len(mask) and sum(t.load + t.waiting for t in inside) > 1.1 * len(mask) + 0.15:
+            crowded += within
+    return [thread for mask in crowded for thread in by_mask[mask]]
+
+
+def describe_stack(threads: list[Thread], process: Process, sample: Sample) -> str:
+    cpus = cpus_of(threads)
+    waiting = sum(thread.waiting for thread in threads) / len(threads)
+    idle = len(sample.idle_cores(sample.reach(process)))
+    return (
+        f"{len(threads)} busy threads share {counted(len(cpus), 'CPU')} ({brief(cpus, 40)}) and wait "
+        f"{waiting:.0%} of the time" + (f", with {counted(idle, 'core')} idle" if idle else "")
+    )
+
+
+def main_was_pinned(process: Process, sample: Sample) -> bool:
+    """On one core, and not by a taskset of the whole process, which would leave no sign of more CPUs."""
+    if len(sample.cores(process.mask)) != 1 or len(sample.cores(sample.reach(process))) < 2:
+        return False
+    if any(not thread.mask <= process.mask for thread in process.threads):
+        return True
+    planned = process.variables.get("OMPPLACE_CPUS")
+    return bool(process.binding and sample.mapped[process.pid].copies) and planned != str(process.mask)
+
+
+def on_siblings(processes: list[Process], sample: Sample) -> Finding | None:
+    """Busy threads that their masks keep on fewer cores than their number, while whole cores are idle."""
+    first = processes[0]
+    busy = [thread for process in processes for thread in process.busy]
+    cores = sample.cores(cpus_of(busy))
+    if not len(cores) < len(busy) <= len(cpus_of(busy)):
+        return None
+    idle = sample.idle_cores(sample.reach(first)) - cores
+    # With --smt all, the other cores are the other workers'.
+    planned = first.variables.get("OMPPLACE_CPUS")
+    if not idle or (planned and len(processes) == 1 and first.variables.get("OMPPLACE_WORKERS") != "1"):
+        return None
+    threads = min(len(busy), len(sample.cores(sample.reach(first))))
+    return Finding(
+        code="sibling-threads",
+        severity="fault" if not planned and any(map(sample.uses_openmp, processes)) else "advice",
+        pids=(first.pid,),
+        message=f"{first}: {len(busy)} busy threads are on the SMT siblings of {counted(len(cores), 'core')} "
+        f"(CPUs {brief(cpus_of(busy), 40)}), with {counted(len(idle), 'whole core')} idle",
+        fix=rerun(first, sample, "--threads", threads),
+    )
+
+
+def floating_teams(process: Process, teams: int, sample: Sample) -> str:
+    threads = max(1, len(sample.cores(sample.reach(process))) // teams)
+    return rerun(process, sample, "--bind worker --threads", threads)

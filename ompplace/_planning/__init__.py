@@ -1,0 +1,1 @@
+"""Topology and options in, plan out. Nothing here touches the system."""

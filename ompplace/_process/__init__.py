@@ -1,0 +1,1 @@
+"""Live processes: what /proc says of them, their masks, their descendants and their locks."""

@@ -1,0 +1,1 @@
+"""Turns values into the text that the verbs print."""
