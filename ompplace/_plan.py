@@ -56,7 +56,9 @@ class Plan(Record, Sequence[Placement]):
     workers: int
     reserved: CpuSet
     warnings: tuple[str, ...]
-    _reasons: tuple[tuple[str, CpuSet], ...]
+    _reasons: tuple[tuple[str, CpuSet], ...] = ()
+
+    _incidental = ("_reasons",)
 
     if TYPE_CHECKING:
 

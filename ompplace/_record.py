@@ -13,17 +13,35 @@ else:
         return lambda cls: cls
 
 
+_set_attribute = object.__setattr__
+
+
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Record:
-    """A subclass's annotations are its fields, given by keyword; class attributes are the defaults."""
+    """A subclass's annotations, and its bases', are its fields. Class attributes are the defaults.
 
+    Fields are given by keyword. Those named in `_incidental` take no part in equality, hash or repr.
+    """
+
+    _incidental: ClassVar[tuple[str, ...]] = ()
     _fields: ClassVar[tuple[str, ...]] = ()
+    _accepted: ClassVar[frozenset[str]] = frozenset()
+    _required: ClassVar[frozenset[str]] = frozenset()
 
     def __init_subclass__(cls) -> None:
-        cls._fields = tuple(name for name in cls.__annotations__ if not name.startswith("_"))
+        declared = dict.fromkeys([*cls._fields, *cls.__annotations__])
+        cls._fields = tuple(name for name in declared if name not in cls._incidental)
+        cls._accepted = cls._accepted.union(declared)
+        cls._required = frozenset(name for name in cls._accepted if not hasattr(cls, name))
 
     def __init__(self, **fields: Any) -> None:
-        self.__dict__.update(fields)
+        if not self._accepted.issuperset(fields):
+            raise TypeError(f"a {type(self).__name__} has no field {min(fields.keys() - self._accepted)!r}")
+        if len(fields) < len(self._accepted) and not self._required.issubset(fields):
+            raise TypeError(
+                f"a {type(self).__name__} needs the field {min(self._required - fields.keys())!r}"
+            )
+        _set_attribute(self, "__dict__", fields)
 
     def _values(self) -> tuple[Any, ...]:
         return tuple(getattr(self, name) for name in self._fields)
@@ -32,7 +50,8 @@ class Record:
         return {name: getattr(self, name) for name in self._fields}
 
     def _replace(self, **changes: Any) -> Self:
-        return type(self)(**{**self.__dict__, **changes})
+        kept = {name: value for name, value in self.__dict__.items() if name in self._accepted}
+        return type(self)(**{**kept, **changes})
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} cannot be changed")
@@ -41,7 +60,7 @@ class Record:
         raise AttributeError(f"a {type(self).__name__} cannot be changed")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and self._values() == other._values()
+        return isinstance(other, Record) and type(other) is type(self) and self._values() == other._values()
 
     def __hash__(self) -> int:
         return hash(self._values())

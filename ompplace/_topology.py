@@ -47,6 +47,8 @@ class Topology(Record):
     _devices: str | tuple[Device, ...] = ()
     _live: bool = False
 
+    _incidental = ("_devices", "_live")
+
     @staticmethod
     def read(root: str | os.PathLike[str] | None = None) -> Topology:
         """Read this machine, or the one in a folder or tar archive that holds `sys/` and `proc/`."""

@@ -79,6 +79,8 @@ class Report(Record):
     _busy_threads: dict[int, int]  # by the CPU that they were last on
     _cpu_load: dict[int, float]
 
+    _incidental = ("_topology", "_busy_threads", "_cpu_load")
+
     @property
     def ok(self) -> bool:
         """True if there is no fault. There may be advice."""
