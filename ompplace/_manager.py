@@ -75,7 +75,7 @@ class OMPProcessManager:
         self._said: set[str] = set()
         self._masks_before: dict[int, set[int]] = {}
         self._closed = False
-        if self.topology._live:
+        if self.topology.is_this_machine:
             for message in self.topology.warnings:
                 self._report(message)
 
@@ -176,7 +176,7 @@ class OMPProcessManager:
             try:
                 stack.enter_context(Bound(placement, self._report))
             except PlanError:
-                if self.topology._live:
+                if self.topology.is_this_machine:
                     raise
                 self._report("this plan is for another machine, so apply sets its variables but no mask")
             with self._lock:

@@ -43,11 +43,11 @@ class Topology(Record):
     default_smt: int = 1
     can_pin: bool = True
     warnings: tuple[str, ...] = ()
-    # A folder's devices are read on demand: a server has hundreds, and few plans need them.
-    _devices: str | tuple[Device, ...] = ()
-    _live: bool = False
+    is_this_machine: bool = False  # read from the running system, and not from a capture or a pickle
+    # The devices, or a folder to read them from on demand: a server has hundreds, and few plans need them.
+    device_source: str | tuple[Device, ...] = ()
 
-    _incidental = ("_devices", "_live")
+    _incidental = ("is_this_machine", "device_source")
 
     @staticmethod
     def read(root: str | os.PathLike[str] | None = None) -> Topology:
@@ -58,12 +58,17 @@ class Topology(Record):
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        if isinstance(self._devices, str):
+        if isinstance(self.device_source, str):
             from ompplace._machine.devices import read_devices
             from ompplace._tree import Folder
 
-            return read_devices(Folder(self._devices))
-        return self._devices
+            return read_devices(Folder(self.device_source))
+        return self.device_source
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles from 3046706 have `_devices`, and `_live`, which no longer holds for a stored value.
+        fields = {name: value for name, value in state.items() if name not in ("_devices", "_live")}
+        self.__dict__.update({"device_source": state.get("_devices", ()), **fields})
 
     def distance_matrix(self) -> NDArray[numpy.int32]:
         """The NUMA distances, with rows and columns in the order of `nodes`."""

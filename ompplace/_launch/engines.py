@@ -162,7 +162,7 @@ class _Automatic:
                 raise PlanError(f"{_RESERVED}={text!r:.40}: use a whole number, such as 0 or 1")
             return int(text)
         topology = self.topology
-        machine = os.uname().machine if topology._live and hasattr(os, "uname") else ""
+        machine = os.uname().machine if topology.is_this_machine and hasattr(os, "uname") else ""
         just_one = topology.default_smt > 1 or topology.books or machine.startswith(("s390", "loong"))
         return (1 if just_one else self.size) + self.size * self.deployment.transfers_kv
 

@@ -69,8 +69,8 @@ class Job:
         if options.near:
             pool = CpuSet().union(*(p.share for p in make_plan(topology, options._replace(rank=None))))
         cores = claims.check_size(topology, pool, count)
-        if not hold or not topology._live:
-            free = pool.difference(*claims.holders(topology).values()) if topology._live else pool
+        if not hold or not topology.is_this_machine:
+            free = pool.difference(*claims.holders(topology).values()) if topology.is_this_machine else pool
             if sum(not core.isdisjoint(free) for core in cores) < count:
                 raise PlanError(f"{claims.shortage(topology, pool, free, count)}; claim fewer")
             return make_plan(topology, options, claimed=claims.choose_cores(topology, free, count))

@@ -33,7 +33,7 @@ def rank_masks(
 ) -> list[CpuSet]:
     """One mask per local rank, or none at all if every rank has this process's."""
     mask = topology.allowed
-    if not topology._live or not topology.can_pin:
+    if not topology.is_this_machine or not topology.can_pin:
         return []
     parent, outer = _find_launcher(LAUNCHERS[launcher.name][0])
     outer = (outer & topology.online) | mask

@@ -20,7 +20,7 @@ def read_machine(root: str | os.PathLike[str] | None) -> Topology:
     if root is None:
         from ompplace._machine.host import read_host
 
-        return read_host(Folder("/"))._replace(_devices="/", _live=True)
+        return read_host(Folder("/"))._replace(device_source="/", is_this_machine=True)
     return replay(open_tree(root), root)
 
 
@@ -51,10 +51,10 @@ def replay(tree: Tree, source: str | os.PathLike[str]) -> Topology:
 
         topology = restore(topology, tree, os.fsdecode(source))
     if isinstance(tree, Folder):
-        return topology._replace(_devices=tree.root)
+        return topology._replace(device_source=tree.root)
     from ompplace._machine.devices import read_devices
 
-    return topology._replace(_devices=read_devices(tree))
+    return topology._replace(device_source=read_devices(tree))
 
 
 def read_tree(tree: Tree, allowed: CpuSet | None, power: bool | None) -> Topology | None:

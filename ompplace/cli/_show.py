@@ -31,7 +31,7 @@ def main(arguments: Arguments) -> int:
     job = make_job(arguments, environ)
     launch = job.prepare(arguments.operands, environ)
     plan, topology = job.plan, job.topology
-    claims = holders(topology) if topology._live and topology.can_pin else {}
+    claims = holders(topology) if topology.is_this_machine and topology.can_pin else {}
     if "json" in arguments.flags:
         machine = topology.to_json()
         machine["claims"] = [{"pid": pid, "cpus": str(cpus)} for pid, cpus in claims.items()]
