@@ -78,6 +78,8 @@ class OMPProcessManager:
         if self.topology.is_this_machine:
             for message in self.topology.warnings:
                 self._report(message)
+        elif job.options.claim:
+            self._report("the topology is a stored one, so the claim holds no core; leave out topology=")
 
     def _report(self, message: str) -> None:
         with self._lock:

@@ -65,6 +65,16 @@ class Topology(Record):
             return read_devices(Folder(self.device_source))
         return self.device_source
 
+    def __copy__(self) -> Topology:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Topology:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle may be opened anywhere, so it holds the devices themselves and claims no machine."""
+        return {**self.__dict__, "is_this_machine": False, "device_source": self.devices}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickles from 3046706 have `_devices`, and `_live`, which no longer holds for a stored value.
         fields = {name: value for name, value in state.items() if name not in ("_devices", "_live")}

@@ -1,14 +1,16 @@
+import copy
 import json
 import os
+import pickle
 import shutil
 import sys
 
 import pytest
 from support.machines import CPU, NODE, TWO_SOCKETS, write_files
 from support.promises import check_promises
-from support.running import HOST, run
+from support.running import HOST, ROOT, run
 
-from ompplace import OMPProcessManager, Topology, TopologyError, parse_mask
+from ompplace import OMPProcessManager, PlacementWarning, Topology, TopologyError, parse_mask
 from ompplace._machine.sysfs import read_tree
 from ompplace._tree import Folder, Tree
 
@@ -197,3 +199,21 @@ def test_real_machines(reference):
         for workers in range(1, min(len(pool), 9) + 1):
             plan = OMPProcessManager(workers, topology=topology).plan
             check_promises(topology, plan, pool, whole=topology.quota is None)
+
+
+def test_a_pickled_topology_is_not_this_machine():
+    live = Topology.read()
+    stored = pickle.loads(pickle.dumps(live))
+    assert live.is_this_machine and copy.deepcopy(live).is_this_machine
+    assert stored == live and not stored.is_this_machine
+    released = pickle.loads((ROOT / "tests/data/3046706/values.pickle").read_bytes())
+    assert not released["live topology"].is_this_machine
+    with pytest.warns(PlacementWarning, match="holds no core"):
+        OMPProcessManager(topology=stored, claim=1)
+
+
+def test_a_pickle_holds_the_devices_and_not_their_folder(tree):
+    root = tree(TWO_SOCKETS + "device 0000:5e:00.0 1 eth0")
+    stored = pickle.dumps(Topology.read(root))
+    shutil.rmtree(root)
+    assert [device.names for device in pickle.loads(stored).devices] == [("eth0",)]
