@@ -24,12 +24,9 @@ if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
     from typing import Any, ParamSpec, TypeVar
 
-    from typing_extensions import Unpack
-
     from ompplace._check import Report
     from ompplace._cpuset import CpuSet
     from ompplace._launch.environment import Changes
-    from ompplace._options import OptionKeywords
     from ompplace._plan import Placement, Plan
 
     Arguments = ParamSpec("Arguments")
@@ -52,7 +49,7 @@ class OMPProcessManager:
         workers: int | None = None,
         *,
         topology: Topology | str | os.PathLike[str] | None = None,
-        **options: Unpack[OptionKeywords],
+        **options: Any,
     ) -> None:
         parsed = parse_options({"workers": workers, **options})
         machine = topology if isinstance(topology, Topology) else Topology.read(topology)

@@ -1,70 +1,163 @@
-"""The plan options, checked and put in one form, whether typed or passed as keywords."""
+"""The plan options. Each is declared once, in `Options`, for the parser, the help and the integrations."""
 
 from __future__ import annotations
 
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._mask import parse_mask
+from ompplace._protocol import FAMILIES
 from ompplace._record import Record
-from ompplace._text import brief
+from ompplace._text import brief, either
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import os
-    from collections.abc import Iterable, Mapping
-    from typing import Any, TypedDict
+    from collections.abc import Callable, Mapping
+    from typing import Any
 
-    class OptionKeywords(TypedDict, total=False):
-        rank: int | None
-        strategy: str | None
-        smt: int | str | None
-        cpus: str | Iterable[int] | None
-        map: str | Iterable[str | Iterable[int]] | None
-        threads: int | None
-        equal: bool
-        reserve: int
-        kind: str
-        near: str | Iterable[str] | None
-        bind: str
-        memory: str
-        runtime: str | os.PathLike[str]
-        claim: int | None
-        wait: bool
-        home: bool
-        inherit: bool
-
+    Convert = Callable[[str, Any], Any]  # from the flag, for messages, and the value as it was given
 
 ALL_SIBLINGS = 65536
-CHOICES = {
-    "strategy": ("auto", "all", "sockets", "nodes", "books", "l3", "cores"),
-    "kind": ("all", "performance", "efficiency"),
-    "bind": ("auto", "threads", "strict", "worker", "none"),
-    "memory": ("auto", "bind", "prefer", "interleave", "none"),
-}
-_LOWEST = {"workers": 1, "rank": 0, "smt": 1, "threads": 1, "reserve": 0, "claim": 1}
+JOBLIB, RAY = "joblib", "ray"
+
+
+class Option(Record):
+    """One option. Without a `value`, the placeholder in the help, it is a switch that inverts `default`."""
+
+    flag: str
+    help: str
+    value: str = ""
+    short: str = ""
+    default: Any = None
+    convert: Convert | None = None
+    integrations: tuple[str, ...] = ()  # those that take it as a keyword
+    needs_run: bool = False  # it means nothing to a verb that starts no worker
+
+
+def _number(lowest: int, words: Mapping[str, int] = {}) -> Convert:
+    def convert(flag: str, value: Any) -> int:
+        number = -1
+        if isinstance(value, str):
+            is_decimal = value.strip().isdecimal() and len(value) < 20
+            number = int(value) if is_decimal else words.get(value, -1)
+        elif hasattr(value, "__index__") and not isinstance(value, bool):
+            number = int(value)
+        if not lowest <= number <= 65536:
+            others = "".join(f", or {word!r}" for word in words)
+            raise PlanError(f"{flag} {value!r:.40}: use a whole number from {lowest} to 65536{others}")
+        return number
+
+    return convert
+
+
+def _mask(flag: str, value: Any) -> CpuSet:
+    try:
+        cpus = parse_mask(value) if isinstance(value, str) else CpuSet(value)
+    except (ValueError, TypeError) as error:
+        raise PlanError(f"{flag}: {error}") from None
+    if not cpus:
+        raise PlanError(f"{flag} names no CPU; write a list such as 0-3,8")
+    return cpus
+
+
+def parse_map(flag: str, value: Any) -> tuple[CpuSet, ...]:
+    if isinstance(value, str):
+        value = value.strip("\ufeff \t\r\n'\"\u2018\u2019\u201c\u201d").replace("\uff5c", "|").split("|")
+    shares, seen = [], CpuSet()
+    for rank, item in enumerate(value):
+        shares.append(_mask(f"{flag} (worker {rank})", item))
+        if not seen.isdisjoint(shares[-1]):
+            raise PlanError(f"{flag} names CPU {brief(seen & shares[-1])} twice; give each to one worker")
+        seen |= shares[-1]
+    if not shares:
+        raise PlanError(f"{flag} names no worker; write it as in '0-3|4-7'")
+    return tuple(shares)
+
+
+def _devices(flag: str, value: Any) -> tuple[str, ...]:
+    devices = tuple(item.strip() for item in (value.split(",") if isinstance(value, str) else value))
+    if not devices or not all(devices):
+        raise PlanError(f"{flag} {value!r}: name a device for each worker, as in gpu:0,gpu:1")
+    return devices
+
+
+def _truth(flag: str, value: Any) -> bool:
+    return bool(value)
+
+
+def _valued(flag: str, value: str, convert: Convert, help: str, **more: Any) -> Any:
+    return Option(flag=flag, value=value, convert=convert, help=help, **more)
+
+
+def _switch(flag: str, help: str, default: bool = False, **more: Any) -> Any:
+    return Option(flag=flag, convert=_truth, help=help, default=default, **more)
+
+
+def _choice(flag: str, words: str, suffix: str = "", **more: Any) -> Any:
+    choices = words.split()
+
+    def convert(flag: str, value: Any) -> str:
+        word = value.strip().lower() if isinstance(value, str) else value
+        if word not in choices:
+            raise PlanError(f"{flag} {value!r:.40}: use one of {', '.join(choices)}")
+        return str(word)
+
+    return _valued(flag, flag[2].upper(), convert, either(choices) + suffix, **more)
+
+
+_BOTH = (JOBLIB, RAY)
 
 
 class Options(Record):
-    """None stands for an option that was not given."""
+    """The options, checked and in one form, whether typed or passed. None stands for one not given."""
 
-    workers: int | None = None
-    rank: int | None = None
-    strategy: str | None = None
-    smt: int | None = None
-    cpus: CpuSet | None = None
-    map: tuple[CpuSet, ...] | None = None
-    threads: int | None = None
-    equal: bool = False
-    reserve: int = 0
-    kind: str = "all"
-    near: tuple[str, ...] | None = None
-    bind: str = "auto"
-    memory: str = "auto"
-    runtime: str = "auto"
-    claim: int | None = None
-    wait: bool = False
-    home: bool = True
-    inherit: bool = False
+    workers: int | None = _valued(
+        "--workers", "N", _number(1), "workers on this host (1, or one per domain of --strategy)", short="-n"
+    )
+    rank: int | None = _valued("--rank", "I", _number(0), "only worker I (all, or the launcher's local rank)")
+    strategy: str | None = _choice(
+        "--strategy", "auto all sockets nodes books l3 cores", integrations=(JOBLIB,)
+    )
+    smt: int | None = _valued(
+        "--smt",
+        "N|all",
+        _number(1, {"all": ALL_SIBLINGS}),
+        "threads a core (1; up to 4 on POWER)",
+        integrations=_BOTH,
+    )
+    cpus: CpuSet | None = _valued(
+        "--cpus", "MASK", _mask, "the pool to plan from, such as 0-15,32-47", integrations=_BOTH
+    )
+    map: tuple[CpuSet, ...] | None = _valued(
+        "--map", "'A|B'", parse_map, "each worker's exact CPUs, in rank order"
+    )
+    threads: int | None = _valued(
+        "--threads", "N", _number(1), "team size (the worker's whole share)", integrations=_BOTH
+    )
+    equal: bool = _switch("--equal", "trim every team to the smallest", integrations=(JOBLIB,))
+    reserve: int = _valued(
+        "--reserve", "N", _number(0), "whole cores to leave free", default=0, integrations=(JOBLIB,)
+    )
+    kind: str = _choice("--kind", "all performance efficiency", " cores", default="all", integrations=_BOTH)
+    near: tuple[str, ...] | None = _valued(
+        "--near", "DEV,...", _devices, "put rank i by device i: a PCI address, an interface or gpu:N"
+    )
+    bind: str = _choice("--bind", "auto threads strict worker none", default="auto", integrations=_BOTH)
+    memory: str = _choice("--memory", "auto bind prefer interleave none", default="auto", integrations=_BOTH)
+    runtime: str = _valued(
+        "--runtime",
+        "R",
+        lambda flag, value: str(value),
+        f"the preload: auto, {', '.join(FAMILIES)}, a path or none",
+        default="auto",
+        integrations=_BOTH,
+    )
+    claim: int | None = _valued("--claim", "N", _number(1), "take N cores that no other ompplace job holds")
+    wait: bool = _switch("--wait", "with --claim, wait for free cores", needs_run=True)
+    home: bool = _switch("--no-home", "do not keep the first thread on its home CPU", default=True)
+    inherit: bool = _switch("--inherit", "pass places, counts and preload on to the worker's children")
+
+    # What messages call the map. An engine's variable can stand in for the flag.
+    map_source: str = "--map"
 
     @property
     def has_layout(self) -> bool:
@@ -72,80 +165,40 @@ class Options(Record):
         return bool(self.workers or self.map or self.strategy or self.claim)
 
 
-def _number(name: str, value: Any) -> int:
-    if name == "smt" and value == "all":
-        return ALL_SIBLINGS
-    number = -1
-    if isinstance(value, str):
-        if value.strip().isdecimal() and len(value) < 20:
-            number = int(value)
-    elif hasattr(value, "__index__") and not isinstance(value, bool):
-        number = int(value)
-    if not _LOWEST[name] <= number <= 65536:
-        other = ", or 'all'" if name == "smt" else ""
-        raise PlanError(f"--{name} {value!r:.40}: use a whole number from {_LOWEST[name]} to 65536{other}")
-    return number
+# By keyword. The class keeps just the defaults.
+DECLARED: dict[str, Option] = {name: each for name, each in vars(Options).items() if isinstance(each, Option)}
+for _name, _option in DECLARED.items():
+    setattr(Options, _name, _option.default)
 
 
-def _mask(name: str, value: Any) -> CpuSet:
-    try:
-        cpus = parse_mask(value) if isinstance(value, str) else CpuSet(value)
-    except (ValueError, TypeError) as error:
-        raise PlanError(f"{name}: {error}") from None
-    if not cpus:
-        raise PlanError(f"{name} names no CPU; write a list such as 0-3,8")
-    return cpus
-
-
-def parse_map(value: Any, name: str = "--map") -> tuple[CpuSet, ...]:
-    if isinstance(value, str):
-        value = value.strip("\ufeff \t\r\n'\"\u2018\u2019\u201c\u201d").replace("\uff5c", "|").split("|")
-    shares, seen = [], CpuSet()
-    for rank, item in enumerate(value):
-        shares.append(_mask(f"{name} (worker {rank})", item))
-        if not seen.isdisjoint(shares[-1]):
-            raise PlanError(f"{name} names CPU {brief(seen & shares[-1])} twice; give each to one worker")
-        seen |= shares[-1]
-    if not shares:
-        raise PlanError(f"{name} names no worker; write it as in '0-3|4-7'")
-    return tuple(shares)
-
-
-def _convert(name: str, value: Any) -> Any:
-    if name in _LOWEST:
-        return _number(name, value)
-    if name in CHOICES:
-        word = value.strip().lower() if isinstance(value, str) else value
-        if word not in CHOICES[name]:
-            raise PlanError(f"--{name} {value!r:.40}: use one of {', '.join(CHOICES[name])}")
-        return word
-    if name == "cpus":
-        return _mask("--cpus", value)
-    if name == "map":
-        return parse_map(value)
-    if name == "near":
-        devices = tuple(item.strip() for item in (value.split(",") if isinstance(value, str) else value))
-        if not devices or not all(devices):
-            raise PlanError(f"--near {value!r}: name a device for each worker, as in gpu:0,gpu:1")
-        return devices
-    return str(value) if name == "runtime" else bool(value)
+def keywords_of(integration: str) -> list[str]:
+    return [name for name, option in DECLARED.items() if integration in option.integrations]
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
-    for name in given:
-        if name not in Options._fields:
-            raise TypeError(f"unknown option {name!r}; the options are {', '.join(Options._fields)}")
-    options = Options(**{name: _convert(name, value) for name, value in given.items() if value is not None})
+    values = {}
+    for name, value in given.items():
+        option = DECLARED.get(name)
+        if option is None:
+            raise TypeError(f"unknown option {name!r}; the options are {', '.join(DECLARED)}")
+        if value is not None and option.convert:
+            values[name] = option.convert(option.flag, value)
+    options = Options(**values)
+    _refuse_contradictions(options)
+    return options
+
+
+def _refuse_contradictions(options: Options) -> None:
+    has_map = options.map is not None
     choosers = {
-        "--map": options.map is not None,
+        "--map": has_map,
         "--near": options.near is not None,
         "--strategy": options.strategy not in (None, "auto"),
+        "--claim": has_map and options.claim is not None,
+        "--kind": has_map and options.kind != "all",
     }
     clash = [flag for flag, used in choosers.items() if used]
-    if options.map is not None:
-        clash += ["--claim"] * bool(options.claim) + ["--kind"] * (options.kind != "all")
     if len(clash) > 1:
         raise PlanError(f"{clash[0]} and {clash[1]} both say where workers go; drop one of them")
     if options.wait and not options.claim:
         raise PlanError("--wait waits for the cores of a claim; add --claim N")
-    return options

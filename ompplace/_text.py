@@ -14,6 +14,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
 
 
+def either(words: list[str]) -> str:
+    return f"{', '.join(words[:-1])} or {words[-1]}"
+
+
 def brief(value: object, limit: int = 60) -> str:
     """A long CPU list, cut at a comma."""
     text = str(value)

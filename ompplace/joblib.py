@@ -15,24 +15,12 @@ from joblib.externals.loky.backend.process import LokyProcess
 
 from ompplace._errors import warn
 from ompplace._manager import OMPProcessManager
-from ompplace._options import parse_options
+from ompplace._options import JOBLIB, keywords_of, parse_options
 from ompplace._planning.planner import make_plan, usable_cpus
 from ompplace._topology import Topology
 
 __all__: list[str] = []
 
-_PLAN_OPTIONS = (
-    "strategy",
-    "smt",
-    "cpus",
-    "threads",
-    "equal",
-    "reserve",
-    "kind",
-    "bind",
-    "memory",
-    "runtime",
-)
 _lock = threading.RLock()
 # As in loky, the last pool is kept for the next call with the same settings.
 _kept: tuple[object, Any] | None = None
@@ -110,7 +98,7 @@ class _Backend(LokyBackend):  # type: ignore[misc]
         for name in ("prefer", "require"):
             settings.pop(name, None)
         settings["timeout"] = settings.pop("idle_worker_timeout", None) or 300
-        given = {name: settings.pop(name) for name in _PLAN_OPTIONS if name in settings}
+        given = {name: settings.pop(name) for name in keywords_of(JOBLIB) if name in settings}
         manager = _make_manager(n_jobs, self.inner_max_num_threads, given)
         key = (os.getpid(), n_jobs, manager.plan, given, dict(settings))
         with _lock:

@@ -8,11 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ompplace._errors import PlanError
-from ompplace._options import ALL_SIBLINGS, parse_options
+from ompplace._options import ALL_SIBLINGS, DECLARED, RAY, keywords_of, parse_options
 
 __all__ = ["options"]
-
-_PASSED_ON = ("smt", "cpus", "threads", "kind", "bind", "memory", "runtime")
 
 
 def options(
@@ -21,16 +19,19 @@ def options(
     """Actor options that claim `cores` whole cores, and choose the preload, on the node where it lands.
 
     `python` is the interpreter on the nodes, if its path is not this one's. `runtime_env` is added to.
-    The other keywords are the plan options smt, cpus, threads, kind, bind, memory and runtime.
+    The other keywords are those plan options that concern a single worker.
     """
+    offered = keywords_of(RAY)
     for name in plan:
-        if name not in _PASSED_ON:
-            raise TypeError(f"unknown option {name!r}; the options are {', '.join(_PASSED_ON)}")
+        if name not in offered:
+            raise TypeError(f"unknown option {name!r}; the options are {', '.join(offered)}")
     if runtime_env and "py_executable" in runtime_env:
         raise PlanError("runtime_env sets py_executable, which ompplace needs; pass it as python= instead")
     parsed = parse_options({"claim": cores, **plan})  # here, since Ray retries a failed start for ever
     values = {name: getattr(parsed, name) for name in plan if plan[name] is not None}
-    flags = [f"--{name}={'all' if value == ALL_SIBLINGS else value}" for name, value in values.items()]
+    flags = [
+        f"{DECLARED[name].flag}={'all' if value == ALL_SIBLINGS else value}" for name, value in values.items()
+    ]
     python = python or sys.executable
     words = [python, "-m", "ompplace", "run", f"--claim={parsed.claim}", "--wait", *flags, "--", python]
     return {

@@ -12,8 +12,8 @@ from support.machines import TWO_SOCKETS
 from support.running import HOST, ROOT, need_cores, run
 
 from ompplace.cli import main
-from ompplace.cli._arguments import VERBS
-from ompplace.cli._help import help_text
+from ompplace.cli._verbs import VERBS
+from ompplace.cli.render.help import help_text
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 BLOCK = re.compile(r"(?:<!-- (.*) -->\n)?```(sh|python)\n((?s:.*?))```")
@@ -75,7 +75,7 @@ def test_the_readmes_map_is_what_show_draws(tree, capsys):
 
 
 def test_every_option_and_finding_is_documented():
-    options = {f"--{name.rstrip('=')}" for names in VERBS.values() for name in names.split()}
+    options = {flag for verb in VERBS.values() for flag in verb.by_flag}
     assert {option for option in options if f"`{option}" not in PAGES["command-line.md"]} == set()
     source = "".join(path.read_text() for path in ROOT.glob("ompplace/_check/rules/*.py"))
     codes = set(re.findall(r'"((?:[a-z]+-)+[a-z]+|throttled)"', source)) - {"api-key", "libompplace-worker"}

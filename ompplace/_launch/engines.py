@@ -75,10 +75,7 @@ def _as_written(topology: Topology, options: Options, name: str, setting: str, e
             f"{name}={setting!r:.60} has {counted(len(lists), 'list')}, but {size * ((engine or 0) + 1)} are "
             "needed; give one for each rank, with | between them"
         )
-    try:
-        return make_plan(topology, options._replace(map=parse_map(own, name)))
-    except PlanError as error:
-        raise PlanError(str(error).replace("--map", name)) from None
+    return make_plan(topology, options._replace(map=parse_map(name, own), map_source=name))
 
 
 class _Automatic:

@@ -62,7 +62,7 @@ class _Planner:
         # isolcpus takes its CPUs out of everyone's default mask. That is no taskset, so naming them works.
         if allowed >= topology.online - topology.isolated:
             allowed = topology.online
-        for flag, cpus in (("--cpus", options.cpus), ("--map", mapped)):
+        for flag, cpus in (("--cpus", options.cpus), (options.map_source, mapped)):
             if cpus and not cpus <= allowed:
                 absent = cpus - topology.online
                 fault = (
@@ -75,7 +75,9 @@ class _Planner:
         self._keep(allowed, "outside this process's mask or cpuset")
         if options.cpus is not None:
             if not mapped <= options.cpus:
-                raise PlanError(f"--map names CPU {brief(mapped - options.cpus)}, which --cpus leaves out")
+                raise PlanError(
+                    f"{options.map_source} names CPU {brief(mapped - options.cpus)}, which --cpus leaves out"
+                )
             self._keep(options.cpus, "not in --cpus")
         if not self.pool <= topology.isolated:  # a mask of nothing else has named them
             self._keep(self.pool - (topology.isolated - named), "isolated, and not named in --cpus")
@@ -142,14 +144,16 @@ class _Planner:
     def _mapped_shares(self, shares: Sequence[CpuSet]) -> tuple[list[CpuSet], CpuSet]:
         options = self.options
         if options.workers not in (None, len(shares)):
-            raise PlanError(f"-n {options.workers} but --map lists {counted(len(shares), 'worker')}; drop -n")
+            raise PlanError(
+                f"-n {options.workers} but {options.map_source} lists {counted(len(shares), 'worker')}; drop -n"
+            )
         if options.smt is not None:
-            self.warnings.append("--smt has no effect on --map, which is used as written")
+            self.warnings.append(f"--smt has no effect on {options.map_source}, which is used as written")
         mapped = CpuSet().union(*shares)
         free = self.pool - self.table.whole(mapped)
         reserved = self._reserve(free, self.table.count(free))
         self._keep(mapped, "not in --map")
-        self._warn_of_shared_cores(shares, "give each worker whole cores in --map")
+        self._warn_of_shared_cores(shares, f"give each worker whole cores in {options.map_source}")
         return list(shares), reserved
 
     def _divided_shares(self, homes: Sequence[CpuSet]) -> tuple[list[CpuSet], CpuSet]:
@@ -259,7 +263,7 @@ class _Planner:
         if budget and sum(sizes) > budget:
             quota = f"the cgroup quota of {self.topology.quota:g} CPUs"
             if options.threads is not None or options.map is not None:
-                flag = "--map" if options.threads is None else "--threads"
+                flag = options.map_source if options.threads is None else "--threads"
                 self.warnings.append(f"{flag} asks for {sum(sizes)} threads, which {quota} will throttle")
             else:
                 sizes, reason = _level_down(sizes, budget), f"beyond {quota}"

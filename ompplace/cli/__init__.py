@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 
@@ -47,7 +46,8 @@ def _fail(message: str, status: int) -> int:
 
 
 def _dispatch(words: list[str]) -> int:
-    from ompplace.cli._arguments import VERBS, parse, unknown
+    from ompplace.cli._arguments import parse, unknown
+    from ompplace.cli._verbs import VERBS
 
     verb = words.pop(0) if words else None
     if verb in ("--version", "-V"):
@@ -62,21 +62,13 @@ def _dispatch(words: list[str]) -> int:
     arguments = parse(verb, words)
     if "help" in arguments.flags:
         return _print_help(verb, 0)
-    # Imports make no garbage, and the collector's passes over them are a millisecond of each launch.
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        module = __import__(f"ompplace.cli._{verb}", fromlist=["main"])
-    finally:
-        if collects:
-            gc.freeze()
-            gc.enable()
+    module = __import__(f"ompplace.cli._{verb}", fromlist=["main"])
     status: int = module.main(arguments)
     return status
 
 
 def _print_help(verb: str | None, status: int) -> int:
-    from ompplace.cli._help import help_text
+    from ompplace.cli.render.help import help_text
 
     print(help_text(verb), file=sys.stderr if status else sys.stdout)
     return status

@@ -3,20 +3,10 @@
 from __future__ import annotations
 
 from ompplace._errors import Error
+from ompplace._options import Option
+from ompplace.cli._verbs import VERBS
 
-# A name ends in "=" if it takes a value.
-PLAN_OPTIONS = (
-    "workers= rank= strategy= smt= cpus= map= threads= equal reserve= kind= near= bind= memory= runtime= "
-    "claim= from= no-home inherit"
-)
-VERBS = {
-    "show": f"{PLAN_OPTIONS} json sysroot=",
-    "run": f"{PLAN_OPTIONS} wait tag substitute grace= check",
-    "env": f"{PLAN_OPTIONS} json format= sysroot=",
-    "check": "json watch interval=",
-    "capture": "sysroot=",
-}
-_SHORT = {"-n": "--workers", "-h": "--help"}
+_HELP = Option(flag="--help", short="-h", help="")
 # As word processors and chat programs rewrite a pasted "--".
 _DASHES = ("\u2013", "\u2014", "\u2212")
 
@@ -46,8 +36,8 @@ def unknown(kind: str, word: str, known: list[str], way_out: str) -> Error:
 
 def parse(verb: str, words: list[str]) -> Arguments:
     """A command's own words are never read as options: they begin at `--` or at the first operand."""
-    names = [*VERBS[verb].split(), "help"]
-    takes_command = "runtime=" in names
+    known = {**VERBS[verb].by_flag, _HELP.flag: _HELP}
+    long_form = {option.short: flag for flag, option in known.items() if option.short}
     arguments = Arguments()
     rest = iter(words)
     for word in rest:
@@ -55,22 +45,22 @@ def parse(verb: str, words: list[str]) -> Arguments:
             raise Error(f"{word!r:.60} begins with a typographic dash; type it again with plain hyphens")
         if word == "--" or not word.startswith("-") or word == "-":
             arguments.operands += [word] * (word != "--")
-            if word == "--" or takes_command:
+            if word == "--" or VERBS[verb].plans:
                 arguments.operands += rest
             continue
-        if word.startswith("-n") and word[2:3] in tuple("=0123456789"):
-            word = f"--workers={word[2:].removeprefix('=')}"
-        option, equals, value = _SHORT.get(word, word).partition("=")
-        name = option[2:] if option.startswith("--") else ""
-        if f"{name}=" in names:
+        if word[:2] in long_form and word[2:3] in tuple("=0123456789"):  # as in -n2
+            word = f"{long_form[word[:2]]}={word[2:].removeprefix('=')}"
+        option, equals, value = long_form.get(word, word).partition("=")
+        name = option.removeprefix("--")
+        if option not in known:
+            raise _not_an_option(verb, option, list(known))
+        if known[option].value:
             if not equals:
                 value = next(rest, "--")
                 if value.startswith("--"):
                     raise Error(f"{word} needs a value; see `ompplace {verb} --help`")
             if arguments.values.setdefault(name, value) != value:
                 raise Error(f"{option} is given twice, as {arguments.values[name]!r:.40} and {value!r:.40}")
-        elif name not in names:
-            raise _not_an_option(verb, option, names)
         elif equals:
             raise Error(f"{option} takes no value; write just {option}")
         else:
@@ -78,10 +68,12 @@ def parse(verb: str, words: list[str]) -> Arguments:
     return arguments
 
 
-def _not_an_option(verb: str, option: str, names: list[str]) -> Error:
-    others = [other for other in VERBS if option[2:] in VERBS[other].replace("=", "").split()]
-    if others and option.startswith("--"):
+def _not_an_option(verb: str, option: str, known: list[str]) -> Error:
+    others = [
+        name
+        for name, other in VERBS.items()
+        if any(option in (each.flag, each.short) for each in other.by_flag.values())
+    ]
+    if others:
         return Error(f"{option} is an option of {' and '.join(others)}, not of {verb}; drop it")
-    return unknown(
-        "option", option, [f"--{name.rstrip('=')}" for name in names], f"see `ompplace {verb} --help`"
-    )
+    return unknown("option", option, known, f"see `ompplace {verb} --help`")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ompplace._launch.job import Job
-from ompplace._options import Options, parse_options
+from ompplace._options import DECLARED, parse_options
 from ompplace._topology import Topology
 
 TYPE_CHECKING = False
@@ -35,9 +35,11 @@ def make_job(
     hold_claim: bool = False,
     report: Callable[[str], None] | None = None,
 ) -> Job:
-    given: dict[str, object] = {**arguments.values, **dict.fromkeys(arguments.flags, True)}
-    given["home"] = "no-home" not in arguments.flags
-    options = parse_options({name: value for name, value in given.items() if name in Options._fields})
+    given: dict[str, object] = {}
+    for keyword, option in DECLARED.items():
+        name = option.flag.removeprefix("--")
+        given[keyword] = not option.default if name in arguments.flags else arguments.values.get(name)
+    options = parse_options(given)
     topology = Topology.read(arguments.values.get("sysroot"))
     if "from" in arguments.values:
         from ompplace._launch.engines import engine_job

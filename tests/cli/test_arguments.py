@@ -5,7 +5,7 @@ from support.running import OMPPLACE, ompplace
 
 from ompplace import __version__
 from ompplace.cli import main
-from ompplace.cli._arguments import VERBS
+from ompplace.cli._verbs import VERBS
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_wrong_calls(capsys, words, message):
 def test_help_has_every_option_and_examples(capsys, verb):
     assert main([verb, "--help"]) == 0
     text = capsys.readouterr().out
-    assert all(f"--{name.rstrip('=')} " in text for name in VERBS[verb].split())
+    assert all(f"{flag} " in text for flag in VERBS[verb].by_flag)
     assert "examples:" in text and max(map(len, text.splitlines())) <= 80
 
 

@@ -1,0 +1,105 @@
+"""The verbs, each with its options and the text of its help. The code of verb V is `main` in `_V.py`."""
+
+from __future__ import annotations
+
+from ompplace._options import DECLARED, Option
+from ompplace._record import Record
+
+
+class Verb(Record):
+    """`options` are its own. One that `plans` takes the plan options too, and a command."""
+
+    summary: str
+    usage: str
+    description: str
+    options: tuple[Option, ...]
+    examples: tuple[str, ...]
+    plans: bool = False
+    starts_workers: bool = False
+
+    @property
+    def plan_options(self) -> list[Option]:
+        offered = [option for option in DECLARED.values() if self.starts_workers or not option.needs_run]
+        return [*offered, _FROM] if self.plans else []
+
+    @property
+    def by_flag(self) -> dict[str, Option]:
+        return {option.flag: option for option in (*self.options, *self.plan_options)}
+
+
+_FROM = Option(flag="--from", value="ENGINE", help="obey the variables of vllm or sglang")
+_JSON = Option(flag="--json", help="print JSON")
+_SYSROOT = Option(
+    flag="--sysroot", value="PATH", help="read the machine from a capture, an archive or a folder"
+)
+
+VERBS = {
+    "show": Verb(
+        summary="draw the machine, the plan and the runtime choice",
+        usage="[OPTIONS] [-- COMMAND]",
+        description="Draws the machine, its limits, the plan, and the runtime that would be preloaded "
+        "for COMMAND or for this Python. It starts nothing.",
+        options=(_JSON, _SYSROOT),
+        examples=(
+            "ompplace show -n 2",
+            "ompplace show --strategy nodes --json",
+            "ompplace show -- python worker.py",
+        ),
+        plans=True,
+    ),
+    "run": Verb(
+        summary="start workers in their places",
+        usage="[OPTIONS] -- COMMAND [ARGUMENTS]",
+        description="Starts COMMAND once for each worker, and stops them all if one fails. Under "
+        "torchrun, mpirun or srun it places just the launcher's rank.",
+        options=(
+            Option(flag="--tag", help="put the rank in front of each line of output"),
+            Option(flag="--substitute", help="replace {rank} in the command with the worker's rank"),
+            Option(flag="--grace", value="SECONDS", help="time between SIGTERM and SIGKILL (10)"),
+            Option(flag="--check", help="report on the workers once they are busy"),
+        ),
+        examples=(
+            "ompplace run -n 2 -- python worker.py",
+            "ompplace run -n 2 --tag --substitute -- echo 'I am {rank}'",
+            "ompplace run --claim 1 --wait -- python worker.py",
+        ),
+        plans=True,
+        starts_workers=True,
+    ),
+    "env": Verb(
+        summary="print one worker's variables",
+        usage="[OPTIONS] [-- COMMAND]",
+        description="Prints one worker's variables, with a preload that is safe for COMMAND or for "
+        "this Python, and its taskset list.",
+        options=(
+            Option(flag="--format", value="F", help="sh (to eval), file (NAME=value lines) or json"),
+            _JSON._replace(help="the same as --format json"),
+            _SYSROOT,
+        ),
+        examples=(
+            '(eval "$(ompplace env)"; taskset -c "$OMPPLACE_CPUS" python worker.py)',
+            "ompplace env -n 2 --rank 1 --format file > worker1.env",
+        ),
+        plans=True,
+    ),
+    "check": Verb(
+        summary="tell why the cores of live processes are idle",
+        usage="[OPTIONS] PID...",
+        description="Judges live processes and their children by their threads' masks and load. It "
+        "only reads /proc. The exit status is 1 for a fault, and 0 for advice or none.",
+        options=(
+            _JSON._replace(help="print JSON; with --watch, a line a report"),
+            Option(flag="--watch", help="repeat until the processes end, or Ctrl-C"),
+            Option(flag="--interval", value="SECONDS", help="length of the sample (0.25; 1 with --watch)"),
+        ),
+        examples=("ompplace check $$", "ompplace check --watch $(pgrep -f vllm)"),
+    ),
+    "capture": Verb(
+        summary="save this machine for --sysroot",
+        usage="[--sysroot PATH] FILE",
+        description="Saves this machine's topology and this process's limits as a .tar.gz, with no "
+        "host name or user data in it.",
+        options=(_SYSROOT._replace(help="capture the machine in this archive or folder instead"),),
+        examples=("ompplace capture machine.tar.gz", "ompplace show --sysroot machine.tar.gz -n 2"),
+    ),
+}
