@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 ALL_SIBLINGS = 65536
 JOBLIB, RAY = "joblib", "ray"
+_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0", "")
 
 
 class Option(Record):
@@ -80,8 +81,14 @@ def _devices(flag: str, value: Any) -> tuple[str, ...]:
     return devices
 
 
-def _truth(flag: str, value: Any) -> bool:
-    return bool(value)
+def _truth(name: str, value: Any) -> bool:
+    """Text, as from a settings file or a variable, counts by what it says."""
+    if not isinstance(value, str):
+        return bool(value)
+    word = value.strip().lower()
+    if word not in (*_YES, *_NO):
+        raise PlanError(f"{name} {value!r:.40}: use True or False")
+    return word in _YES
 
 
 def _valued(flag: str, value: str, convert: Convert, help: str, **more: Any) -> Any:
@@ -182,7 +189,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         if option is None:
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(DECLARED)}")
         if value is not None and option.convert:
-            values[name] = option.convert(option.flag, value)
+            values[name] = option.convert(option.flag if option.value else name, value)
     options = Options(**values)
     _refuse_contradictions(options)
     return options

@@ -60,9 +60,9 @@ if hasattr(os, "register_at_fork"):
 
 def claim(cores: int, *, wait: bool = False, cpus: str | Iterable[int] | None = None) -> Claim:
     """Take whole cores that no other ompplace job holds, from `cpus` or from all that are allowed."""
-    options = parse_options({"claim": cores, "cpus": cpus})
+    options = parse_options({"claim": cores, "cpus": cpus, "wait": wait})
     topology = Topology.read()
-    return acquire(topology, usable_cpus(topology, options), options.claim or 1, wait)
+    return acquire(topology, usable_cpus(topology, options), options.claim or 1, options.wait)
 
 
 def choose_cores(topology: Topology, free: CpuSet, count: int) -> CpuSet:
