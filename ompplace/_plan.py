@@ -49,6 +49,58 @@ class Placement(Record):
         }
 
 
+class Reason:
+    """Why CPUs run no thread of a plan."""
+
+    NOT_ALLOWED = "not allowed"
+    NOT_LISTED = "not listed"
+    NOT_MAPPED = "not mapped"
+    NOT_CLAIMED = "not claimed"
+    NOT_NEAR = "not near"
+    NO_RANKS = "no rank's"
+    OTHER_RANKS = "other rank's"
+    OTHER_KIND = "other kind"
+    ISOLATED = "isolated"
+    RESERVED = "reserved"
+    PART_OF_A_NODE = "part of a node"
+    SIBLING = "sibling"
+    EQUAL = "equal"
+    THREADS = "threads"
+    QUOTA = "quota"
+    AS_STORED = "as stored"  # Pickles from 3046706 hold only the finished text.
+
+
+_WORDING = {
+    Reason.NOT_ALLOWED: "outside this process's mask or cpuset",
+    Reason.NOT_LISTED: "not in --cpus",
+    Reason.NOT_MAPPED: "not in --map",
+    Reason.NOT_CLAIMED: "outside the claim",
+    Reason.NOT_NEAR: "not near a --near device",
+    Reason.NO_RANKS: "no rank's",
+    Reason.OTHER_RANKS: "another rank's",
+    Reason.OTHER_KIND: "not --kind {}",
+    Reason.ISOLATED: "isolated, and not named in --cpus",
+    Reason.RESERVED: "reserved",
+    Reason.PART_OF_A_NODE: "in a node that its rank cannot have whole",
+    Reason.SIBLING: "an SMT sibling of a core in use; --smt all adds them",
+    Reason.EQUAL: "trimmed by --equal",
+    Reason.THREADS: "beyond --threads",
+    Reason.QUOTA: "beyond the cgroup quota of {:g} CPUs",
+    Reason.AS_STORED: "{}",
+}
+
+
+class LeftOut(Record):
+    """`detail` is the value that the reason is about, such as the quota."""
+
+    cpus: CpuSet
+    reason: str
+    detail: str | float | None = None
+
+    def __str__(self) -> str:
+        return _WORDING[self.reason].format(self.detail)
+
+
 class Plan(Record, Sequence[Placement]):
     """A sequence of placements. With the `rank` option it holds only that one of its `workers`."""
 
@@ -56,9 +108,9 @@ class Plan(Record, Sequence[Placement]):
     workers: int
     reserved: CpuSet
     warnings: tuple[str, ...]
-    _reasons: tuple[tuple[str, CpuSet], ...] = ()
+    unused: tuple[LeftOut, ...] = ()
 
-    _incidental = ("_reasons",)
+    _incidental = ("unused",)
 
     if TYPE_CHECKING:
 
@@ -81,13 +133,13 @@ class Plan(Record, Sequence[Placement]):
     @property
     def left_out(self) -> dict[str, CpuSet]:
         """The online CPUs that run no thread of this plan, by reason."""
-        return dict(self._reasons)
+        return {str(each): each.cpus for each in self.unused}
 
     def why(self, cpu: int) -> str | None:
         """Why a CPU runs no thread of this plan, or None if it does."""
         if any(cpu in placement.team for placement in self.placements):
             return None
-        return next((reason for reason, cpus in self._reasons if cpu in cpus), "offline, or not a CPU here")
+        return next((str(each) for each in self.unused if cpu in each.cpus), "offline, or not a CPU here")
 
     def for_rank(self, rank: int) -> Placement:
         first = self.placements[0].rank
@@ -96,8 +148,22 @@ class Plan(Record, Sequence[Placement]):
             raise PlanError(f"there is no rank {rank!r}: the plan has {have}; -n sets the number of workers")
         return self.placements[rank - first]
 
-    def _only(self, rank: int) -> Plan:
-        kept = self.for_rank(rank)
-        others = CpuSet().union(*(placement.team for placement in self.placements)) - kept.team
-        reasons = (*self._reasons, ("another rank's", others)) if others else self._reasons
-        return self._replace(placements=(kept,), _reasons=reasons)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if texts := self.__dict__.pop("_reasons", None):  # from 3046706
+            unused = [LeftOut(cpus=cpus, reason=Reason.AS_STORED, detail=text) for text, cpus in texts]
+            self.__dict__["unused"] = tuple(unused)
+
+
+def narrow_to_rank(plan: Plan, rank: int) -> Plan:
+    kept = plan.for_rank(rank)
+    others = CpuSet().union(*(placement.team for placement in plan)) - kept.team
+    unused = (*plan.unused, LeftOut(cpus=others, reason=Reason.OTHER_RANKS)) if others else plan.unused
+    return plan._replace(placements=(kept,), unused=unused)
+
+
+def with_reserved(plan: Plan, reserved: CpuSet) -> Plan:
+    """The plan with these CPUs, which it had left out for other reasons, as its reserved ones."""
+    unused = [each._replace(cpus=each.cpus - reserved) for each in plan.unused]
+    unused.append(LeftOut(cpus=reserved, reason=Reason.RESERVED))
+    return plan._replace(reserved=reserved, unused=tuple(each for each in unused if each.cpus))

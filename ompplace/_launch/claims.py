@@ -12,8 +12,8 @@ import time
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._options import parse_options
+from ompplace._planning.divider import Divider
 from ompplace._planning.planner import usable_cpus
-from ompplace._planning.shares import Divider
 from ompplace._text import brief, counted, printable
 from ompplace._topology import Topology
 

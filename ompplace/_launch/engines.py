@@ -9,9 +9,9 @@ from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._launch.job import Job
 from ompplace._options import Options, parse_map
-from ompplace._plan import Plan
+from ompplace._plan import Plan, with_reserved
+from ompplace._planning.divider import Divider
 from ompplace._planning.planner import make_plan, usable_cpus
-from ompplace._planning.shares import Divider
 from ompplace._record import Record
 from ompplace._text import counted
 from ompplace._topology import Topology
@@ -99,12 +99,7 @@ class _Automatic:
         shares = self._shares()
         reserved = self._reserve(shares)
         plan = make_plan(self.topology, self.options, [share - reserved for share in shares])
-        reasons = [(reason, cpus - reserved) for reason, cpus in plan._reasons] + [("reserved", reserved)]
-        return plan._replace(
-            reserved=reserved,
-            warnings=(*plan.warnings, *self.warnings),
-            _reasons=tuple((reason, cpus) for reason, cpus in reasons if cpus),
-        )
+        return with_reserved(plan, reserved)._replace(warnings=(*plan.warnings, *self.warnings))
 
     def _shares(self) -> list[CpuSet]:
         engine = self.deployment.engine_rank or 0

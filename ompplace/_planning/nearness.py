@@ -3,15 +3,45 @@
 from __future__ import annotations
 
 from ompplace._errors import PlanError
+from ompplace._text import counted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from ompplace._cpuset import CpuSet
     from ompplace._devices import Device
+    from ompplace._planning.draft import Draft
 
 
-def find_device(devices: Sequence[Device], name: str) -> Device:
+def device_zones(draft: Draft, names: Sequence[str]) -> list[CpuSet]:
+    """Each worker's zone: the whole cores near its device."""
+    workers = draft.options.workers or len(names)
+    if len(names) not in (1, workers):
+        raise PlanError(f"--near lists {len(names)} devices for {counted(workers, 'worker')}; list one each")
+    devices = draft.topology.devices
+    zones = [draft.table.whole(_cpus_near(draft, _find_device(devices, name), name)) for name in names]
+    return zones * (workers // len(names))
+
+
+def _cpus_near(draft: Draft, device: Device, name: str) -> CpuSet:
+    nodes, online = draft.topology.nodes, draft.topology.online
+    local = device.cpus & online
+    node = next((n for n in nodes if n.id == device.node), None)
+    node = node or next((n for n in nodes if local and local <= n.cpus), None)
+    if not local or local == online:  # The firmware's list says nothing.
+        local = node.cpus if node else draft.pool
+        if not node and sum(bool(other.cpus) for other in nodes) > 1:
+            draft.warnings.append(f"--near: the firmware does not say where {name} is attached")
+    if local.isdisjoint(draft.pool):
+        usable = [at for at, other in enumerate(nodes) if not other.cpus.isdisjoint(draft.pool)]
+        nearest = min(usable, key=node.distances.__getitem__) if node and usable else None
+        local = draft.pool if nearest is None else nodes[nearest].cpus
+        draft.warnings.append(f"--near: no usable CPU is local to {name}; the nearest others are used")
+    return local
+
+
+def _find_device(devices: Sequence[Device], name: str) -> Device:
     """Look up an interface, `gpu:N`, or a PCI address as lspci or nvidia-smi prints it."""
     address = name.lower()
     if address.count(":") in (1, 2):

@@ -1,0 +1,87 @@
+"""Picks the CPUs of each worker's threads from its share."""
+
+from __future__ import annotations
+
+from ompplace._cpuset import CpuSet
+from ompplace._errors import PlanError
+from ompplace._options import ALL_SIBLINGS
+from ompplace._plan import Reason
+from ompplace._text import brief
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ompplace._planning.draft import Draft
+
+
+def choose_teams(draft: Draft, shares: list[CpuSet]) -> list[CpuSet]:
+    options, pick = draft.options, draft.table.team
+    smt = ALL_SIBLINGS if options.map is not None else options.smt or draft.topology.default_smt
+    teams = [pick(share, smt, 65536) for share in shares]
+    sizes = [len(team) for team in teams]
+    if options.threads is not None and options.threads > min(sizes):
+        _allow_siblings(draft, options.threads, shares, sizes)
+        smt = ALL_SIBLINGS
+        teams = [pick(share, smt, max(options.threads, sizes[at])) for at, share in enumerate(shares)]
+    draft.keep(CpuSet().union(*teams), Reason.SIBLING)
+    wanted, reason = _final_sizes(draft, sizes)
+    if wanted != sizes:
+        teams = [pick(share, smt, wanted[rank]) for rank, share in enumerate(shares)]
+        draft.keep(CpuSet().union(*teams), reason, draft.topology.quota)
+    _warn_of_imbalance(draft, teams)
+    return teams
+
+
+def _allow_siblings(draft: Draft, threads: int, shares: list[CpuSet], sizes: list[int]) -> None:
+    fixed = draft.options.smt is not None
+    room = sizes if fixed else [len(share) for share in shares]
+    if threads > min(room):
+        rank = room.index(min(room))
+        hint = ", or raise --smt" if len(shares[rank]) > room[rank] else ""
+        raise PlanError(
+            f"--threads {threads}: worker {rank} has room for only {room[rank]} on CPUs "
+            f"{brief(shares[rank])}; use --threads {room[rank]} or fewer{hint}"
+        )
+    draft.warnings.append(f"--threads {threads} puts several threads on a core; --smt all confirms that")
+
+
+def _final_sizes(draft: Draft, sizes: list[int]) -> tuple[list[int], str]:
+    """Each team's size, and the reason for any trimming."""
+    options, budget = draft.options, draft.budget
+    reason = Reason.EQUAL
+    if options.threads is not None:
+        sizes, reason = [options.threads] * len(sizes), Reason.THREADS
+    if budget and sum(sizes) > budget:
+        quota = f"the cgroup quota of {draft.topology.quota:g} CPUs"
+        if options.threads is not None or options.map is not None:
+            flag = options.map_source if options.threads is None else "--threads"
+            draft.warnings.append(f"{flag} asks for {sum(sizes)} threads, which {quota} will throttle")
+        else:
+            sizes, reason = _level_down(sizes, budget), Reason.QUOTA
+            if len(sizes) > budget:
+                draft.warnings.append(f"{len(sizes)} workers are more than {quota} can run; lower -n")
+    return [min(sizes)] * len(sizes) if options.equal else sizes, reason
+
+
+def _level_down(sizes: list[int], budget: int) -> list[int]:
+    """Share `budget` as evenly as the sizes allow. Everyone keeps at least one."""
+    result, left = sizes[:], budget
+    for done, rank in enumerate(sorted(range(len(sizes)), key=lambda rank: (sizes[rank], -rank))):
+        result[rank] = max(1, min(sizes[rank], left // (len(sizes) - done)))
+        left -= result[rank]
+    return result
+
+
+def _warn_of_imbalance(draft: Draft, teams: list[CpuSet]) -> None:
+    sizes = [len(team) for team in teams]
+    least, most = min(sizes), max(sizes)
+    if most - least > 1 or 5 * most > 6 * least:
+        draft.warnings.append(
+            f"teams are lopsided, from {least} to {most} threads; "
+            "for workers that run in lock step, --equal trims them to the smallest"
+        )
+    slow = draft.topology.efficiency
+    if slow and any(not team.isdisjoint(slow) and not team <= slow for team in teams):
+        draft.warnings.append(
+            "a team mixes performance and efficiency cores, and so runs at the slower ones' pace; "
+            "--kind performance leaves those out"
+        )
