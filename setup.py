@@ -1,6 +1,8 @@
 """Declares what is compiled. The metadata is in pyproject.toml."""
 
 import os
+import runpy
+import subprocess
 import sys
 
 from Cython.Build import cythonize
@@ -8,7 +10,11 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 CYTHON_MODULES = ["_cpuset", "_mask", "_tree", "_sysfs", "_core", "_elf", "_linux"]
-PRELOADS = {"libompplace-worker": ["children.c", "strict.c"], "libompplace-home": ["home.c"]}
+PROTOCOL = runpy.run_path("ompplace/_protocol.py")
+PRELOADS = {
+    PROTOCOL["WORKER_LIBRARY"].removesuffix(".so"): ["children.c", "strict.c"],
+    PROTOCOL["HOME_LIBRARY"].removesuffix(".so"): ["home.c"],
+}
 HOME_VERSIONS = "ompplace/_native/home.map"
 
 
@@ -48,11 +54,13 @@ extensions = cythonize(
     compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False},
 )
 if sys.platform == "linux":
+    subprocess.run([sys.executable, "ompplace/_native/write_header.py", "build/protocol"], check=True)
     extensions += [
         Extension(
             f"ompplace.{name}",
             [f"ompplace/_native/{source}" for source in sources],
-            depends=["ompplace/_native/common.h", HOME_VERSIONS],
+            include_dirs=["build/protocol"],
+            depends=["ompplace/_protocol.py", "ompplace/_native/common.h", HOME_VERSIONS],
             extra_link_args=[
                 f"-Wl,-soname,{name}.so",
                 *([f"-Wl,--version-script={HOME_VERSIONS}"] if "home.c" in sources else []),

@@ -8,7 +8,8 @@ from cpython.unicode cimport PyUnicode_DecodeASCII
 from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memcpy
 
-from _collections_abc import Set  # already loaded, unlike `collections`
+# CPython 3.10 to 3.14 load this module at every start. `collections.abc` would add an import to a launch.
+from _collections_abc import Set
 
 cdef enum Operation:
     AND

@@ -8,13 +8,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from ompplace import _protocol as protocol
 from ompplace._errors import Error, PlanError, warn
 from ompplace._launch.environment import changed
 from ompplace._launch.job import Job
+from ompplace._launch.roster import Roster, is_worker
 from ompplace._launch.shared_environ import installed, original_environment
 from ompplace._options import parse_options
-from ompplace._process.binding import Bound, set_mask
-from ompplace._process.descendants import stop_trees
+from ompplace._process.binding import Bound, MovedThreads
 from ompplace._topology import Topology
 
 TYPE_CHECKING = False
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
     from typing import Any, ParamSpec, TypeVar
 
+    from typing_extensions import Self
+
     from ompplace._check import Report
     from ompplace._cpuset import CpuSet
     from ompplace._launch.environment import Changes
@@ -32,45 +35,19 @@ if TYPE_CHECKING:
     Arguments = ParamSpec("Arguments")
     Result = TypeVar("Result")
     Word = str | bytes | os.PathLike[str]
-    Worker = subprocess.Popen[Any] | BaseProcess
-
-_GRACE_SECONDS = 5.0
 
 
-class OMPProcessManager:
-    """Plans once, then starts each worker with its mask, memory policy, variables and preload.
+class Manager:
+    """Starts each worker of a job with its mask, memory policy, variables and preload."""
 
-    The keywords are the command line's plan options. `topology` is a Topology, or a folder or archive to
-    read one from. As a context manager it calls `close` at the end.
-    """
-
-    def __init__(
-        self,
-        workers: int | None = None,
-        *,
-        topology: Topology | str | os.PathLike[str] | None = None,
-        **options: Any,
-    ) -> None:
-        parsed = parse_options({"workers": workers, **options})
-        machine = topology if isinstance(topology, Topology) else Topology.read(topology)
-        self._adopt(Job(machine, parsed, {} if parsed.has_layout else original_environment()))
-
-    @classmethod
-    def _for_job(cls, job: Job) -> OMPProcessManager:
-        manager = cls.__new__(cls)
-        manager._adopt(job)
-        return manager
-
-    def _adopt(self, job: Job) -> None:
+    def __init__(self, job: Job) -> None:
         self._job = job
         self.topology: Topology = job.topology
         self.plan: Plan = job.plan
+        self._roster = Roster(job.plan)
+        self._moved = MovedThreads()
         self._lock = threading.RLock()
-        self._used: set[int] = set()
-        self._workers: list[tuple[Placement, Worker]] = []
-        self._executors: list[ProcessPoolExecutor] = []
         self._said: set[str] = set()
-        self._masks_before: dict[int, set[int]] = {}
         self._closed = False
         if self.topology.is_this_machine:
             for message in self.topology.warnings:
@@ -110,15 +87,15 @@ class OMPProcessManager:
         placement, own = self.plan.for_rank(rank), original_environment()
         given = keywords.pop("env", None)
         base = own if given is None else {os.fsdecode(k): os.fsdecode(v) for k, v in given.items()}
-        if "OMPPLACE_DEPTH" in own:
-            base["OMPPLACE_DEPTH"] = own["OMPPLACE_DEPTH"]
+        if protocol.DEPTH in own:
+            base[protocol.DEPTH] = own[protocol.DEPTH]
         command = ["/bin/sh"] if keywords.get("shell") else _words(args) or []
         if keywords.get("executable"):
             command = [os.fsdecode(keywords["executable"]), *command[1:]]
         changes = self._changes(placement, command, base, os.fsdecode(keywords.get("cwd") or ""))
         with Bound(placement, self._report):
             worker = subprocess.Popen(args, env=changed(base, changes), **keywords)
-        self._track(placement, worker)
+        self._roster.add(placement, worker)
         return worker
 
     def process(self, rank: int, target: Callable[..., object] | None = None, **keywords: Any) -> BaseProcess:
@@ -133,29 +110,23 @@ class OMPProcessManager:
             environment = self.env(rank)
             with Bound(placement, self._report):
                 yield environment
-            self._track(placement, worker)
+            self._roster.add(placement, worker)
 
         worker = PlacedProcess(target=target, **keywords)
         worker.enter = enter
-        with self._lock:
-            self._used.add(placement.rank)
+        self._roster.take(placement.rank)
         return worker
 
     def executor(
         self, initializer: Callable[..., object] | None = None, initargs: tuple[Any, ...] = ()
     ) -> ProcessPoolExecutor:
         """A ProcessPoolExecutor with one placed worker per rank."""
-        from concurrent.futures import ProcessPoolExecutor
-        from multiprocessing.context import SpawnContext
+        from ompplace._launch.spawn import placed_executor
 
-        ranks = iter([placement.rank for placement in self.plan])
-        context = SpawnContext()
-        context.Process = lambda **keywords: self.process(next(ranks), **keywords)  # type: ignore[assignment,misc]
-        pool = ProcessPoolExecutor(len(self.plan), context, initializer, initargs)
-        # Start every rank with the first task, and not only when those before it are busy.
-        pool._safe_to_dynamically_spawn_children = False  # type: ignore[attr-defined]
-        with self._lock:
-            self._executors.append(pool)
+        pool = placed_executor(
+            [placement.rank for placement in self.plan], self.process, initializer, initargs
+        )
+        self._roster.add_executor(pool)
         return pool
 
     @contextmanager
@@ -178,31 +149,23 @@ class OMPProcessManager:
                 if self.topology.is_this_machine:
                     raise
                 self._report("this plan is for another machine, so apply sets its variables but no mask")
-            with self._lock:
-                self._used.add(placement.rank)
+            self._roster.take(placement.rank)
             yield placement
 
     def run(
         self, start: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
         """Call `start` under the next unused placement, and return its result."""
-        with self._lock:
-            rank = next((p.rank for p in self.plan if p.rank not in self._used), None)
-            if rank is None:
-                raise PlanError(
-                    f"all {len(self.plan)} placements are in use; plan more workers, or use apply"
-                )
-            self._used.add(rank)
+        rank = self._roster.take_next()
         try:
             with self.apply(rank) as placement:
                 result = start(*args, **kwargs)
         except BaseException:
-            with self._lock:
-                self._used.discard(rank)
+            self._roster.give_back(rank)
             raise
         for worker in (result, getattr(start, "__self__", None)):  # Popen(...), or process.start
-            if _is_worker(worker):
-                self._track(placement, worker)  # type: ignore[arg-type]
+            if is_worker(worker):
+                self._roster.add(placement, worker)
         return result
 
     def move_to_reserved(self) -> CpuSet:
@@ -212,62 +175,52 @@ class OMPProcessManager:
         if not self.topology.can_pin:
             self._report("this system cannot pin, so the process stays where it is")
             return self.plan.reserved
-        moved: set[int] = set()
         with self._lock:
-            while threads := _threads() - moved:  # until none was born meanwhile
-                for thread in threads:
-                    try:
-                        self._masks_before.setdefault(thread, os.sched_getaffinity(thread))
-                        set_mask(self.plan.reserved, thread)
-                    except ProcessLookupError:
-                        pass
-                moved |= threads
+            self._moved.move(self.plan.reserved)
         return self.plan.reserved
 
     def verify(self, interval: float = 0.25) -> Report:
         """Hold the live workers that this manager started against their placements."""
         from ompplace._check import examine
 
-        live = {worker.pid: placement for placement, worker in self._live_workers() if worker.pid}
+        live = self._roster.placements()
         if not live:
             raise Error("no worker of this manager is running; start one with popen, process or executor")
-        return examine(list(live), interval, live)
-
-    def _track(self, placement: Placement, worker: Worker) -> None:
-        with self._lock:
-            self._used.add(placement.rank)
-            self._workers = [*self._live_workers(), (placement, worker)]
-
-    def _live_workers(self) -> list[tuple[Placement, Worker]]:
-        with self._lock:
-            return [entry for entry in self._workers if not _has_ended(entry[1])]
+        return examine(list(live), interval, live).report
 
     def close(self) -> None:
         """Stop the remaining workers and their descendants, end the claim, leave the reserved cores."""
-        with self._lock:
-            self._closed = True
-            workers = [worker for _, worker in self._live_workers()]
-            executors, self._executors, self._workers = self._executors, [], []
-        if workers:
-            stop_trees([worker.pid for worker in workers if worker.pid], _GRACE_SECONDS)
-        for pool in executors:
-            pool.shutdown(cancel_futures=True)
-        for worker in workers:
-            _has_ended(worker)  # reaps it
+        self._closed = True
+        self._roster.stop_all()
         if self._job.claim:
             self._job.claim.release()
-        masks, self._masks_before = self._masks_before, {}
-        for thread in _threads() if masks else ():
-            try:
-                os.sched_setaffinity(thread, masks.get(thread, masks[os.getpid()]))
-            except ProcessLookupError:
-                pass
+        with self._lock:
+            self._moved.restore()
 
-    def __enter__(self) -> OMPProcessManager:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class OMPProcessManager(Manager):
+    """Plans once, then starts each worker with its mask, memory policy, variables and preload.
+
+    The keywords are the command line's plan options. `topology` is a Topology, or a folder or archive to
+    read one from. As a context manager it calls `close` at the end.
+    """
+
+    def __init__(
+        self,
+        workers: int | None = None,
+        *,
+        topology: Topology | str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        parsed = parse_options({"workers": workers, **options})
+        machine = topology if isinstance(topology, Topology) else Topology.read(topology)
+        super().__init__(Job(machine, parsed, {} if parsed.has_layout else original_environment()))
 
 
 def _words(command: Word | Sequence[Word] | None) -> list[str] | None:
@@ -277,18 +230,3 @@ def _words(command: Word | Sequence[Word] | None) -> list[str] | None:
     if not words:
         raise Error("the command is empty; give a program and its arguments")
     return [os.fsdecode(word) for word in words]
-
-
-def _threads() -> set[int]:
-    return {int(name) for name in os.listdir("/proc/self/task")}
-
-
-def _is_worker(candidate: object) -> bool:
-    return any(kind.__name__ in ("Popen", "BaseProcess") for kind in type(candidate).__mro__)
-
-
-def _has_ended(worker: Any) -> bool:
-    try:
-        return (worker.poll() if hasattr(worker, "poll") else worker.exitcode) is not None
-    except ValueError:
-        return True  # A Process that was closed.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from _collections_abc import Sequence  # already loaded, unlike `collections`
+# CPython 3.10 to 3.14 load this module at every start. `collections.abc` would add an import to a launch.
+from _collections_abc import Sequence
 
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError

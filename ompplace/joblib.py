@@ -1,4 +1,8 @@
-"""Importing this registers a joblib backend, "ompplace": loky, with each worker in its own place."""
+"""Importing this registers a joblib backend, "ompplace": loky, with each worker in its own place.
+
+joblib's public backend interface cannot say how a loky worker is started, so this builds on the internals of
+joblib 1.6 and of the loky inside it. Each use says what it is for.
+"""
 
 from __future__ import annotations
 
@@ -42,6 +46,7 @@ class _Context(LokyContext):  # type: ignore[misc]
 
     def Process(self, **keywords: Any) -> _Worker:
         """A worker on the emptiest rank: one that timed out is replaced in its own place."""
+        # In joblib 1.6 only the pool's private table tells which workers loky has retired.
         alive = list(self.pool._processes.values())
         self.ranks = {worker: rank for worker, rank in self.ranks.items() if worker in alive}
         rank = min(range(len(self.manager.plan)), key=list(self.ranks.values()).count)
@@ -68,6 +73,7 @@ def _make_manager(n_jobs: int, most_threads: int | None, given: dict[str, Any]) 
 
 
 def _make_pool(manager: OMPProcessManager, n_jobs: int, settings: dict[str, Any]) -> Any:
+    # joblib 1.6's get_memmapping_executor does the same, but takes no context and shares its pool.
     folders = TemporaryResourcesManager(settings.pop("temp_folder", None))
     start = {name: settings.pop(name) for name in ("initializer", "initargs", "timeout") if name in settings}
     job_reducers, result_reducers = get_memmapping_reducers(
@@ -101,6 +107,8 @@ class _Backend(LokyBackend):  # type: ignore[misc]
         given = {name: settings.pop(name) for name in keywords_of(JOBLIB) if name in settings}
         manager = _make_manager(n_jobs, self.inner_max_num_threads, given)
         key = (os.getpid(), n_jobs, manager.plan, given, dict(settings))
+        # joblib 1.6's LokyBackend submits to `_workers`. Only a pool's `_flags` tell whether it is usable,
+        # and its `_temp_folder_manager` cleans up a call's memory maps by the call's `_id`.
         with _lock:
             if _kept is None or _kept[0] != key or _kept[1]._flags.broken or _kept[1]._flags.shutdown:
                 if _kept:

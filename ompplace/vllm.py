@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ompplace import _manager
-from ompplace._launch.engines import Deployment, engine_job
+from ompplace._launch.engines import Deployment, engine_job, vllm_binds
 from ompplace._launch.shared_environ import original_environment
+from ompplace._manager import Manager
 from ompplace._options import parse_options
 from ompplace._plan import Plan
 from ompplace._topology import Topology
@@ -39,9 +39,9 @@ class OMPProcessManager:
         self.cpu_lists: list[list[int]] = []
         self.reserved_cpu_list: list[int] = []
         self.plan: Plan | None = None
-        self._manager: _manager.OMPProcessManager | None = None
+        self._manager: Manager | None = None
         environ = original_environment()
-        if not _platform_is_cpu() or environ.get("VLLM_CPU_OMP_THREADS_BIND", "").strip().lower() == "nobind":
+        if not _platform_is_cpu() or not vllm_binds(environ):
             return
         parallel = config.parallel_config
         nodes = getattr(parallel, "assigned_physical_gpu_ids", None)
@@ -54,7 +54,7 @@ class OMPProcessManager:
         machine = topology if isinstance(topology, Topology) else Topology.read(topology)
         options = parse_options({"workers": parallel.local_world_size})
         job = engine_job("vllm", machine, options, environ, deployment)
-        self._manager = _manager.OMPProcessManager._for_job(job)
+        self._manager = Manager(job)
         self.plan = plan = job.plan
         self.cpu_lists = [list(placement.team) for placement in plan]
         self.reserved_cpu_list = sorted(

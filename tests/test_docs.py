@@ -78,7 +78,7 @@ def test_every_option_and_finding_is_documented():
     options = {flag for verb in VERBS.values() for flag in verb.by_flag}
     assert {option for option in options if f"`{option}" not in PAGES["command-line.md"]} == set()
     source = "".join(path.read_text() for path in ROOT.glob("ompplace/_check/rules/*.py"))
-    codes = set(re.findall(r'"((?:[a-z]+-)+[a-z]+|throttled)"', source)) - {"api-key", "libompplace-worker"}
+    codes = set(re.findall(r'"((?:[a-z]+-)+[a-z]+|throttled)"', source))
     assert (
         len(codes) > 10
         and {code for code in codes if f"`{code}`" not in PAGES["troubleshooting.md"]} == set()

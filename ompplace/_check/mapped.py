@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 
+from ompplace import _protocol as protocol
 from ompplace._check.process import Process
 from ompplace._elf import Elf, read_elf
+from ompplace._process import procfs
 from ompplace._record import Record
 from ompplace._runtime.installation import distribution_name
-from ompplace._runtime.loader import family_of
 from ompplace._runtime.rule import version_of
 from ompplace._runtime.survey import SYSTEM, Library, as_consumer, as_copy
 
@@ -49,12 +50,12 @@ class Libraries:
         self._owners: dict[str, str] = {}
 
     def of(self, process: Process) -> Mapped:
-        root = f"/proc/{process.folder}/root"  # its mount namespace may not be ours
+        root = procfs.path_in(process.folder, "/").rstrip("/")
         copies, consumers, linked = [], [], []
         for path, addresses in process.files.items():
             deleted = path.endswith(_DELETED)
-            elf = self._read(f"/proc/{process.pid}/map_files/{addresses}" if deleted else root + path)
-            family = family_of(elf.soname if elf else path.removesuffix(_DELETED))
+            elf = self._read(procfs.path_of_mapping(process.pid, addresses) if deleted else root + path)
+            family = protocol.family_of(elf.soname if elf else path.removesuffix(_DELETED))
             if family:
                 owner = self._owner(root, path)
                 library = as_copy(elf, owner) if elf else None
@@ -69,7 +70,7 @@ class Libraries:
         for entry in process.preloads:
             if copy := _find(entry, copies, process):
                 preloaded.append(copy)
-            elif family_of(entry):
+            elif protocol.family_of(entry):
                 unloaded.append(entry)
         needed = {name for consumer in consumers for name in consumer.elf.needed}
         # A preload, or the program's own copy, comes first in every lookup and so serves all.
@@ -77,7 +78,7 @@ class Libraries:
         in_use = [copy for copy in copies if not copy.names.isdisjoint(needed) or not copy.library]
         if first and consumers:
             in_use = first + [
-                c for c in in_use if c is not first[0] and c.family not in ("gnu", first[0].family)
+                c for c in in_use if c is not first[0] and c.family not in (protocol.GNU, first[0].family)
             ]
         elif not consumers and len(process.threads) > 1:
             in_use = first or copies[:1]  # called through dlsym, as by MKL or ctypes
@@ -113,19 +114,19 @@ def _find(entry: str, copies: list[Copy], process: Process) -> Copy | None:
         return next((copy for copy in copies if entry in copy.names), None)
     for copy in copies:
         try:
-            if os.path.samefile(path_in(process, entry), path_in(process, copy.path)):
+            if os.path.samefile(
+                procfs.path_in(process.folder, entry), procfs.path_in(process.folder, copy.path)
+            ):
                 return copy
         except OSError:
             # Deleted, or named from a folder that the process has left, or through a link that only it sees.
             if os.path.basename(entry) in copy.names and (copy.path.endswith(_DELETED) or entry[0] != "/"):
                 return copy
     # A link with an absolute target resolves in our mount namespace, and a link's name may be any.
-    links = os.path.islink(path_in(process, entry)) and os.path.basename(os.readlink(path_in(process, entry)))
+    links = os.path.islink(procfs.path_in(process.folder, entry)) and os.path.basename(
+        os.readlink(procfs.path_in(process.folder, entry))
+    )
     return next((copy for copy in copies if links and links in copy.names), None)
-
-
-def path_in(process: Process, path: str) -> str:
-    return f"/proc/{process.folder}/{'root' if path.startswith('/') else 'cwd/'}{path}"
 
 
 def _distribution(site: str, inside: str) -> str:

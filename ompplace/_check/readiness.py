@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 import time
 
-from ompplace._check import process as procfs
-from ompplace._check.sample import family, process_table
+from ompplace._check.sample import with_descendants
+from ompplace._process import procfs
 
 _POLL_SECONDS = 0.25
 _PATIENCE_SECONDS = 30.0  # of one busy thread: by then it is no import, but the finding itself
@@ -14,8 +14,7 @@ _SETTLING_SECONDS = 2.0  # for workers of one thread, which show no team
 
 
 def _thread_times(pids: list[int]) -> dict[int, float]:
-    stats = {tid: procfs.read_stat(f"{pid}/task/{tid}") for pid in pids for tid in procfs.thread_ids(pid)}
-    return {tid: procfs.cpu_seconds(stat) for tid, stat in stats.items() if stat}
+    return {tid: stat.cpu_seconds for pid in pids for tid, stat in procfs.thread_stats(pid).items()}
 
 
 def wait_until_busy(parent: int, has_teams: bool, stop: threading.Event) -> list[int]:
@@ -23,9 +22,9 @@ def wait_until_busy(parent: int, has_teams: bool, stop: threading.Event) -> list
     before: dict[int, float] = {}
     streak, busy_since = 0, None
     while not stop.wait(_POLL_SECONDS):
-        table = process_table()
-        workers = [pid for pid, stat in table.items() if int(stat[procfs.PARENT]) == parent]
-        times = [_thread_times(family([worker], table)) for worker in workers]
+        table = procfs.process_table()
+        workers = [pid for pid, stat in table.items() if stat.parent == parent]
+        times = [_thread_times(with_descendants([worker], table)) for worker in workers]
         active = [sum(used > before.get(tid, used) for tid, used in own.items()) for own in times]
         before = {tid: used for own in times for tid, used in own.items()}
         busy_since = (busy_since or time.monotonic()) if any(active) else None

@@ -1,4 +1,4 @@
-"""Watches a family of processes, and the rest of the machine, for a moment."""
+"""Watches some trees of processes, and the rest of the machine, for a moment."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import os
 import sys
 import time
 
-from ompplace._check import process as procfs
+from ompplace import _protocol as protocol
 from ompplace._check.mapped import Libraries, Mapped
-from ompplace._check.process import Process
+from ompplace._check.process import Process, online_mask
 from ompplace._cpuset import CpuSet
 from ompplace._errors import Error
 from ompplace._machine.cgroup import Quota, find_cgroup, read_quota
 from ompplace._machine.sysfs import read_tree
+from ompplace._process import procfs
 from ompplace._record import Record
 from ompplace._sysfs import Reader
 from ompplace._topology import Topology
@@ -22,7 +23,7 @@ _root = Folder("/")
 
 
 class Neighbour(Record):
-    """A busy process outside the family, with the threads that were running and their CPUs."""
+    """A busy process outside those trees, with the threads that were running and their CPUs."""
 
     pid: int
     name: str
@@ -80,17 +81,12 @@ class Sample:
         return bool(self.mapped[process.pid].in_use)
 
 
-def process_table() -> dict[int, list[bytes]]:
-    pids = sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
-    return {pid: stat for pid in pids if (stat := procfs.read_stat(pid))}
-
-
-def family(roots: list[int], table: dict[int, list[bytes]]) -> list[int]:
+def with_descendants(roots: list[int], table: dict[int, procfs.Stat]) -> list[int]:
     """Each root and then its descendants, depth first. This process counts only if it is a root."""
     children: dict[int, list[int]] = {}
     for pid, stat in table.items():
         if pid != os.getpid():
-            children.setdefault(int(stat[procfs.PARENT]), []).append(pid)
+            children.setdefault(stat.parent, []).append(pid)
     found: dict[int, None] = {}
     stack = roots[::-1]
     while stack:
@@ -103,7 +99,7 @@ def family(roots: list[int], table: dict[int, list[bytes]]) -> list[int]:
 
 def _process_of(pid: int) -> int:
     """`top -H` shows thread ids, so those are taken too."""
-    group = procfs.status_field(procfs.read(f"{pid}/status"), b"Tgid")
+    (group,) = procfs.status(pid, "Tgid")
     if group.isdigit():
         return int(group)
     try:
@@ -121,13 +117,6 @@ def _foreign(pid: int) -> Error:
     )
 
 
-def _cpu_times() -> dict[int, tuple[int, int]]:
-    """Each CPU's idle and total ticks."""
-    with open("/proc/stat", "rb") as file:
-        rows = [line.split() for line in file if line.startswith(b"cpu") and line[3:4].isdigit()]
-    return {int(row[0][3:]): (int(row[4]) + int(row[5]), sum(map(int, row[1:9]))) for row in rows}
-
-
 def _periods(folder: str) -> tuple[int, int]:
     words = _root.text(f"{folder}/cpu.stat").split()
     counts = dict(zip(words[::2], words[1::2], strict=False))
@@ -140,8 +129,8 @@ def take_sample(pids: list[int], interval: float) -> Sample:
         raise Error("check needs Linux, with /proc and /sys mounted")
     sample = Sample(topology)
     roots = [_process_of(pid) for pid in pids]
-    table = process_table()
-    for pid in family(roots, table):
+    table = procfs.process_table()
+    for pid in with_descendants(roots, table):
         try:
             sample.processes.append(Process(pid, table[pid], topology.online))
         except PermissionError:
@@ -167,12 +156,12 @@ def take_sample(pids: list[int], interval: float) -> Sample:
 def _measure(sample: Sample, interval: float) -> None:
     threads = [thread for process in sample.processes for thread in process.threads]
     periods = {quota.folder: _periods(quota.folder) for quota in sample.quotas.values()}
-    table, cpus, begun = process_table(), _cpu_times(), time.monotonic()
+    table, cpus, begun = procfs.process_table(), procfs.cpu_ticks(), time.monotonic()
     for thread in threads:
         thread.begin()
     time.sleep(max(0.0, begun + interval - time.monotonic()))
     sample.seconds = seconds = time.monotonic() - begun
-    for cpu, (idle, total) in _cpu_times().items():
+    for cpu, (idle, total) in procfs.cpu_ticks().items():
         if cpu in cpus and total > cpus[cpu][1]:
             sample.cpu_load[cpu] = 1 - (idle - cpus[cpu][0]) / (total - cpus[cpu][1])
     for process in sample.processes:
@@ -180,29 +169,27 @@ def _measure(sample: Sample, interval: float) -> None:
     for folder, (cut, total) in periods.items():
         cut_now, total_now = _periods(folder)
         sample.throttled[folder] = (cut_now - cut) / max(1, total_now - total)
-    later = process_table()
-    sample.processes = [
-        p for p in sample.processes if p.pid in later and later[p.pid][procfs.START] == p.started
-    ]
+    later = procfs.process_table()
+    sample.processes = [p for p in sample.processes if p.pid in later and later[p.pid].started == p.started]
     for process in sample.processes:
         _settle_main_mask(process, sample.topology.online)
     ours = {os.getpid(), *(process.pid for process in sample.processes)}
     for pid in (later.keys() & table.keys()) - ours:
-        load = (procfs.cpu_seconds(later[pid]) - procfs.cpu_seconds(table[pid])) / seconds
+        load = (later[pid].cpu_seconds - table[pid].cpu_seconds) / seconds
         if load >= 0.2:
-            stats = {tid: procfs.read_stat(f"{pid}/task/{tid}") for tid in procfs.thread_ids(pid)}
-            running = {tid: int(stat[procfs.PROCESSOR]) for tid, stat in stats.items() if stat[:1] == [b"R"]}
-            name = os.fsdecode(procfs.read(f"{pid}/comm").removesuffix(b"\n"))
-            sample.neighbours.append(Neighbour(pid=pid, name=name, load=load, threads=running))
+            running = {
+                tid: stat.last_cpu for tid, stat in procfs.thread_stats(pid).items() if stat.is_runnable
+            }
+            sample.neighbours.append(Neighbour(pid=pid, name=procfs.name(pid), load=load, threads=running))
 
 
 def _settle_main_mask(process: Process, online: CpuSet) -> None:
     """On its way home a worker's first thread has one CPU for a moment, which must not count."""
-    if process.threads and process.variables.get("OMPPLACE_HOME") == "1":
+    if process.threads and process.variables.get(protocol.HOME) == protocol.ON:
         main = process.threads[0]
         for _ in range(5):
-            status = procfs.read(f"{main.folder}/status")
-            if len(main.mask) > 1 or not status or process.variables.get("OMPPLACE_THREADS") == "1":
+            (cpus,) = procfs.status(main.folder, "Cpus_allowed_list")
+            if len(main.mask) > 1 or not cpus or process.variables.get(protocol.THREADS) == "1":
                 break
-            process.mask = main.mask = main.mask | procfs.mask_in(status, online)
+            process.mask = main.mask = main.mask | online_mask(cpus, online)
             time.sleep(0.003)

@@ -1,8 +1,4 @@
-"""Cores held against other ompplace jobs on this host.
-
-A claim is an flock on each core's own sysfs folder. The kernel drops it when the holder dies, and there
-is no lock file that anyone could plant, replace or leave behind.
-"""
+"""Cores held against other ompplace jobs on this host."""
 
 from __future__ import annotations
 
@@ -12,16 +8,19 @@ import time
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._options import parse_options
-from ompplace._planning.divider import Divider
-from ompplace._planning.planner import usable_cpus
-from ompplace._text import brief, counted, printable
+from ompplace._planning.claims import check_size, choose_cores
+from ompplace._planning.planner import make_plan, usable_cpus
+from ompplace._process.locks import describe_holder, holders, lock_core, lock_turn
+from ompplace._text import brief, counted
 from ompplace._topology import Topology
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
 
-_CPU_FOLDER = "/sys/devices/system/cpu"
+    from ompplace._options import Options
+    from ompplace._plan import Plan
+
 _held: set[Claim] = set()
 
 
@@ -62,63 +61,10 @@ def claim(cores: int, *, wait: bool = False, cpus: str | Iterable[int] | None = 
     """Take whole cores that no other ompplace job holds, from `cpus` or from all that are allowed."""
     options = parse_options({"claim": cores, "cpus": cpus, "wait": wait})
     topology = Topology.read()
-    return acquire(topology, usable_cpus(topology, options), options.claim or 1, options.wait)
+    return _acquire(topology, usable_cpus(topology, options), options.claim or 1, options.wait)
 
 
-def choose_cores(topology: Topology, free: CpuSet, count: int) -> CpuSet:
-    """`count` cores of `free`: from the tightest L3 group or node that has them, else from near nodes."""
-    divider = Divider(topology, free)
-    size = divider.table.count
-    nodes = divider.parts(free)
-
-    def caches(node: CpuSet) -> list[CpuSet]:
-        groups = [node & group for group in topology.l3 if not node.isdisjoint(group)]
-        return [*groups, node.difference(*groups)]
-
-    for regions in ([cache for node in nodes for cache in caches(node)], nodes):
-        fitting = [region for region in regions if size(region) >= count]
-        if fitting:
-            nodes = [min(fitting, key=size)]
-            break
-    first = divider.table.nodes_of(max(nodes, key=size))[0]
-    row = (*topology.nodes[first].distances, 255) if first < len(topology.nodes) else None
-    nodes.sort(key=lambda node: (row[divider.table.nodes_of(node)[0]] if row else 0, -size(node)))
-    chosen = CpuSet()
-    for node in nodes:
-        for cache in sorted(caches(node), key=size, reverse=True):
-            chosen |= divider.table.take(cache, count - size(chosen))
-    return chosen
-
-
-def _try_lock(path: str) -> int | None:
-    import fcntl
-
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        os.close(descriptor)
-        if isinstance(error, BlockingIOError):
-            return None
-        raise
-    return descriptor
-
-
-def _folder(core: CpuSet) -> str:
-    return f"{_CPU_FOLDER}/cpu{core._lowest()}"
-
-
-def check_size(topology: Topology, pool: CpuSet, count: int) -> list[CpuSet]:
-    cores = [core for core in topology.cores if not core.isdisjoint(pool)]
-    if count > len(cores):
-        raise PlanError(
-            f"--claim {count}: this process may use only {counted(len(cores), 'core')} "
-            f"(CPUs {brief(pool)}); claim {len(cores)} or fewer"
-        )
-    return cores
-
-
-def acquire(
+def _acquire(
     topology: Topology, pool: CpuSet, count: int, wait: bool, report: Callable[[str], None] | None = None
 ) -> Claim:
     cores = check_size(topology, pool, count)
@@ -133,9 +79,9 @@ def acquire(
         if isinstance(result, Claim):
             return result
         if not wait:
-            raise PlanError(f"{shortage(topology, pool, result, count)}; claim fewer, or add --wait")
+            raise PlanError(f"{_shortage(topology, pool, result, count)}; claim fewer, or add --wait")
         if report:
-            report(f"{shortage(topology, pool, result, count)}; waiting")
+            report(f"{_shortage(topology, pool, result, count)}; waiting")
             report = None
         time.sleep(0.2)
 
@@ -145,14 +91,14 @@ def _attempt(topology: Topology, cores: list[CpuSet], pool: CpuSet, count: int) 
     # Taking turns keeps racing jobs from each seeing the other's probes. It is only a courtesy:
     # the cores' own locks keep claims apart, so a stopped process cannot hold everyone up.
     deadline = time.monotonic() + 5
-    while (turn := _try_lock(_CPU_FOLDER)) is None and time.monotonic() < deadline:
+    while (turn := lock_turn()) is None and time.monotonic() < deadline:
         time.sleep(0.01)
     locks: list[int] = []
     try:
         while True:
             free = []
             for core in cores:
-                probe = _try_lock(_folder(core))
+                probe = lock_core(core)
                 if probe is not None:
                     os.close(probe)
                     free.append(core & pool)
@@ -160,7 +106,7 @@ def _attempt(topology: Topology, cores: list[CpuSet], pool: CpuSet, count: int) 
                 return CpuSet().union(*free)
             chosen = choose_cores(topology, CpuSet().union(*free), count)
             for core in cores:
-                if not core.isdisjoint(chosen) and (lock := _try_lock(_folder(core))) is not None:
+                if not core.isdisjoint(chosen) and (lock := lock_core(core)) is not None:
                     locks.append(lock)
             if len(locks) == count:
                 held, locks = Claim(chosen, locks), []
@@ -172,40 +118,7 @@ def _attempt(topology: Topology, cores: list[CpuSet], pool: CpuSet, count: int) 
             os.close(lock)
 
 
-def holders(topology: Topology) -> dict[int, CpuSet]:
-    """The claimed CPUs by process id, as the kernel lists them. Nothing is locked to find out."""
-    try:
-        with open("/proc/locks") as file:
-            rows = [line.split() for line in file if " FLOCK " in line and "->" not in line]
-        by_file = {row[5]: int(row[4]) for row in rows}
-        found: dict[int, CpuSet] = {}
-        for core in topology.cores if by_file else ():
-            status = os.stat(_folder(core))
-            pid = by_file.get(f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}")
-            if pid is not None:
-                found[pid] = found.get(pid, CpuSet()) | core
-    except OSError:
-        return {}
-    return found
-
-
-def describe_holder(pid: int) -> str:
-    import pwd
-
-    try:
-        user = os.stat(f"/proc/{pid}").st_uid
-        with open(f"/proc/{pid}/comm", errors="replace") as file:
-            name = file.read().strip()
-    except OSError:
-        return f"process {pid}"
-    try:
-        owner = pwd.getpwuid(user).pw_name
-    except KeyError:
-        owner = str(user)
-    return printable(f"process {pid} ({name}, user {owner})")
-
-
-def shortage(topology: Topology, pool: CpuSet, free: CpuSet, count: int) -> str:
+def _shortage(topology: Topology, pool: CpuSet, free: CpuSet, count: int) -> str:
     held = {pid: cpus for pid, cpus in holders(topology).items() if not cpus.isdisjoint(pool)}
     parts = [f"{describe_holder(pid)} holds CPUs {brief(cpus)}" for pid, cpus in held.items()]
     unseen = (pool - free).difference(*held.values())
@@ -213,3 +126,26 @@ def shortage(topology: Topology, pool: CpuSet, free: CpuSet, count: int) -> str:
     cores = sum(not core.isdisjoint(free) for core in topology.cores)
     more = f", and {len(parts) - 8} more" if len(parts) > 8 else ""
     return f"--claim {count}: only {counted(cores, 'core')} free: {', '.join(parts[:8])}{more}"
+
+
+def plan_claim(
+    topology: Topology, options: Options, hold: bool, report: Callable[[str], None] | None
+) -> tuple[Plan, Claim | None]:
+    """Plan on `options.claim` free cores. Without `hold`, or on a stored machine, it is only a preview."""
+    count, pool = options.claim or 1, usable_cpus(topology, options)
+    if options.near:
+        pool = CpuSet().union(*(p.share for p in make_plan(topology, options._replace(rank=None))))
+    cores = check_size(topology, pool, count)
+    if not hold or not topology.is_this_machine:
+        free = pool.difference(*holders(topology).values()) if topology.is_this_machine else pool
+        if sum(not core.isdisjoint(free) for core in cores) < count:
+            raise PlanError(f"{_shortage(topology, pool, free, count)}; claim fewer")
+        return make_plan(topology, options, claimed=choose_cores(topology, free, count)), None
+    # What is impossible on any cores should fail now, and not after a wait.
+    make_plan(topology, options, claimed=choose_cores(topology, pool, count))
+    held = _acquire(topology, pool, count, options.wait, report)
+    try:
+        return make_plan(topology, options, claimed=held.cpus), held
+    except BaseException:
+        held.release()
+        raise

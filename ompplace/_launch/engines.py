@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
+from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._launch.job import Job
@@ -18,13 +19,13 @@ from ompplace._topology import Topology
 
 # Engine: its variable with the CPU lists, and the word in it for "choose by yourself".
 _BIND_VARIABLES = {
-    "vllm": ("VLLM_CPU_OMP_THREADS_BIND", "auto"),
-    "sglang": ("SGLANG_CPU_OMP_THREADS_BIND", "all"),
+    "vllm": (protocol.VLLM_BIND, "auto"),
+    "sglang": (protocol.SGLANG_BIND, "all"),
 }
 _RESERVED = "VLLM_CPU_NUM_OF_RESERVED_CPU"
 _VISIBLE = "CPU_VISIBLE_MEMORY_NODES"
 _SIMULATE = "VLLM_CPU_SIM_MULTI_NUMA"
-_VLLM_TUNING = {"KMP_BLOCKTIME": "5", "KMP_TPAUSE": "0"}
+_VLLM_TUNING = {protocol.KMP_BLOCKTIME: "5", protocol.KMP_TPAUSE: "0"}
 
 
 class Deployment(Record):
@@ -51,8 +52,8 @@ def engine_job(
         if getattr(options, name):
             raise PlanError(f"--from {engine} and --{name} both say where workers go; drop one of them")
     name, automatic = _BIND_VARIABLES[engine]
-    setting = environ.get(name, "").strip().strip("'\"") or automatic
-    if engine == "vllm" and setting.lower() == "nobind":
+    setting = _setting(environ, name) or automatic
+    if engine == "vllm" and not vllm_binds(environ):
         options = options._replace(bind="none")
         return Job(topology, options, environ, plan=make_plan(topology, options))
     if setting.lower() == automatic:
@@ -64,6 +65,14 @@ def engine_job(
     job = Job(topology, options, environ, plan=plan)
     job.kmp_defaults = _VLLM_TUNING if engine == "vllm" else {}
     return job
+
+
+def vllm_binds(environ: Mapping[str, str]) -> bool:
+    return _setting(environ, protocol.VLLM_BIND).lower() != "nobind"
+
+
+def _setting(environ: Mapping[str, str], name: str) -> str:
+    return environ.get(name, "").strip().strip("'\"")
 
 
 def _as_written(topology: Topology, options: Options, name: str, setting: str, engine: int | None) -> Plan:
@@ -124,7 +133,7 @@ class _Automatic:
     def _visible_nodes(self) -> list[CpuSet]:
         """The usable CPUs of each node, in rank order. Nodes without any are passed over."""
         topology, source, wanted = self.topology, "assigned_physical_gpu_ids", self.deployment.nodes
-        text = self.variables.get(_VISIBLE, "").strip().strip("'\"")
+        text = _setting(self.variables, _VISIBLE)
         if not wanted and text:
             words = [word.strip() for word in text.split(",") if word.strip()]
             if not all(word.isdecimal() and len(word) < 6 for word in words):

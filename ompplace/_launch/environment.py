@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
+from ompplace import _protocol as protocol
 from ompplace._errors import PlanError
 from ompplace._runtime.choice import users_preloads
-from ompplace._runtime.loader import family_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,32 +19,8 @@ if TYPE_CHECKING:
 
 Changes = dict[str, str | None]
 
-COUNT_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "BLIS_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "NUMEXPR_MAX_THREADS",
-    "NUMBA_NUM_THREADS",
-    "RAYON_NUM_THREADS",
-    # Accelerate's. On Linux it must stay unset: _native/children.c learns joblib's share from it.
-    *(() if sys.platform == "linux" else ("VECLIB_MAXIMUM_THREADS",)),
-)
-# Inherited, each of these would change a team's size. They are removed, since an empty value still counts.
-_RIVAL_COUNTS = (
-    "OMP_DYNAMIC OMP_THREAD_LIMIT KMP_ALL_THREADS KMP_DEVICE_THREAD_LIMIT KMP_MAX_THREADS KMP_LIBRARY "
-    "MKL_DOMAIN_NUM_THREADS GOTO_NUM_THREADS BLIS_JC_NT BLIS_PC_NT BLIS_IC_NT BLIS_JR_NT BLIS_IR_NT "
-    "VECLIB_MAXIMUM_THREADS"
-)
-BINDING_VARIABLES = (
-    "OMP_PLACES",
-    "OMP_PROC_BIND",
-    "GOMP_CPU_AFFINITY",
-    "KMP_AFFINITY",
-    "KMP_HW_SUBSET",
-    "KMP_PLACE_THREADS",
-)
+# Linux has no Accelerate. There its count must stay unset: children.c learns joblib's share from it.
+_COUNTS = (*protocol.COUNT_VARIABLES, *(() if sys.platform == "linux" else (protocol.ACCELERATE_THREADS,)))
 _MAX_STRING = 131_071
 _FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
@@ -55,10 +31,10 @@ def preload_entries(
     """What ompplace adds to LD_PRELOAD: the worker library, the home library and the runtime, as needed."""
     if not choice.accepts_preloads or (bind == "none" and (choice.is_users or not choice.preload)):
         return []
-    wants_home = bind == "threads" and options.home and base.get("OMPPLACE_HOME") != "0"
+    wants_home = bind == "threads" and options.home and base.get(protocol.HOME) != protocol.OFF
     runtime = None if choice.is_users else choice.preload
-    paths = [f"{_FOLDER}/libompplace-worker.so"]
-    paths += [f"{_FOLDER}/libompplace-home.so"] if wants_home and choice.preload else []
+    paths = [f"{_FOLDER}/{protocol.WORKER_LIBRARY}"]
+    paths += [f"{_FOLDER}/{protocol.HOME_LIBRARY}"] if wants_home and choice.preload else []
     paths += [runtime] if runtime else []
     entries = []
     for path in paths:
@@ -86,43 +62,46 @@ def worker_changes(
     base: Mapping[str, str],
 ) -> Changes:
     """What to set in `base` for one worker, with None for what to remove."""
-    own = dict.fromkeys(COUNT_VARIABLES, str(placement.threads))
-    own["MKL_DYNAMIC"] = "FALSE"
-    if placement.bind == "strict" and family in ("llvm", "intel"):
+    own = dict.fromkeys(_COUNTS, str(placement.threads))
+    own[protocol.MKL_DYNAMIC] = "FALSE"
+    if placement.bind == "strict" and family in protocol.KMP_FAMILIES:
         # An unused libgomp would obey OMP_PLACES first, and leave these runtimes a single CPU.
-        own["KMP_AFFINITY"] = f"granularity=fine,proclist=[{placement.team}],explicit"
+        own[protocol.KMP_AFFINITY] = f"granularity=fine,proclist=[{placement.team}],explicit"
     elif placement.bind in ("threads", "strict"):
-        own["OMP_PLACES"] = placement.places
-        own["OMP_PROC_BIND"] = "close"
-    if any("libompplace-home" in entry for entry in preloads):
-        own["OMPPLACE_HOME"] = "1"
+        own[protocol.OMP_PLACES] = placement.places
+        own[protocol.OMP_PROC_BIND] = "close"
+    if any(entry.endswith(protocol.HOME_LIBRARY) for entry in preloads):
+        own[protocol.HOME] = protocol.ON
+    own[protocol.THREADS] = str(placement.threads)
     if preloads:
-        own["OMPPLACE_PRELOAD"] = ":".join(preloads)
-    own["OMPPLACE_BIND"] = placement.bind
-    own["OMPPLACE_THREADS"] = str(placement.threads)
-    if preloads and inherit:
-        own["OMPPLACE_SCOPED"] = "OMPPLACE_HOME"  # only one process can have the home CPU
-    elif preloads:
-        own["OMPPLACE_SCOPED"] = ":".join(
-            [*(name for name in own if name != "OMPPLACE_BIND"), "OMPPLACE_SCOPED"]
+        own[protocol.PRELOAD] = ":".join(preloads)
+        own[protocol.RUNTIME] = ":".join(
+            entry for entry in preloads if not entry.endswith(protocol.WORKER_LIBRARY)
         )
+        own[protocol.INHERIT] = protocol.ON if inherit else protocol.OFF
+        # Even under --inherit, only one process can have the home CPU.
+        own[protocol.SCOPED] = protocol.HOME if inherit else ":".join([*own, protocol.SCOPED])
+    own[protocol.BIND] = placement.bind
+    own[protocol.ROLE] = protocol.WORKER
 
-    stale = [*_RIVAL_COUNTS.split(), "OMPPLACE_PRELOAD", "OMPPLACE_SCOPED", "LD_PRELOAD"]
-    stale += ["OMPPLACE_HOME"] if base.get("OMPPLACE_HOME") != "0" else []
+    stale = [*protocol.LIMIT_VARIABLES, protocol.ACCELERATE_THREADS, protocol.LD_PRELOAD]
+    stale += [protocol.PRELOAD, protocol.RUNTIME, protocol.INHERIT, protocol.SCOPED]
+    stale += [protocol.HOME] if base.get(protocol.HOME) != protocol.OFF else []
     # Without a binding of ours the user's own stays, but not one that an outer ompplace left.
-    stale += BINDING_VARIABLES if placement.bind != "none" or "OMPPLACE_THREADS" in base else ()
+    if placement.bind != "none" or protocol.role_in(base) == protocol.WORKER:
+        stale += protocol.BINDING_VARIABLES
     changes: Changes = {name: None for name in stale if name in base}
     changes.update(own)
     theirs = users_preloads(base)
     # Ours go after the user's allocators and tracers, but ahead of a runtime of theirs.
-    split = next((at for at, entry in enumerate(theirs) if family_of(entry)), len(theirs))
+    split = next((at for at, entry in enumerate(theirs) if protocol.family_of(entry)), len(theirs))
     if theirs or preloads:
-        changes["LD_PRELOAD"] = ":".join([*theirs[:split], *preloads, *theirs[split:]])
-    depth = base.get("OMPPLACE_DEPTH", "")
-    changes["OMPPLACE_DEPTH"] = str(int(depth) + 1 if depth.isdecimal() and len(depth) < 9 else 1)
-    changes["OMPPLACE_RANK"] = str(placement.rank)
-    changes["OMPPLACE_WORKERS"] = str(workers)
-    changes["OMPPLACE_CPUS"] = str(placement.cpus)
+        changes[protocol.LD_PRELOAD] = ":".join([*theirs[:split], *preloads, *theirs[split:]])
+    depth = base.get(protocol.DEPTH, "")
+    changes[protocol.DEPTH] = str(int(depth) + 1 if depth.isdecimal() and len(depth) < 9 else 1)
+    changes[protocol.RANK] = str(placement.rank)
+    changes[protocol.WORKERS] = str(workers)
+    changes[protocol.CPUS] = str(placement.cpus)
     for name, value in changes.items():
         if value and len(name) + 1 + len(value) > _MAX_STRING:
             raise PlanError(f"{name} would be past the kernel's {_MAX_STRING:,} bytes; use more workers (-n)")

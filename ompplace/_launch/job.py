@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from ompplace._cpuset import CpuSet
-from ompplace._errors import PlanError
+from ompplace import _protocol as protocol
 from ompplace._launch.environment import preload_entries, worker_changes
 from ompplace._launch.launchers import detect_launcher
-from ompplace._planning.planner import make_plan, usable_cpus
+from ompplace._planning.planner import make_plan
 from ompplace._runtime.choice import Choice, choose_runtime
 from ompplace._runtime.program import identify, this_interpreter
 
@@ -41,13 +40,15 @@ class Job:
         self.claim: Claim | None = None
         self.kmp_defaults: Mapping[str, str] = {}  # for libomp and libiomp5, unless the user has set them
         own_layout = plan or options.has_layout
-        self.launcher = None if own_layout or "OMPPLACE_RANK" in environ else detect_launcher(environ)
+        self.launcher = None if own_layout or protocol.role_in(environ) else detect_launcher(environ)
         if plan:
             self.plan = plan
         elif self.launcher:
             self.plan = self._plan_for_launcher(self.launcher, environ)
         elif options.claim:
-            self.plan = self._plan_claim(options.claim, hold_claim, report)
+            from ompplace._launch.claims import plan_claim
+
+            self.plan, self.claim = plan_claim(topology, options, hold_claim, report)
         else:
             self.plan = make_plan(topology, options)
 
@@ -60,28 +61,6 @@ class Job:
         topology = topology._replace(allowed=topology.allowed.union(*masks), warnings=tuple(warnings))
         rank = launcher.rank if options.rank is None else options.rank
         return make_plan(topology, options._replace(workers=launcher.size, rank=rank), masks)
-
-    def _plan_claim(self, count: int, hold: bool, report: Callable[[str], None] | None) -> Plan:
-        from ompplace._launch import claims
-
-        topology, options = self.topology, self.options
-        pool = usable_cpus(topology, options)
-        if options.near:
-            pool = CpuSet().union(*(p.share for p in make_plan(topology, options._replace(rank=None))))
-        cores = claims.check_size(topology, pool, count)
-        if not hold or not topology.is_this_machine:
-            free = pool.difference(*claims.holders(topology).values()) if topology.is_this_machine else pool
-            if sum(not core.isdisjoint(free) for core in cores) < count:
-                raise PlanError(f"{claims.shortage(topology, pool, free, count)}; claim fewer")
-            return make_plan(topology, options, claimed=claims.choose_cores(topology, free, count))
-        # What is impossible on any cores should fail now, and not after a wait.
-        make_plan(topology, options, claimed=claims.choose_cores(topology, pool, count))
-        self.claim = claims.acquire(topology, pool, count, options.wait, report)
-        try:
-            return make_plan(topology, options, claimed=self.claim.cpus)
-        except BaseException:
-            self.claim.release()
-            raise
 
     def prepare(self, command: Sequence[str] | None, base: Mapping[str, str], cwd: str = "") -> Launch:
         """Choose the runtime for a command, or with None for this interpreter."""
@@ -114,6 +93,6 @@ class Launch:
         changes = worker_changes(
             placement, job.plan.workers, self.choice.family, self.preloads, job.options.inherit, self.base
         )
-        if self.choice.family in ("llvm", "intel"):
+        if self.choice.family in protocol.KMP_FAMILIES:
             changes.update({name: value for name, value in job.kmp_defaults.items() if name not in self.base})
         return changes

@@ -6,20 +6,58 @@ import os
 
 from ompplace._errors import PlanError
 from ompplace._launchers import Launcher
+from ompplace._record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-# Name: its variables for the local rank and size, and how to turn its own binding off.
-# Slurm is last, since its variables are also set in a batch script and under mpirun.
+
+class Convention(Record):
+    """How one launcher tells a rank its place on the host, and how to turn its own binding off.
+
+    Where the variables of several are set, the one with the highest `priority` is believed.
+    """
+
+    rank_variable: str
+    size_variable: str
+    unbind: str
+    priority: int
+
+
+TORCHRUN, DEEPSPEED, SLURM = "torchrun", "DeepSpeed", "Slurm"
 LAUNCHERS = {
-    "torchrun": ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "drop --numa-binding"),
-    "DeepSpeed": ("LOCAL_RANK", "LOCAL_SIZE", "drop --bind_cores_to_rank"),
-    "Open MPI": ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", "pass it --bind-to none"),
-    "MPICH": ("MPI_LOCALRANKID", "MPI_LOCALNRANKS", "pass it -bind-to none (Intel MPI: I_MPI_PIN=0)"),
-    "PALS": ("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "pass it --cpu-bind none"),
-    "Slurm": ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", "pass srun --cpus-per-task, or --cpu-bind=none"),
+    TORCHRUN: Convention(
+        rank_variable="LOCAL_RANK", size_variable="LOCAL_WORLD_SIZE", unbind="drop --numa-binding", priority=5
+    ),
+    DEEPSPEED: Convention(
+        rank_variable="LOCAL_RANK", size_variable="LOCAL_SIZE", unbind="drop --bind_cores_to_rank", priority=4
+    ),
+    "Open MPI": Convention(
+        rank_variable="OMPI_COMM_WORLD_LOCAL_RANK",
+        size_variable="OMPI_COMM_WORLD_LOCAL_SIZE",
+        unbind="pass it --bind-to none",
+        priority=3,
+    ),
+    "MPICH": Convention(
+        rank_variable="MPI_LOCALRANKID",
+        size_variable="MPI_LOCALNRANKS",
+        unbind="pass it -bind-to none (Intel MPI: I_MPI_PIN=0)",
+        priority=2,
+    ),
+    "PALS": Convention(
+        rank_variable="PALS_LOCAL_RANKID",
+        size_variable="PALS_LOCAL_SIZE",
+        unbind="pass it --cpu-bind none",
+        priority=1,
+    ),
+    # Slurm's variables are also set in a batch script and under mpirun, so they count only on their own.
+    SLURM: Convention(
+        rank_variable="SLURM_LOCALID",
+        size_variable="SLURM_STEP_TASKS_PER_NODE",
+        unbind="pass srun --cpus-per-task, or --cpu-bind=none",
+        priority=0,
+    ),
 }
 _WAY_OUT = "correct the variables, or give -n and --rank"
 
@@ -64,27 +102,31 @@ def detect_launcher(environ: Mapping[str, str] | None = None) -> Launcher | None
     """The launcher that set this environment, or None. Raises PlanError if its variables make no sense."""
     environ = os.environ if environ is None else environ
     found: list[Launcher] = []
-    for name, (rank_name, size_name, _) in LAUNCHERS.items():
-        if rank_name not in environ or size_name not in environ or (name == "Slurm" and found):
+    by_priority = sorted(LAUNCHERS, key=lambda name: -LAUNCHERS[name].priority)
+    for name in by_priority:
+        rank_name, size_name = LAUNCHERS[name].rank_variable, LAUNCHERS[name].size_variable
+        if rank_name not in environ or size_name not in environ or (name == SLURM and found):
             continue
         rank = _number(environ, rank_name)
-        size = slurm_count(environ, size_name) if name == "Slurm" else _number(environ, size_name)
+        size = slurm_count(environ, size_name) if name == SLURM else _number(environ, size_name)
         if rank >= size:
             raise PlanError(f"{rank_name}={rank} does not fit {size_name}={environ[size_name]}; {_WAY_OUT}")
-        if name == "torchrun" and rank == 0:
+        if name == TORCHRUN and rank == 0:
             rank = _torchrun_rank(environ, size)
         # One rank a host that starts another launcher is no contradiction.
         if found and size > 1 and (rank, size) != (found[0].rank, found[0].size):
-            first_rank, first_size, _ = LAUNCHERS[found[0].name]
+            first = LAUNCHERS[found[0].name]
             raise PlanError(
-                f"{first_rank} and {first_size} say rank {found[0].rank} of {found[0].size}, but "
+                f"{first.rank_variable} and {first.size_variable} say "
+                f"rank {found[0].rank} of {found[0].size}, but "
                 f"{rank_name} and {size_name} say rank {rank} of {size}; {_WAY_OUT}"
             )
         found.append(Launcher(name=name, rank=rank, size=size))
     if found:
         return found[0]
-    for name, (rank_name, size_name, _) in LAUNCHERS.items():
-        if name not in ("Slurm", "DeepSpeed") and (rank_name in environ or size_name in environ):
+    for name in by_priority:
+        rank_name, size_name = LAUNCHERS[name].rank_variable, LAUNCHERS[name].size_variable
+        if name not in (SLURM, DEEPSPEED) and (rank_name in environ or size_name in environ):
             present, absent = (rank_name, size_name) if rank_name in environ else (size_name, rank_name)
             raise PlanError(f"{present} is set but {absent} is not; {_WAY_OUT}")
     return None

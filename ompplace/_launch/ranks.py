@@ -10,8 +10,9 @@ import os
 
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
-from ompplace._launch.launchers import LAUNCHERS, slurm_count
+from ompplace._launch.launchers import LAUNCHERS, SLURM, slurm_count
 from ompplace._mask import parse_mask
+from ompplace._process import procfs
 from ompplace._text import brief, counted
 
 TYPE_CHECKING = False
@@ -35,7 +36,7 @@ def rank_masks(
     mask = topology.allowed
     if not topology.is_this_machine or not topology.can_pin:
         return []
-    parent, outer = _find_launcher(LAUNCHERS[launcher.name][0])
+    parent, outer = _find_launcher(LAUNCHERS[launcher.name].rank_variable)
     outer = (outer & topology.online) | mask
     if outer == mask:
         return []
@@ -48,18 +49,19 @@ def rank_masks(
         warnings.append(
             f"the other ranks did not answer within {MEETING_SECONDS:g} s, so who else has CPUs "
             f"{brief(mask)} is a guess; start every rank through ompplace, or for {launcher.name}, "
-            f"{LAUNCHERS[launcher.name][2]}"
+            f"{LAUNCHERS[launcher.name].unbind}"
         )
         return []
     used = CpuSet().union(*masks)
     idle = sum(not core.isdisjoint(outer) and core.isdisjoint(used) for core in topology.cores)
-    if launcher.name == "Slurm":  # slurmstepd may run anywhere; the job has only its allocation
+    if launcher.name == SLURM:  # slurmstepd may run anywhere; the job has only its allocation
         name = "SLURM_JOB_CPUS_PER_NODE"
         spare = slurm_count(environ, name) - len(used) if name in environ else 0
         idle = min(idle, max(0, spare) * len(topology.cores) // len(topology.online))
     if idle:
         warnings.append(
-            f"{launcher.name}'s binding leaves {counted(idle, 'core')} idle; {LAUNCHERS[launcher.name][2]}"
+            f"{launcher.name}'s binding leaves {counted(idle, 'core')} idle; "
+            f"{LAUNCHERS[launcher.name].unbind}"
         )
     return masks
 
@@ -67,16 +69,12 @@ def rank_masks(
 def _find_launcher(rank_variable: str) -> tuple[int, CpuSet]:
     """The nearest ancestor that is not itself part of a rank, and its mask."""
     pid = os.getppid()
-    mine = os.fsencode(f"{rank_variable}={os.environ.get(rank_variable)}")
     try:
-        while pid > 1:
-            with open(f"/proc/{pid}/environ", "rb") as file:
-                entries = file.read().split(b"\0")
-            # A Slurm batch script has rank 0's SLURM_LOCALID too, but is no ancestor of a task.
-            if mine not in entries:
+        # A Slurm batch script has rank 0's SLURM_LOCALID too, but is no ancestor of a task.
+        while pid > 1 and rank_variable in os.environ and (stat := procfs.stat(pid)):
+            if procfs.environment(pid).get(rank_variable) != os.environ[rank_variable]:
                 break
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                pid = int(file.read().rpartition(b")")[2].split()[1])
+            pid = stat.parent
     except OSError:
         pass  # Another user's, as slurmstepd is.
     try:

@@ -1,4 +1,8 @@
-"""Placed multiprocessing workers. Only a fresh exec reads the variables, so these always spawn."""
+"""Placed multiprocessing workers.
+
+A runtime reads its variables only when a program starts. A forked child is no new program, so these workers
+are always spawned.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +13,25 @@ import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from multiprocessing import popen_fork, popen_spawn_posix, reduction, resource_tracker, spawn, util
-from typing import Any
+from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING, Any
 
 from ompplace._errors import warn
 from ompplace._launch.shared_environ import original_environment
+
+if TYPE_CHECKING:
+    from concurrent.futures import ProcessPoolExecutor
 
 # Puts the calling thread in a worker's place, and gives that worker's environment.
 Enter = Callable[[], AbstractContextManager[dict[str, str]]]
 
 
 class _Popen(popen_spawn_posix.Popen):
-    """The standard spawn protocol with a private environment, for which the original has no way."""
+    """The standard spawn protocol, with a private environment.
+
+    multiprocessing has no way to pass one, so this replaces its private `_launch`. That method, `_fds` and
+    `finalizer` are the same in CPython 3.10 to 3.14.
+    """
 
     _fds: list[int]
 
@@ -59,12 +71,32 @@ class _Popen(popen_spawn_posix.Popen):
 class PlacedProcess(multiprocessing.context.SpawnProcess):
     enter: Enter
 
+    # CPython 3.10 to 3.14 choose the way to start by this private method, and offer no public one.
     @staticmethod
     def _Popen(process: PlacedProcess) -> _Popen:  # type: ignore[override]
         return _Popen(process)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "enter"}
+
+
+def placed_executor(
+    ranks: list[int],
+    make_process: Callable[..., BaseProcess],
+    initializer: Callable[..., object] | None,
+    initargs: tuple[Any, ...],
+) -> ProcessPoolExecutor:
+    """A pool with one worker for each rank, made by `make_process(rank, **keywords)`."""
+    from concurrent.futures import ProcessPoolExecutor
+
+    unused = iter(ranks)
+    context = multiprocessing.context.SpawnContext()
+    context.Process = lambda **keywords: make_process(next(unused), **keywords)  # type: ignore[assignment,misc]
+    pool = ProcessPoolExecutor(len(ranks), context, initializer, initargs)
+    # Start every rank with the first task, and not only when those before it are busy. CPython 3.10.5 to
+    # 3.14 have this private switch, and no public one. Without it the ranks start on demand.
+    pool._safe_to_dynamically_spawn_children = False  # type: ignore[attr-defined]
+    return pool
 
 
 @contextmanager
@@ -93,7 +125,8 @@ def watching_children() -> Iterator[None]:
             os.sched_setaffinity(tracker.pid, mask)
         return tracker.pid
 
-    # Every start method's Popen goes through the first, and the tracker through the second.
+    # multiprocessing has no hook for a start. In CPython 3.10 to 3.14 every start method's Popen goes through
+    # the first of these, and the tracker through the second.
     popen_fork.Popen.__init__ = watched_start  # type: ignore[method-assign,assignment]
     util.spawnv_passfds = watched_helper  # type: ignore[assignment]
     try:

@@ -91,8 +91,9 @@ def _pack(source: str | None) -> bytes:
     if not topology.can_pin:
         raise TopologyError("this system has no sysfs, so there is nothing to capture")
     # A cgroup's path is the one private thing that a warning can hold.
+    private = [path for path in recorder.files if not path.startswith((*_HARDWARE, "proc/"))]
     warnings = tuple(
-        "a cgroup's quota file is damaged or unreadable" if "/cpu.max" in text or "/cpu.cfs" in text else text
+        "a cgroup's quota file is damaged or unreadable" if any(path in text for path in private) else text
         for text in topology.warnings
     )
     links = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._linux import get_memory_policy
 from ompplace._machine.sysfs import read_tree
@@ -13,8 +14,6 @@ from ompplace._topology import Node, Topology
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ompplace._tree import Tree
-
-_BINDING_VARIABLES = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 def read_host(tree: Tree) -> Topology:
@@ -59,23 +58,23 @@ def _from_counts(tree: Tree, mask: CpuSet | None) -> Topology:
 def _undo_pinning(topology: Topology, tree: Tree) -> Topology:
     """If an OpenMP runtime narrowed this thread to its first place, get the set from before, or warn."""
     allowed = topology.allowed
-    if "OMPPLACE_CPUS" in os.environ:
+    if protocol.role_in(os.environ):
         try:
-            planned = parse_mask(os.environ["OMPPLACE_CPUS"]) & topology.online
+            planned = parse_mask(os.environ.get(protocol.CPUS, "")) & topology.online
         except ValueError:
             planned = CpuSet()
         if planned == allowed or (
-            os.environ.get("OMPPLACE_BIND") == "strict" and list(allowed) == list(planned)[:1]
+            os.environ.get(protocol.BIND) == "strict" and list(allowed) == list(planned)[:1]
         ):
             return topology._replace(allowed=planned)
-    bound = [name for name in _BINDING_VARIABLES if name in os.environ]
+    bound = [name for name in protocol.BINDING_VARIABLES if name in os.environ]
     one_core = any(allowed <= core for core in topology.cores)
     if not bound and not one_core:
         return topology
     culprit = None
     for path in _loaded_runtimes(tree):
         # Asking libomp starts it, and it then pins the caller: harmless only if that has happened.
-        if "libgomp" in path or (bound and one_core):
+        if protocol.family_of(path) == protocol.GNU or (bound and one_core):
             places, processors = _ask_runtime(path)
             if places and places[0] == allowed:
                 union = CpuSet().union(*places)
@@ -84,20 +83,24 @@ def _undo_pinning(topology: Topology, tree: Tree) -> Topology:
                 if processors > len(allowed):
                     culprit = f"{os.path.basename(path)} has pinned this process to CPU {allowed}, and its "
                     culprit += f"places name only {len(union)} of the {processors} CPUs that it had before"
-    if culprit is None and one_core and bound and os.environ.get("OMP_PROC_BIND", "").lower() != "false":
+    if (
+        culprit is None
+        and one_core
+        and bound
+        and os.environ.get(protocol.OMP_PROC_BIND, "").lower() != "false"
+    ):
         culprit = f"only CPU {allowed} is allowed and {bound[0]} is set, so an OpenMP runtime in a parent "
         culprit += "process may have pinned it; the earlier set cannot be told from a taskset"
     if culprit is None:
         return topology
-    advice = f"; unset {' and '.join(bound) or 'the binding variables'} for the launcher to use them all"
+    advice = f"; unset {' and '.join(bound) or 'the binding variables'} for ompplace to use them all"
     return topology._replace(warnings=(*topology.warnings, culprit + advice))
 
 
 def _loaded_runtimes(tree: Tree) -> list[str]:
     lines = tree.text("proc/self/maps").splitlines()
     paths = {"/" + line.partition(" /")[2] for line in lines if "omp" in line}
-    names = ("libgomp", "libomp.", "libomp-", "libiomp5")
-    return sorted(path for path in paths if os.path.basename(path).startswith(names))
+    return sorted(filter(protocol.family_of, paths))
 
 
 def _ask_runtime(path: str) -> tuple[list[CpuSet], int]:

@@ -4,10 +4,6 @@
  * environment that a child is started with. A process is a worker if it is a Python interpreter or has
  * OpenMP code loaded. Any other is a wrapper, and passes everything on.
  *
- *   OMPPLACE_SCOPED   names of the variables that are for the worker alone
- *   OMPPLACE_PRELOAD  the entries of LD_PRELOAD that are ours
- *   OMPPLACE_DEPTH    differs in an environment that ompplace, run inside this worker, made for another
- *
  * The exec functions may run after vfork, so they use the stack and take no lock.
  */
 #include "common.h"
@@ -69,8 +65,13 @@ static const char *value_in(List environment, const char *name)
 
 static bool is_runtime(const char *name)
 {
-    return strstr(name, "libgomp") || strstr(name, "libomp.") || strstr(name, "libomp-")
-           || strstr(name, "libiomp5");
+    static const char *const stems[] = {RUNTIME_STEMS};
+    for (size_t index = 0; index < COUNT(stems); index++) {
+        const char *stem = strstr(name, stems[index]);
+        if (stem && strspn(stem + strlen(stems[index]), ".-"))
+            return true;
+    }
+    return false;
 }
 
 static int needs_runtime(struct dl_phdr_info *object, size_t size, void *unused)
@@ -103,7 +104,7 @@ static void notice_openmp(void)
 /* Whether an environment carries this worker's plan. */
 static bool is_ours(List environment)
 {
-    const char *theirs = is_worker ? value_in(environment, "OMPPLACE_DEPTH") : NULL;
+    const char *theirs = is_worker ? value_in(environment, DEPTH) : NULL;
     return theirs && !strcmp(theirs, depth);
 }
 
@@ -126,7 +127,7 @@ static size_t count_entries(List environment)
 
 static size_t text_room(List environment)
 {
-    const char *preload = value_in(environment, "LD_PRELOAD");
+    const char *preload = value_in(environment, LD_PRELOAD);
     return (preload ? strlen(preload) : 0) + 16 + MAX_SCOPED * 64;
 }
 
@@ -137,17 +138,19 @@ static List filter(List environment, bool for_child, char **out, char *text)
         return environment;
     /* joblib gives its workers cpus / n_jobs in each count that it finds unset, and repeats the others.
      * This one means nothing on Linux, so ompplace leaves it unset and learns that share from it. */
-    const char *share = value_in(environment, "VECLIB_MAXIMUM_THREADS");
-    const char *preload = value_in(environment, "LD_PRELOAD");
+    const char *share = value_in(environment, ACCELERATE_THREADS);
+    const char *preload = value_in(environment, LD_PRELOAD);
     size_t count = 0, rewritten = 0;
     for (List entry = environment; *entry; entry++) {
         size_t name = strcspn(*entry, "=");
         if (owns_preload && *entry + name + 1 == preload) {
             /* A program that takes the worker's place keeps its plan, but not a runtime proved for another. */
-            copy_without(stpcpy(text, "LD_PRELOAD="), preload, for_child ? our_preloads : our_runtime);
+            copy_without(stpcpy(text, LD_PRELOAD "="), preload, for_child ? our_preloads : our_runtime);
             if (text[name + 1])
                 out[count++] = text;
             text += strlen(text) + 1;
+        } else if (for_child && owns_preload && !strcmp(*entry, ROLE "=" WORKER)) {
+            out[count++] = ROLE "=" HELPER;
         } else if (!for_child || !is_scoped(*entry)) {
             out[count++] = *entry;
         } else if (share && name > 8 && !strncmp(*entry + name - 8, "_THREADS", 8)
@@ -239,12 +242,12 @@ static char *shell_line(const char *command)
     FILE *out = command && environment != environ ? open_memstream(&line, &size) : NULL;
     if (!out)
         return NULL;
-    fputs("unset OMPPLACE_HOME", out);
+    fputs(owns_preload ? ROLE "=" HELPER "; unset " HOME : "unset " HOME, out);
     for (List entry = environ; *entry; entry++)
         if (is_scoped(*entry))
             fprintf(out, " %.*s", (int)strcspn(*entry, "="), *entry);
-    const char *preload = value_in(environment, "LD_PRELOAD");
-    fputs(preload ? "; LD_PRELOAD='" : " LD_PRELOAD", out);
+    const char *preload = value_in(environment, LD_PRELOAD);
+    fputs(preload ? "; " LD_PRELOAD "='" : " " LD_PRELOAD, out);
     for (const char *letter = preload; letter && *letter; letter++)
         *letter == '\'' ? fputs("'\\''", out) : fputc(*letter, out);
     fprintf(out, "%s; %s", preload ? "'" : "", command);
@@ -277,7 +280,7 @@ static void after_fork_in_child(void)
     char **kept = environ;
     for (char **entry = environ; *entry; entry++)
         if (!is_scoped(*entry))
-            *kept++ = *entry;
+            *kept++ = strcmp(*entry, ROLE "=" WORKER) ? *entry : ROLE "=" HELPER;
     *kept = NULL;
     if (set_gnu_threads)
         set_gnu_threads(1);
@@ -291,18 +294,18 @@ static char *copy_of(const char *name)
 
 static __attribute__((constructor)) void start(void)
 {
-    const char *names = getenv("OMPPLACE_SCOPED");
+    const char *names = getenv(SCOPED);
     find_next();
-    if (!names || !(depth = copy_of("OMPPLACE_DEPTH")))
+    if (!names || !(depth = copy_of(DEPTH)))
         return;
     for (List entry = environ; *entry && scoped_count < MAX_SCOPED; entry++)
         if (listed(names, *entry, strcspn(*entry, "=")) && (scoped[scoped_count] = strdup(*entry)))
             scoped_count++;
-    our_preloads = copy_of("OMPPLACE_PRELOAD");
-    /* Our own library is listed first; the rest is the runtime and what needs it. */
-    our_runtime = our_preloads ? our_preloads + strcspn(our_preloads, ":") : NULL;
-    owns_preload = listed(names, "OMPPLACE_PRELOAD", strlen("OMPPLACE_PRELOAD"));
-    if (getenv("OMP_PLACES") && !dlsym(RTLD_DEFAULT, "__kmpc_fork_call"))
+    our_preloads = copy_of(PRELOAD);
+    our_runtime = copy_of(RUNTIME);
+    /* Env files from 3046706 do not state INHERIT, but list the preload as the worker's alone without it. */
+    owns_preload = getenv(INHERIT) ? has_value(INHERIT, OFF) : listed(names, PRELOAD, strlen(PRELOAD));
+    if (getenv(OMP_PLACES) && !dlsym(RTLD_DEFAULT, "__kmpc_fork_call"))
         set_gnu_threads = dlsym(RTLD_DEFAULT, "omp_set_num_threads");
     own_pid = getpid();
     is_worker = dlsym(RTLD_DEFAULT, "Py_IsInitialized");

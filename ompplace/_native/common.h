@@ -14,6 +14,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "protocol.h"
+
 #define EXPORT __attribute__((visibility("default")))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
@@ -24,10 +26,16 @@ typedef struct {
     cpu_set_t part[8192 / CPU_SETSIZE];
 } Mask;
 
+static inline bool has_value(const char *name, const char *wanted)
+{
+    const char *value = getenv(name);
+    return value && !strcmp(value, wanted);
+}
+
 /* Reads the worker's CPUs into `mask`, and returns the lowest, or -1 if there are none. */
 static inline int planned_cpus(Mask *mask)
 {
-    char *text = getenv("OMPPLACE_CPUS");
+    char *text = getenv(CPUS);
     int lowest = -1;
     memset(mask, 0, sizeof *mask);
     while (text && *text >= '0' && *text <= '9') {

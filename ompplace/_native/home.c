@@ -45,7 +45,7 @@ static void *find_entry(const char *name, void *body)
     /* An entry point newer than the preloaded runtime: go where the loader would have gone. */
     if (!entry && dladdr(body, &caller) && (library = dlopen(caller.dli_fname, RTLD_LAZY | RTLD_NOLOAD)))
         entry = dlsym(library, name);
-    if (!entry || (dladdr(entry, &caller) && strstr(caller.dli_fname, "libompplace-home"))) {
+    if (!entry || (dladdr(entry, &caller) && strstr(caller.dli_fname, HOME_LIBRARY))) {
         fprintf(stderr, "ompplace: no OpenMP runtime in this process has %s\n", name);
         abort();
     }
@@ -122,7 +122,7 @@ EXPORT Tool *ompt_start_tool(unsigned version, const char *runtime)
     /* A process has room for one tool, and the user's profiler comes first. */
     Tool *(*next)(unsigned, const char *) = dlsym(RTLD_NEXT, "ompt_start_tool");
     Tool *theirs = next ? next(version, runtime) : NULL;
-    return theirs || getenv("OMP_TOOL_LIBRARIES") ? theirs : &tool;
+    return theirs || getenv(OMP_TOOL_LIBRARIES) ? theirs : &tool;
 }
 
 /* Someone took the runtime out of LD_PRELOAD. Exported symbols cannot be withdrawn, so start afresh. */
@@ -130,7 +130,7 @@ static void restart_without_this_library(char **argv)
 {
     char program[PATH_MAX];
     Dl_info self;
-    const char *preload = getenv("LD_PRELOAD");
+    const char *preload = getenv(LD_PRELOAD);
     ssize_t size = readlink("/proc/self/exe", program, sizeof program - 1);
     if (!preload || size < 0 || !dladdr(&home, &self)
         || !listed(preload, self.dli_fname, strlen(self.dli_fname)))
@@ -138,7 +138,7 @@ static void restart_without_this_library(char **argv)
     char rest[strlen(preload) + 1];
     copy_without(rest, preload, self.dli_fname);
     program[size] = 0;
-    if (!setenv("LD_PRELOAD", rest, 1))
+    if (!setenv(LD_PRELOAD, rest, 1))
         execv(program, argv);
 }
 
@@ -149,7 +149,6 @@ static void stand_down(void)
 
 static __attribute__((constructor)) void start(int argc, char **argv)
 {
-    const char *wanted = getenv("OMPPLACE_HOME");
     (void)argc;
     get_level = dlsym(RTLD_NEXT, "omp_get_level");
     get_max_threads = dlsym(RTLD_NEXT, "omp_get_max_threads");
@@ -159,7 +158,7 @@ static __attribute__((constructor)) void start(int argc, char **argv)
 #endif
         return;
     }
-    if (!wanted || strcmp(wanted, "1") || (home = planned_cpus(&team_mask)) < 0)
+    if (!has_value(HOME, ON) || (home = planned_cpus(&team_mask)) < 0)
         return;
     CPU_SET_S(home, sizeof home_mask, home_mask.part);
     is_first_thread = !pthread_atfork(NULL, NULL, stand_down);

@@ -11,12 +11,11 @@ EXPORT int pthread_getaffinity_np(pthread_t thread, size_t size, cpu_set_t *cpus
     /* Nothing is cached: libgomp's constructor calls this before any of ours has run. */
     int (*next)(pthread_t, size_t, cpu_set_t *) = dlsym(RTLD_NEXT, "pthread_getaffinity_np");
     int result = next(thread, size, cpus), first;
-    const char *bind = getenv("OMPPLACE_BIND");
     Dl_info caller;
     Mask planned;
-    if (!result && bind && !strcmp(bind, "strict") && getenv("OMP_PLACES") && CPU_COUNT_S(size, cpus) == 1
+    if (!result && has_value(BIND, "strict") && getenv(OMP_PLACES) && CPU_COUNT_S(size, cpus) == 1
         && (first = planned_cpus(&planned)) >= 0 && CPU_ISSET_S(first, size, cpus)
-        && dladdr(__builtin_return_address(0), &caller) && strstr(caller.dli_fname, "libgomp"))
+        && dladdr(__builtin_return_address(0), &caller) && strstr(caller.dli_fname, GNU_STEM))
         memcpy(cpus, &planned, size < sizeof planned ? size : sizeof planned);
     return result;
 }

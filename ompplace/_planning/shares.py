@@ -5,7 +5,6 @@ from __future__ import annotations
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._plan import Reason
-from ompplace._planning.nearness import device_zones
 from ompplace._text import brief, counted
 
 TYPE_CHECKING = False
@@ -20,7 +19,11 @@ def choose_shares(draft: Draft, zones: Sequence[CpuSet]) -> tuple[list[CpuSet], 
     options = draft.options
     if options.map is not None:
         return _as_mapped(draft, options.map)
-    return _divided(draft, zones if options.near is None else device_zones(draft, options.near))
+    if options.near is not None:
+        from ompplace._planning.nearness import device_zones
+
+        zones = device_zones(draft, options.near)
+    return _divided(draft, zones)
 
 
 def _reserve(draft: Draft, region: CpuSet, spare: int) -> CpuSet:

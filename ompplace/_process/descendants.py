@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import psutil
 
 
-def family_tree(pids: Iterable[int], with_roots: bool = True) -> list[psutil.Process]:
+def descendants_of(pids: Iterable[int], with_roots: bool = False) -> list[psutil.Process]:
     """Parents before children, so that none is left to start a child again."""
     import psutil
 
@@ -51,10 +51,10 @@ def stop_trees(pids: Iterable[int], grace: float) -> None:
         except psutil.Error:
             return False
 
-    processes = family_tree(pids)
+    processes = descendants_of(pids, with_roots=True)
     for number, seconds in ((signal.SIGTERM, grace), (getattr(signal, "SIGKILL", signal.SIGTERM), 2.0)):
         signal_all(processes, number)
         deadline = time.monotonic() + seconds
         while (processes := [p for p in processes if running(p)]) and time.monotonic() < deadline:
             time.sleep(0.005)
-        processes = family_tree(process.pid for process in processes)
+        processes = descendants_of([process.pid for process in processes], with_roots=True)

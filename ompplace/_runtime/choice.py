@@ -6,10 +6,11 @@ import os
 import sys
 
 from ompplace._errors import PreloadError
+from ompplace._protocol import FAMILIES, GNU, INTEL, KMP_FAMILIES, LLVM, PRELOAD, family_of, preloads_in
 from ompplace._record import Record
-from ompplace._runtime.loader import family_of
+from ompplace._runtime.loader import FOREIGN
 from ompplace._runtime.program import identify
-from ompplace._runtime.rule import newness, objection, preference, version_of
+from ompplace._runtime.rule import Objection, newness, objection, preference, version_of
 from ompplace._runtime.survey import Survey, as_copy, own_identity
 from ompplace._text import counted
 
@@ -20,9 +21,6 @@ if TYPE_CHECKING:
 
     from ompplace._runtime.program import Program
     from ompplace._runtime.survey import Library
-
-_FAMILIES = {"gnu": "libgomp", "llvm": "libomp", "intel": "libiomp5"}
-_SOURCES = {"gnu": "GCC's libgomp", "llvm": "LLVM's libomp", "intel": "the intel-openmp package"}
 
 
 class Found(Record):
@@ -58,13 +56,15 @@ class Choice(Record):
 
 def users_preloads(environ: Mapping[str, str]) -> list[str]:
     """The entries of LD_PRELOAD that no ompplace further up has added."""
-    ours = environ.get("OMPPLACE_PRELOAD", "").split(":")
-    return [entry for entry in environ.get("LD_PRELOAD", "").replace(":", " ").split() if entry not in ours]
+    ours = preloads_in(environ, PRELOAD)
+    return [entry for entry in preloads_in(environ) if entry not in ours]
 
 
 def choose_runtime(program: Program, request: str = "auto") -> Choice:
-    if request not in ("auto", "none", *_FAMILIES) and not os.path.isfile(request):
-        raise PreloadError(f"--runtime {request!r}: no such file; use auto, gnu, llvm, intel, none or a path")
+    if request not in ("auto", "none", *FAMILIES) and not os.path.isfile(request):
+        raise PreloadError(
+            f"--runtime {request!r}: no such file; use auto, {', '.join(FAMILIES)}, none or a path"
+        )
     obstacle = _obstacle(program)
     if obstacle:
         if request not in ("auto", "none"):
@@ -90,6 +90,7 @@ def _obstacle(program: Program) -> str | None:
 
 
 def _runs_on_musl() -> bool:
+    # CPython 3.10 to 3.14 name their platform here. `sysconfig` says the same, but is slow to import.
     return "musl" in getattr(sys.implementation, "_multiarch", "")
 
 
@@ -97,7 +98,7 @@ class _Chooser:
     def __init__(self, program: Program, request: str) -> None:
         self.program, self.request = program, request
         self.explicit = request not in ("auto", "none")
-        family = request if request in _FAMILIES else family_of(request) if self.explicit else None
+        family = request if request in FAMILIES else family_of(request) if self.explicit else None
         self.survey = Survey(program, family)
         self.blind_spot = self.survey.blind_spot
         if self.blind_spot and self.explicit and program.kind != "python":
@@ -108,7 +109,7 @@ class _Chooser:
             self.survey.copies += [copy for copy in guess.copies if copy.path not in paths]
             self.survey.consumers = guess.consumers
         self.copies = sorted(self.survey.copies, key=preference, reverse=True)
-        self.verdicts: dict[str, str] = {}
+        self.verdicts: dict[str, Objection] = {}
         self.warnings: list[str] = []
 
     def choose(self) -> Choice:
@@ -130,14 +131,14 @@ class _Chooser:
                 owner=copy.owner,
                 version=version_of(copy),
                 chosen=copy is winner,
-                reason=reason if copy is winner else self.verdicts.get(copy.path) or _loss(copy, winner),
+                reason=reason if copy is winner else str(self.verdicts.get(copy.path) or _loss(copy, winner)),
             )
             for copy in self.copies
         ]
         found += [
             Found(path=path, family=None, owner=None, version=None, chosen=False, reason=f"skipped: {why}")
             for path, why in self.survey.loader.skipped.items()
-            if family_of(path) or "architecture" not in why
+            if family_of(path) or why.cause != FOREIGN
         ]
         return Choice(
             reason=reason,
@@ -168,19 +169,19 @@ class _Chooser:
                 self.warnings.append(
                     f"LD_PRELOAD names {entry}, which cannot be loaded; correct or remove it"
                 )
-        if {"llvm", "intel"} <= {copy.family for copy in runtimes}:
+        if {copy.family for copy in runtimes} >= KMP_FAMILIES:
             self.warnings.append("LD_PRELOAD names both libomp and libiomp5, which clash; remove one")
         return runtimes[0] if runtimes else None
 
     def _keep(self, users: Library) -> tuple[Library, str]:
         request = self.request
-        same = request == users.family if request in _FAMILIES else not self.explicit
+        same = request == users.family if request in FAMILIES else not self.explicit
         if not same and not (os.path.isfile(request) and os.path.samefile(request, users.path)):
             raise PreloadError(
                 f"--runtime {request}, but LD_PRELOAD already names {users.path}; remove one of the two"
             )
         unsafe = objection(users, self.survey.consumers)
-        newer = [c for c in self.copies if c.family == users.family == "gnu" and newness(c) > newness(users)]
+        newer = [c for c in self.copies if c.family == users.family == GNU and newness(c) > newness(users)]
         if unsafe or newer:
             older = f" is older than {newer[0].path} ({newer[0].owner})" if newer else " is unsafe"
             self.warnings.append(
@@ -191,12 +192,12 @@ class _Chooser:
 
     def _obey(self) -> tuple[Library, str]:
         request = self.request
-        if request in _FAMILIES:
+        if request in FAMILIES:
             candidates = [copy for copy in self.copies if copy.family == request]
             if not candidates:
                 raise PreloadError(
-                    f"--runtime {request}: no {_FAMILIES[request]} is in reach of {self.program.path}; "
-                    f"install {_SOURCES[request]}, or give its path"
+                    f"--runtime {request}: no {FAMILIES[request].stem} is in reach of {self.program.path}; "
+                    f"install {FAMILIES[request].source}, or give its path"
                 )
         else:
             path = os.path.abspath(request)
@@ -214,12 +215,12 @@ class _Chooser:
             )
         if self.blind_spot:
             self.warnings.append(f"{self.blind_spot}, so {winner.path} is preloaded without proof of safety")
-        return winner, f"--runtime {request}" if request in _FAMILIES else "given with --runtime"
+        return winner, f"--runtime {request}" if request in FAMILIES else "given with --runtime"
 
     def _pick(self) -> tuple[Library | None, str]:
         consumers = self.survey.consumers
         needed = {consumer.family for consumer in consumers}
-        family = "gnu" if "gnu" in needed or not needed else "intel" if "intel" in needed else "llvm"
+        family = GNU if GNU in needed or not needed else INTEL if INTEL in needed else LLVM
         candidates = [copy for copy in self.copies if copy.family == family]
         winner = self._first_safe(candidates)
         if winner and consumers:
@@ -231,7 +232,7 @@ class _Chooser:
             return winner, "the newest copy, for code that is built or loaded later"
         if candidates:
             return None, f"no copy is safe; as for the newest, {self.verdicts[candidates[0].path]}"
-        return None, f"no {_FAMILIES[family]} is in reach"
+        return None, f"no {FAMILIES[family].stem} is in reach"
 
     def _first_safe(self, candidates: list[Library]) -> Library | None:
         for copy in candidates:
@@ -245,7 +246,7 @@ def _loss(copy: Library, winner: Library | None) -> str:
     if winner is None:
         return "nothing is preloaded"
     if copy.family != winner.family:
-        return f"not a {_FAMILIES[winner.family]}"
+        return f"not a {FAMILIES[winner.family].stem}"
     if newness(copy) == newness(winner):
         return "as new as the chosen copy, which comes first"
     return "older than the chosen copy" if newness(copy) < newness(winner) else "newer, but not asked for"

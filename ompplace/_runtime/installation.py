@@ -38,9 +38,10 @@ def distribution_name(dist_info: str) -> str:
     return f"{name.replace('_', '-')} {version}".strip()
 
 
-class Environment:
-    """`installed` maps each library to its owner. `loose` ones only lie beside the script.
+class Installation:
+    """An interpreter's packages.
 
+    `installed` maps each library to its owner. `loose` ones only lie beside the script.
     `blind_spot` says why the lists may be incomplete.
     """
 
@@ -57,8 +58,8 @@ class Environment:
         if not sites:
             self.blind_spot = f"the packages of {program.path} could not be found"
         if has_user_site and not {"s", "I"} & {*program.flags} and not environ.get("PYTHONNOUSERSITE"):
-            home = program.environ.get("HOME") or os.path.expanduser("~")
-            base = program.environ.get("PYTHONUSERBASE") or f"{home}/.local"
+            user_folder = program.environ.get("HOME") or os.path.expanduser("~")
+            base = program.environ.get("PYTHONUSERBASE") or f"{user_folder}/.local"
             sites.append(f"{base}/lib/{version}/site-packages")
         for folder in sites:
             self._scan(folder, self.installed, is_site=True)
@@ -72,10 +73,10 @@ class Environment:
             )
 
     @staticmethod
-    def _locate(executable: str, home: str | None) -> tuple[list[str], str, bool]:
+    def _locate(executable: str, python_home: str | None) -> tuple[list[str], str, bool]:
         """The prefixes in use, the name of their `lib/pythonX.Y`, and whether user site is on."""
         real = os.path.realpath(executable)
-        base = (home or "").partition(os.pathsep)[0] or os.path.dirname(os.path.dirname(real))
+        base = (python_home or "").partition(os.pathsep)[0] or os.path.dirname(os.path.dirname(real))
         prefixes, open_to_system = [base], True
         for folder in (os.path.dirname(executable), os.path.dirname(os.path.dirname(executable))):
             config = _content(f"{folder}/pyvenv.cfg")
@@ -152,7 +153,7 @@ class Environment:
             if self._budget <= 0:
                 self.blind_spot = f"{top} has too many files to search (over {MAX_WALK:,})"
             if any(entry.name in ("pyvenv.cfg", "conda-meta") for entry in entries):
-                continue  # another environment, kept inside the project
+                continue  # another installation, kept inside the project
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False):
                     if entry.name[0] != "." and entry.name not in ("__pycache__", "node_modules"):

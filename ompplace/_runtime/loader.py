@@ -5,21 +5,31 @@ from __future__ import annotations
 import os
 
 from ompplace._elf import Elf, read_elf
+from ompplace._protocol import family_of
+from ompplace._record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping, Sequence
 
-_FAMILIES = {"libgomp": "gnu", "libomp": "llvm", "libiomp5": "intel"}
 _DEFAULT_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")
+NOT_ELF, FOREIGN, UNREADABLE, DAMAGED = "not ELF", "foreign", "unreadable", "damaged"
+_WORDING = {
+    NOT_ELF: "it is not an ELF file",
+    FOREIGN: "it is built for another architecture",
+    UNREADABLE: "it cannot be read: {}",
+    DAMAGED: "it is damaged: {}",
+}
 
 
-def family_of(name: str | None) -> str | None:
-    """ "gnu", "llvm" or "intel" for a runtime's file name, with or without a wheel's hash."""
-    if not name or "omp" not in name:
-        return None
-    stem, _, suffix = name.rpartition("/")[2].partition(".so")[0].partition("-")
-    return None if suffix.startswith("plugin") else _FAMILIES.get(stem)
+class Skip(Record):
+    """Why a file was passed over. `detail` is the error's own text."""
+
+    cause: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return _WORDING[self.cause].format(self.detail)
 
 
 def own_folders(elf: Elf, search_path: str | None) -> list[str]:
@@ -49,7 +59,7 @@ class Loader:
         self.identity = identity
         library_path = environ.get("LD_LIBRARY_PATH", "").replace(";", ":")
         self.library_path = [folder or "." for folder in library_path.split(":")] if library_path else []
-        self.skipped: dict[str, str] = {}
+        self.skipped: dict[str, Skip] = {}
         self._files: dict[str, Elf | None] = {}
         self._cache: bytes | None = None
 
@@ -60,15 +70,15 @@ class Loader:
             elf = read_elf(path)
             if elf is None:
                 if family_of(path):
-                    self.skipped[path] = "it is not an ELF file"
+                    self.skipped[path] = Skip(cause=NOT_ELF)
             elif elf.identity != self.identity:
-                self.skipped[path], elf = "it is built for another architecture", None
+                self.skipped[path], elf = Skip(cause=FOREIGN), None
         except (FileNotFoundError, NotADirectoryError):
             elf = None
         except OSError as error:
-            self.skipped[path], elf = f"it cannot be read: {error.strerror}", None
+            self.skipped[path], elf = Skip(cause=UNREADABLE, detail=str(error.strerror)), None
         except ValueError as error:
-            self.skipped[path], elf = f"it is damaged: {error}", None
+            self.skipped[path], elf = Skip(cause=DAMAGED, detail=str(error)), None
         self._files[path] = elf
         return elf
 

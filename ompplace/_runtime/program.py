@@ -33,7 +33,7 @@ class Program(Record):
     environ: Mapping[str, str]
     elves: tuple[Elf, ...] = ()  # of every program on the way, the real one last
     flags: str = ""  # Python's one-letter options
-    folders: tuple[str, ...] = ()  # what Python puts on sys.path besides its environment
+    folders: tuple[str, ...] = ()  # what Python puts on sys.path besides its packages
     script: str = ""  # the name of the script or module that Python runs
 
 

@@ -5,6 +5,8 @@ Otherwise a consumer's calls split between two runtimes, and it computes wrong n
 
 from __future__ import annotations
 
+from ompplace._protocol import GNU, KMP_FAMILIES
+from ompplace._record import Record
 from ompplace._runtime.survey import SYSTEM
 
 TYPE_CHECKING = False
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
 
     from ompplace._runtime.survey import Library
 
-
+CLASH, LACKING, UNREADABLE = "clash", "lacking", "unreadable"
 _parsed: dict[str, tuple[int, ...]] = {}  # functools.cache would cost an import
 
 
@@ -32,7 +34,7 @@ def _highest(copy: Library, prefix: str) -> str:
 
 
 def version_of(copy: Library) -> str:
-    return _highest(copy, "GOMP_" if copy.family == "gnu" else "OMP_") or "unversioned"
+    return _highest(copy, "GOMP_" if copy.family == GNU else "OMP_") or "unversioned"
 
 
 def newness(copy: Library) -> tuple[tuple[int, ...], ...]:
@@ -44,22 +46,38 @@ def preference(copy: Library) -> tuple[object, ...]:
     return newness(copy), copy.owner.startswith("torch "), copy.owner != SYSTEM, copy.path
 
 
-def objection(copy: Library, consumers: Iterable[Library]) -> str | None:
+class Objection(Record):
+    """`detail` is the symbol or version that is lacking, or the error that a damaged file gave."""
+
+    cause: str
+    consumer: Library
+    detail: str = ""
+
+    def __str__(self) -> str:
+        if self.cause == CLASH:
+            family = self.consumer.family
+            return f"{self.consumer} loads the {family} runtime, and the two abort or hang together"
+        if self.cause == UNREADABLE:
+            return f"it or {self.consumer} is damaged: {self.detail}"
+        return f"it lacks {self.detail}, which {self.consumer} needs"
+
+
+def objection(copy: Library, consumers: Iterable[Library]) -> Objection | None:
     """Why preloading `copy` would be unsafe, or None."""
     for consumer in consumers:
-        if {copy.family, consumer.family} == {"llvm", "intel"}:
-            return f"{consumer} loads the {consumer.family} runtime, and the two abort or hang together"
+        if {copy.family, consumer.family} == KMP_FAMILIES:
+            return Objection(cause=CLASH, consumer=consumer)
         try:
             missing = _missing(copy, consumer)
         except (OSError, ValueError) as error:
-            return f"it or {consumer} is damaged: {error}"
+            return Objection(cause=UNREADABLE, consumer=consumer, detail=str(error))
         if missing:
-            return f"it lacks {missing}, which {consumer} needs"
+            return Objection(cause=LACKING, consumer=consumer, detail=missing)
     return None
 
 
 def _missing(copy: Library, consumer: Library) -> str | None:
-    if copy.family == consumer.family == "gnu" and consumer.needs:
+    if copy.family == consumer.family == GNU and consumer.needs:
         lacking = consumer.needs.difference(copy.elf.versions)
         return max(sorted(lacking), key=_numbers) if lacking else None
     if not consumer.symbols():
@@ -73,6 +91,6 @@ def _missing(copy: Library, consumer: Library) -> str | None:
         if (name, version) not in defined and (version or name not in names)
     }
     # A consumer none of whose calls the preload captures goes on using its own runtime, whole.
-    if not unserved or (consumer.family != "gnu" and len(unserved) == len(consumer.symbols())):
+    if not unserved or (consumer.family != GNU and len(unserved) == len(consumer.symbols())):
         return None
     return "@".join(filter(None, min(unserved)))

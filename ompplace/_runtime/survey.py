@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from ompplace._runtime.loader import Loader, family_of, own_folders
+from ompplace._protocol import ACCESSORIES, FAMILIES, GNU, INTEL, KMP_FAMILIES, MKL_PREFIX, family_of
+from ompplace._runtime.loader import DAMAGED, Loader, Skip, own_folders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,14 +14,12 @@ if TYPE_CHECKING:
     from ompplace._runtime.program import Program
 
 SYSTEM = "the system"
-_SONAMES = {"gnu": ("libgomp.so.1",), "llvm": ("libomp.so.5", "libomp.so"), "intel": ("libiomp5.so",)}
+_EITHER_KMP = "llvm or intel"  # the family of code that calls one of the two without naming it
 # Needed by nearly everything, and never a way to OpenMP: following them would only cost time.
 _BASE_LIBRARIES = (
     "libc.so.6 libm.so.6 libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1 libgcc_s.so.1 libstdc++.so.6 "
     "libz.so.1 ld-linux-x86-64.so.2 ld-linux-aarch64.so.1"
 )
-# A runtime's own plug-ins and tools, which load only after it.
-_ACCESSORIES = ("libgomp-plugin", "libomptarget", "libompd", "libiomp5_", "libiompstubs", "libarcher")
 
 
 class Library:
@@ -52,8 +51,8 @@ def as_copy(elf: Elf, owner: str) -> Library | None:
 
 def as_consumer(elf: Elf, owner: str) -> Library | None:
     for name in elf.needed:
-        family = family_of(name) if "omp" in name else None
-        if family and not os.path.basename(elf.path).startswith(_ACCESSORIES):
+        family = family_of(name)
+        if family and not os.path.basename(elf.path).startswith(ACCESSORIES):
             return Library(elf, owner, family)
     return None
 
@@ -70,16 +69,16 @@ class Survey:
         self._real_paths: set[str] = set()
         self._known = set(_BASE_LIBRARIES.split())
         if program.kind == "python":
-            self._add_environment(program)
+            self._add_installation(program)
         elif program.kind == "native":
             self._add([program.elves[-1]], "the program")
             self._add(self.loader.follow([program.elves[-1]], self._known), "needed by the program")
         if program.kind != "python" and not self.consumers:
             self.blind_spot = f"{os.path.basename(program.path)} shows no OpenMP and may start any program"
         # Only then can there be code that calls libomp or libiomp5 without naming it, as MKL does.
-        if wanted_family in ("llvm", "intel") or any(copy.family != "gnu" for copy in self.copies):
+        if wanted_family in KMP_FAMILIES or any(copy.family != GNU for copy in self.copies):
             self._add_unlinked_consumers()
-        for family in {wanted_family or "gnu", *(consumer.family for consumer in self.consumers)}:
+        for family in {wanted_family or GNU, *(consumer.family for consumer in self.consumers)}:
             self._add_system(family, program, look_further=wanted_family is not None)
 
     def _add(self, elves: list[Elf], owner: str, offer_copies: bool = True) -> None:
@@ -99,15 +98,15 @@ class Survey:
                     copy.path = real
                 self.copies.append(copy)
 
-    def _add_environment(self, program: Program) -> None:
-        from ompplace._runtime.installation import Environment
+    def _add_installation(self, program: Program) -> None:
+        from ompplace._runtime.installation import Installation
 
-        environment = Environment(program)
-        self.blind_spot = environment.blind_spot
+        installation = Installation(program)
+        self.blind_spot = installation.blind_spot
         interpreter = program.elves[-1]
         inherited = [] if interpreter.runpath else own_folders(interpreter, interpreter.rpath)
         # Anyone may have put a file beside a script in /tmp. It must be served, but is never preloaded.
-        for files, trusted in ((environment.installed, True), (environment.loose, False)):
+        for files, trusted in ((installation.installed, True), (installation.loose, False)):
             roots = [elf for elf in map(self.loader.read, files) if elf]
             self._known.update([elf.path.rpartition("/")[2] for elf in roots])
             self._others += [(elf, files[elf.path]) for elf in roots if not elf.mentions_openmp]
@@ -118,17 +117,17 @@ class Survey:
 
     def _add_unlinked_consumers(self) -> None:
         for elf, owner in self._others:
-            library = Library(elf, owner, "intel" if "libmkl" in elf.path else "llvm or intel")
+            library = Library(elf, owner, INTEL if MKL_PREFIX in elf.path else _EITHER_KMP)
             try:
-                calls = not library.name.startswith(_ACCESSORIES) and library.symbols()
+                calls = not library.name.startswith(ACCESSORIES) and library.symbols()
             except (OSError, ValueError) as error:
-                self.loader.skipped[elf.path] = f"it is damaged: {error}"
+                self.loader.skipped[elf.path] = Skip(cause=DAMAGED, detail=str(error))
                 continue
             if calls and any(name == "__kmpc_fork_call" for name, _ in calls):
                 self.consumers.append(library)
 
     def _add_system(self, family: str, program: Program, look_further: bool) -> None:
-        for name in _SONAMES.get(family, ()):
+        for name in FAMILIES[family].sonames if family in FAMILIES else ():
             found = {SYSTEM: self.loader.find_in_system(name), "LD_LIBRARY_PATH": self.loader.find(name)}
             if look_further and program.kind != "python":
                 # A native program has no packages, so the runtime asked for may be the launcher's.

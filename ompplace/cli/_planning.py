@@ -6,6 +6,7 @@ import os
 
 from ompplace._launch.job import Job
 from ompplace._options import DECLARED, parse_options
+from ompplace._process import procfs
 from ompplace._topology import Topology
 
 TYPE_CHECKING = False
@@ -20,12 +21,13 @@ def given_environment() -> dict[str, str]:
     environ = dict(os.environ)
     if environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8"):
         try:
-            with open("/proc/self/environ", "rb") as file:
-                entries = os.fsdecode(file.read()).split("\0")
+            original = procfs.environment("self")
         except OSError:
             return environ
-        del environ["LC_CTYPE"]
-        environ.update(entry.partition("=")[::2] for entry in entries if entry.startswith("LC_CTYPE="))
+        if "LC_CTYPE" in original:
+            environ["LC_CTYPE"] = original["LC_CTYPE"]
+        elif procfs.exists(os.getpid()):
+            del environ["LC_CTYPE"]
     return environ
 
 

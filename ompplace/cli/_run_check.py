@@ -28,11 +28,11 @@ class CheckWhenBusy:
     def _report(self, parent: int) -> None:
         workers = wait_until_busy(parent, self.has_teams, self.stop)
         try:
-            report = examine(workers, 0.5, {}) if workers else None
+            found = examine(workers, 0.5, {}) if workers else None
         except Error:
-            report = None  # One of them has just ended.
-        if report and report.processes:
-            sys.stderr.write(render(report, Painter(2)) + "\n")
+            found = None  # One of them has just ended.
+        if found and found.report.processes:
+            sys.stderr.write(render(found, Painter(2)) + "\n")
         else:
             say("the workers ended before they were busy for long enough, so nothing was checked")
 

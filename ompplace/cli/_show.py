@@ -6,10 +6,10 @@ import json
 import string
 
 from ompplace._cpuset import CpuSet
-from ompplace._launch.claims import describe_holder, holders
 from ompplace._launch.job import Job
 from ompplace._launch.supervisor.start import resolve
 from ompplace._plan import Plan
+from ompplace._process.locks import describe_holder, holders
 from ompplace._runtime.choice import Choice
 from ompplace._text import brief, printable
 from ompplace.cli._arguments import Arguments
@@ -86,7 +86,7 @@ def _workers(plan: Plan, paint: Painter) -> list[str]:
         memory = "-" if each.memory == "none" else f"{each.memory} {brief(CpuSet(each.memory_nodes), 12)}"
         rows.append([name, str(each.threads), each.bind, memory, ""])
     lines = table(rows)
-    column = lines[0].index("CPUs")
+    column = len(lines[0]) - len(rows[0][-1])  # where the last column starts
     for at, each in enumerate(plan[:_MOST_ROWS], 1):
         lines[at] = lines[at].ljust(column) + brief(each.cpus, WIDTH - column)
     more = [f"and {len(plan) - _MOST_ROWS:,} more; --json lists them all"] if len(plan) > _MOST_ROWS else []

@@ -5,7 +5,7 @@ import pytest
 from support.running import CORES, OMPPLACE, is_running, need_cores, ompplace, run, show, wait_for
 
 from ompplace import CpuSet, OMPProcessManager, PlanError, claim, parse_mask
-from ompplace._launch.claims import choose_cores
+from ompplace._planning.claims import choose_cores
 
 HOLD = ["sh", "-c", "echo $OMPPLACE_CPUS $$; exec sleep 600"]
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ompplace._check.fixes import rerun
+from ompplace import _protocol as protocol
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis
+from ompplace._check.fixes import Fix, rerun
 from ompplace._check.process import Process, Thread, cpus_of, group_by_mask
-from ompplace._check.report import Finding
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
 from ompplace._text import brief, counted
@@ -39,11 +40,11 @@ def main_was_pinned(process: Process, sample: Sample) -> bool:
         return False
     if any(not thread.mask <= process.mask for thread in process.threads):
         return True
-    planned = process.variables.get("OMPPLACE_CPUS")
+    planned = process.variables.get(protocol.CPUS)
     return bool(process.binding and sample.mapped[process.pid].copies) and planned != str(process.mask)
 
 
-def on_siblings(processes: list[Process], sample: Sample) -> Finding | None:
+def on_siblings(processes: list[Process], sample: Sample) -> Diagnosis | None:
     """Busy threads that their masks keep on fewer cores than their number, while whole cores are idle."""
     first = processes[0]
     busy = [thread for process in processes for thread in process.busy]
@@ -52,20 +53,20 @@ def on_siblings(processes: list[Process], sample: Sample) -> Finding | None:
         return None
     idle = sample.idle_cores(sample.reach(first)) - cores
     # With --smt all, the other cores are the other workers'.
-    planned = first.variables.get("OMPPLACE_CPUS")
-    if not idle or (planned and len(processes) == 1 and first.variables.get("OMPPLACE_WORKERS") != "1"):
+    planned = first.variables.get(protocol.CPUS)
+    if not idle or (planned and len(processes) == 1 and first.variables.get(protocol.WORKERS) != "1"):
         return None
     threads = min(len(busy), len(sample.cores(sample.reach(first))))
-    return Finding(
+    return Diagnosis(
         code="sibling-threads",
-        severity="fault" if not planned and any(map(sample.uses_openmp, processes)) else "advice",
-        pids=(first.pid,),
-        message=f"{first}: {len(busy)} busy threads are on the SMT siblings of {counted(len(cores), 'core')} "
+        severity=FAULT if not planned and any(map(sample.uses_openmp, processes)) else ADVICE,
+        subjects=(first,),
+        evidence=f"{len(busy)} busy threads are on the SMT siblings of {counted(len(cores), 'core')} "
         f"(CPUs {brief(cpus_of(busy), 40)}), with {counted(len(idle), 'whole core')} idle",
         fix=rerun(first, sample, "--threads", threads),
     )
 
 
-def floating_teams(process: Process, teams: int, sample: Sample) -> str:
+def floating_teams(process: Process, teams: int, sample: Sample) -> Fix:
     threads = max(1, len(sample.cores(sample.reach(process))) // teams)
     return rerun(process, sample, "--bind worker --threads", threads)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ompplace._check.fixes import rerun
+from ompplace import _protocol as protocol
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, diagnose
+from ompplace._check.fixes import move, rerun
 from ompplace._check.process import Process, Thread, cpus_of
-from ompplace._check.report import Finding
 from ompplace._check.rules.contention import (
     describe_stack,
     floating_teams,
@@ -20,16 +21,16 @@ from ompplace._cpuset import CpuSet
 from ompplace._text import counted
 
 
-def judge_crowding(sample: Sample) -> Iterator[Finding]:
+def judge_crowding(sample: Sample) -> Iterator[Diagnosis]:
     calm = []
     for process in sample.processes:
         stacked = stacked_among(process.busy)
-        finding = _explain_stack(process, stacked, sample) if stacked else on_siblings([process], sample)
-        if finding is None:
+        found = _explain_stack(process, stacked, sample) if stacked else on_siblings([process], sample)
+        if found is None:
             calm.append(process)
-            finding = _latent_pinning(process, sample)
-        if finding:
-            yield finding
+            found = _latent_pinning(process, sample)
+        if found:
+            yield found
     yield from judge_rivalry([process for process in calm if process.busy], sample)
     yield from judge_neighbours(sample)
 
@@ -37,7 +38,7 @@ def judge_crowding(sample: Sample) -> Iterator[Finding]:
 def _rival_copies(process: Process, sample: Sample) -> str | None:
     copies = sample.mapped[process.pid].in_use
     # Under `--bind strict` each copy is shown the whole mask.
-    if len(copies) < 2 or any("libompplace-worker" in path for path in process.files):
+    if len(copies) < 2 or any(protocol.WORKER_LIBRARY in path for path in process.files):
         return None
     return (
         f"{' and '.join(map(str, copies))} are separate OpenMP runtimes; the main thread was pinned to CPU "
@@ -45,9 +46,9 @@ def _rival_copies(process: Process, sample: Sample) -> str | None:
     )
 
 
-def _explain_stack(process: Process, stacked: list[Thread], sample: Sample) -> Finding | None:
-    evidence, cpus = f"{process}: {describe_stack(stacked, process, sample)}", cpus_of(stacked)
-    code, severity, cause, fix = "stacked-threads", "fault", "", rerun(process, sample)
+def _explain_stack(process: Process, stacked: list[Thread], sample: Sample) -> Diagnosis | None:
+    evidence, cpus = describe_stack(stacked, process, sample), cpus_of(stacked)
+    code, severity, cause, fix = "stacked-threads", FAULT, "", rerun(process, sample)
     teams = _team_count(process, stacked)
     if cpus <= process.mask and main_was_pinned(process, sample):
         rivals = _rival_copies(process, sample)
@@ -59,25 +60,18 @@ def _explain_stack(process: Process, stacked: list[Thread], sample: Sample) -> F
     elif not sample.uses_openmp(process):
         if sample.reach(process) <= cpus:
             return None  # An ordinary program may well run more threads than the machine has CPUs.
-        severity = "fault" if sample.idle_cores(sample.reach(process) - cpus) else "advice"
-        fix = f"taskset -a -p -c {sample.reach(process)} {process.pid}"
+        severity = FAULT if sample.idle_cores(sample.reach(process) - cpus) else ADVICE
+        fix = move(process.pid, sample.reach(process))
     elif _takes_turns_with_blas(process, cpus):
         severity, cause = (
-            "advice",
+            ADVICE,
             ": OpenBLAS has its own pool, and each pool spins while another works",
         )
-        fix = rerun(process, sample, inside="env OPENBLAS_NUM_THREADS=1")
+        fix = rerun(process, sample, inside=f"env {protocol.OPENBLAS_NUM_THREADS}=1")
     elif (size := process.count()) and len(process.busy) >= 2 * size:
         cause = f": there are several teams of {size}"
         fix = floating_teams(process, len(process.busy) // size, sample)
-    return Finding(
-        code=code,
-        severity=severity,
-        pids=(process.pid,),
-        message=evidence + cause,
-        fix=fix,
-        restart=not fix.startswith("taskset"),
-    )
+    return diagnose(code, severity, process, evidence + cause, fix)
 
 
 def _takes_turns_with_blas(process: Process, cpus: CpuSet) -> bool:
@@ -94,16 +88,16 @@ def _team_count(process: Process, stacked: list[Thread]) -> int:
     return masks.count(min(masks, key=len))
 
 
-def _latent_pinning(process: Process, sample: Sample) -> Finding | None:
+def _latent_pinning(process: Process, sample: Sample) -> Diagnosis | None:
     """Nothing waits yet, but what the pinned main thread starts will have its one CPU."""
     if not process.busy or not main_was_pinned(process, sample):
         return None
-    if process.variables.get("OMPPLACE_BIND") == "strict":
+    if process.variables.get(protocol.BIND) == "strict":
         return None
     rivals = _rival_copies(process, sample)
     if rivals and len(process.busy) == 1:
         # A runtime that finds one CPU, and is given no count, makes a team of one.
-        severity = "fault" if process.binding and not process.count() else "advice"
+        severity = FAULT if process.binding and not process.count() else ADVICE
         code, message = "narrowed-runtime", f"only one thread is busy, and {rivals}"
     else:
         threads = sum(thread.mask == process.mask for thread in process.threads[1:])
@@ -113,9 +107,6 @@ def _latent_pinning(process: Process, sample: Sample) -> Finding | None:
         heirs = [
             counted(n, noun) for n, noun in ((threads, "other thread"), (children, "child process")) if n
         ]
-        code, severity = "pinned-main", "advice"
+        code, severity = "pinned-main", ADVICE
         message = f"the main thread is pinned to CPU {process.mask}, and {' and '.join(heirs)} inherited that"
-    fix = rerun(process, sample)
-    return Finding(
-        code=code, severity=severity, pids=(process.pid,), message=f"{process}: {message}", fix=fix
-    )
+    return diagnose(code, severity, process, message, rerun(process, sample))

@@ -5,26 +5,26 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from ompplace._check.fixes import preload_without, rerun, restart
-from ompplace._check.mapped import Mapped, path_in
+from ompplace import _protocol as protocol
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, diagnose
+from ompplace._check.fixes import Fix, preload_without, rerun, restart
+from ompplace._check.mapped import Mapped
 from ompplace._check.process import Process
-from ompplace._check.report import Finding
 from ompplace._check.sample import Sample
-from ompplace._runtime.rule import objection
+from ompplace._process import procfs
+from ompplace._runtime.rule import UNREADABLE, objection
 from ompplace._text import shell_word
 
 
-def judge_preloads(process: Process, sample: Sample) -> Iterator[Finding]:
+def judge_preloads(process: Process, sample: Sample) -> Iterator[Diagnosis]:
     mapped = sample.mapped[process.pid]
 
-    def finding(code: str, message: str, fix: str, severity: str = "fault") -> Finding:
-        return Finding(
-            code=code, severity=severity, pids=(process.pid,), message=f"{process}: {message}", fix=fix
-        )
+    def finding(code: str, message: str, fix: Fix, severity: str = FAULT) -> Diagnosis:
+        return diagnose(code, severity, process, message, fix)
 
     is_wrapper = not mapped.consumers and any(other.parent == process.pid for other in sample.processes)
     for entry in mapped.unloaded if process.files and not is_wrapper else ():
-        missing = "/" not in entry or not os.path.exists(path_in(process, entry))
+        missing = "/" not in entry or not os.path.exists(procfs.path_in(process.folder, entry))
         why = (
             "there is no such file"
             if missing
@@ -34,18 +34,20 @@ def judge_preloads(process: Process, sample: Sample) -> Iterator[Finding]:
             "preload-missing" if missing else "preload-ignored",
             f"LD_PRELOAD names {entry}, which the loader did not load: {why}",
             rerun(process, sample, variables=preload_without(process, mapped.unloaded)),
-            "fault" if mapped.consumers else "advice",
+            FAULT if mapped.consumers else ADVICE,
         )
-    kmp = {copy.family: copy for copy in (*mapped.in_use, *mapped.preloaded) if copy.family != "gnu"}
-    if any("libmkl_intel_thread" in path for path in process.files):  # It loads libiomp5 by itself.
-        kmp.update({copy.family: copy for copy in mapped.copies if copy.family == "intel"})
+    kmp = {copy.family: copy for copy in (*mapped.in_use, *mapped.preloaded) if copy.family != protocol.GNU}
+    if any(protocol.MKL_INTEL_LAYER in path for path in process.files):
+        kmp.update({copy.family: copy for copy in mapped.copies if copy.family == protocol.INTEL})
     if len(kmp) > 1:
-        message = f"{kmp['llvm']} and {kmp['intel']} are both loaded, and abort or hang together"
+        message = (
+            f"{kmp[protocol.LLVM]} and {kmp[protocol.INTEL]} are both loaded, and abort or hang together"
+        )
         yield finding("runtime-clash", message, _clash_fix(process, mapped, sample))
     elif mapped.preloaded and mapped.preloaded[0].library:
         readable = [each for each in mapped.consumers if os.path.exists(each.elf.path)]
         unsafe = objection(mapped.preloaded[0].library, readable)
-        if unsafe and "is damaged" not in unsafe:  # as every file seems once its process has ended
+        if unsafe and unsafe.cause != UNREADABLE:  # as every file seems once its process has ended
             yield finding(
                 "preload-too-old",
                 f"the preload {mapped.preloaded[0]} can give wrong numbers with no error: {unsafe}",
@@ -53,17 +55,17 @@ def judge_preloads(process: Process, sample: Sample) -> Iterator[Finding]:
             )
 
 
-def _clash_fix(process: Process, mapped: Mapped, sample: Sample) -> str:
-    if any(copy.family != "gnu" for copy in mapped.preloaded):
+def _clash_fix(process: Process, mapped: Mapped, sample: Sample) -> Fix:
+    if any(copy.family != protocol.GNU for copy in mapped.preloaded):
         return rerun(process, sample, variables=preload_without(process))
-    if any("libmkl" in path for path in process.files):
-        return restart(process, sample, {"MKL_THREADING_LAYER": "GNU"})
+    if any(protocol.MKL_PREFIX in path for path in process.files):
+        return restart(process, sample, {protocol.MKL_THREADING_LAYER: "GNU"})
     # The two have the same interface, so the callers of one can be pointed at the other.
-    llvm = next(copy for copy in mapped.copies if copy.family == "llvm")
+    llvm = next(copy for copy in mapped.copies if copy.family == protocol.LLVM)
     edits = [
         f"patchelf --replace-needed {shell_word(name)} {shell_word(llvm.path)} {shell_word(consumer.path)}"
         for consumer in mapped.consumers
         for name in consumer.elf.needed
-        if "libiomp5" in name
+        if protocol.family_of(name) == protocol.INTEL
     ]
-    return " && ".join([*edits, restart(process, sample, {})])
+    return Fix(line=" && ".join([*edits, restart(process, sample, {}).line]), restarts=True)

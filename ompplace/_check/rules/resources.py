@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis
 from ompplace._check.fixes import rerun
 from ompplace._check.process import Process, cpus_of
-from ompplace._check.report import Finding
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
 from ompplace._text import brief, byte_size, counted
@@ -15,7 +15,7 @@ from ompplace._text import brief, byte_size, counted
 _WORTH_MOVING = 32 << 20
 
 
-def judge_nodes(process: Process, sample: Sample) -> Iterator[Finding]:
+def judge_nodes(process: Process, sample: Sample) -> Iterator[Diagnosis]:
     nodes, busy = sample.topology.nodes, process.busy
     if len(nodes) < 2 or not busy or not sample.uses_openmp(process) or process.interleaves:
         return
@@ -24,13 +24,13 @@ def judge_nodes(process: Process, sample: Sample) -> Iterator[Finding]:
     reach = sample.reach(process)
     roomiest = max(used or nodes, key=lambda node: len(sample.cores(node.cpus & reach))).cpus & reach
     fits = len(busy) <= len(sample.cores(roomiest))
-    if len(used) > 1 and (fits or "OMPPLACE_CPUS" not in process.variables):
+    if len(used) > 1 and (fits or process.role is None):
         options = ["--cpus", roomiest, "--threads", len(busy)] if fits else ["--memory interleave"]
-        yield Finding(
+        yield Diagnosis(
             code="team-across-nodes",
-            severity="advice",
-            pids=(process.pid,),
-            message=f"{process}: its {len(busy)} busy threads are on nodes {CpuSet(n.id for n in used)}, "
+            severity=ADVICE,
+            subjects=(process,),
+            evidence=f"its {len(busy)} busy threads are on nodes {CpuSet(n.id for n in used)}, "
             + (
                 "and would fit in one"
                 if fits
@@ -41,27 +41,27 @@ def judge_nodes(process: Process, sample: Sample) -> Iterator[Finding]:
     # A node without memory is as near to some as it can be.
     stocked = [at for at, node in enumerate(nodes) if node.memory] or [0]
     cpus = cpus_of(busy)
-    homes = [node for node in nodes if not node.cpus.isdisjoint(cpus)]
+    own_nodes = [node for node in nodes if not node.cpus.isdisjoint(cpus)]
     near = CpuSet(
         nodes[at].id
-        for node in homes
+        for node in own_nodes
         for at in stocked
         if node.distances[at] == min(node.distances[other] for other in stocked)
     )
     far = {node: size for node, size in process.anonymous.items() if node not in near}
     share = sum(far.values()) / max(1, sum(process.anonymous.values()))
     if near and share > 0.5 and sum(far.values()) >= _WORTH_MOVING:
-        yield Finding(
+        yield Diagnosis(
             code="remote-memory",
-            severity="fault" if share > 0.75 else "advice",
-            pids=(process.pid,),
-            message=f"{process}: it runs by node {near}, but {share:.0%} of its own memory "
+            severity=FAULT if share > 0.75 else ADVICE,
+            subjects=(process,),
+            evidence=f"it runs by node {near}, but {share:.0%} of its own memory "
             f"({byte_size(sum(far.values()))}) is on node {brief(CpuSet(far), 40)}",
             fix=rerun(process, sample, "--cpus", cpus, "--memory bind"),
         )
 
 
-def judge_quota(sample: Sample) -> Iterator[Finding]:
+def judge_quota(sample: Sample) -> Iterator[Diagnosis]:
     by_cgroup: dict[str, list[Process]] = {}
     for process in sample.processes:
         if (
@@ -78,11 +78,12 @@ def judge_quota(sample: Sample) -> Iterator[Finding]:
         first = max(processes, key=lambda process: active[process.pid])
         threads = sum(active.values())
         too_many = sample.uses_openmp(first) and active[first.pid] > 1 and threads > math.ceil(quota)
-        yield Finding(
+        yield Diagnosis(
             code="throttled",
-            severity="fault" if too_many else "advice",
-            pids=tuple(active),
-            message=f"{first}: the cgroup /{folder} allows {quota:g} CPUs, and with "
+            severity=FAULT if too_many else ADVICE,
+            subjects=(first,),
+            also=tuple(pid for pid in active if pid != first.pid),
+            evidence=f"the cgroup /{folder} allows {quota:g} CPUs, and with "
             f"{counted(threads, 'thread')} at work it was stopped in {part:.0%} of its periods",
             fix=rerun(first, sample, "--threads", max(1, int(quota) // len(processes))),
         )

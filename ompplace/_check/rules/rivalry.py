@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ompplace._check.fixes import origin, rerun
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis
+from ompplace._check.fixes import Fix, move, origin, rerun, together
 from ompplace._check.process import Process, cpus_of
-from ompplace._check.report import Finding
 from ompplace._check.rules.contention import (
     describe_stack,
     floating_teams,
@@ -19,22 +19,20 @@ from ompplace._cpuset import CpuSet
 from ompplace._text import brief
 
 
-def judge_rivalry(processes: list[Process], sample: Sample) -> Iterator[Finding]:
+def judge_rivalry(processes: list[Process], sample: Sample) -> Iterator[Diagnosis]:
     for cluster in _clusters(processes, sample):
         stacked = stacked_among([thread for process in cluster for thread in process.busy])
         rivals = [process for process in cluster if any(thread.pid == process.pid for thread in stacked)]
         if not rivals and (siblings := on_siblings(cluster, sample)):
-            rivals, severity = cluster, "fault" if any(map(sample.uses_openmp, cluster)) else "advice"
-            evidence = siblings.message.removeprefix(f"{cluster[0]}: ")
+            rivals, severity = cluster, FAULT if any(map(sample.uses_openmp, cluster)) else ADVICE
+            evidence = siblings.evidence
         elif rivals:
             confined = sample.idle_cores(sample.reach(rivals[0]) - cpus_of(stacked))
             teams = any(sample.uses_openmp(process) and len(process.busy) > 1 for process in rivals)
-            placed = all("OMPPLACE_THREADS" in process.variables for process in rivals)
+            placed = all(process.is_worker for process in rivals)
             if not (confined or any(map(sample.uses_openmp, rivals))):
                 continue  # ordinary programs on a full machine, as under make -j
-            severity = (
-                "fault" if (confined or teams or placed) and not _are_helpers(rivals, sample) else "advice"
-            )
+            severity = FAULT if (confined or teams or placed) and not _are_helpers(rivals, sample) else ADVICE
             evidence = describe_stack(stacked, rivals[0], sample)
         if len(rivals) > 1:
             yield _explain_rivalry(rivals, evidence, severity, sample)
@@ -42,7 +40,7 @@ def judge_rivalry(processes: list[Process], sample: Sample) -> Iterator[Finding]
 
 def _are_helpers(rivals: list[Process], sample: Sample) -> bool:
     """Whether these are one worker and children of one thread each, which are meant to share its CPUs."""
-    worker = next((p for p in sample.lineage(rivals[0]) if "OMPPLACE_THREADS" in p.variables), None)
+    worker = next((p for p in sample.lineage(rivals[0]) if p.is_worker), None)
     worker = worker and origin(worker, sample)
     return worker is not None and all(
         each is worker
@@ -63,9 +61,7 @@ def _clusters(processes: list[Process], sample: Sample) -> list[list[Process]]:
     return [members for _, members in clusters if len(members) > 1]
 
 
-def _explain_rivalry(rivals: list[Process], evidence: str, severity: str, sample: Sample) -> Finding:
-    pids = tuple(process.pid for process in rivals)
-    names = f"processes {brief(', '.join(map(str, pids)), 50)}"
+def _explain_rivalry(rivals: list[Process], evidence: str, severity: str, sample: Sample) -> Diagnosis:
     lineages = [sample.lineage(process) for process in rivals]
     common = next((p for p in lineages[0] if all(p in lineage for lineage in lineages)), None)
     cpus = CpuSet().union(*(cpus_of(process.busy) for process in rivals))
@@ -78,14 +74,14 @@ def _explain_rivalry(rivals: list[Process], evidence: str, severity: str, sample
         code, fix = "piled-teams" if piled else "shared-cores", floating_teams(common, len(rivals), sample)
     elif len(origins) <= len(sample.reach(rivals[0])):
         lines = [rerun(each, sample, "-n", len(origins), "--rank", rank) for rank, each in enumerate(origins)]
-        code, fix = "shared-cores", " & ".join(lines)
+        code, fix = "shared-cores", together(lines)
     else:
-        code, fix = "shared-cores", " & ".join(rerun(each, sample, "--claim 1 --wait") for each in origins)
+        code, fix = "shared-cores", together(rerun(each, sample, "--claim 1 --wait") for each in origins)
         evidence += "; there are more of them than CPUs, so they have to take turns"
-    return Finding(code=code, severity=severity, pids=pids, message=f"{names}: {evidence}", fix=fix)
+    return Diagnosis(code=code, severity=severity, subjects=tuple(rivals), evidence=evidence, fix=fix)
 
 
-def judge_neighbours(sample: Sample) -> Iterator[Finding]:
+def judge_neighbours(sample: Sample) -> Iterator[Diagnosis]:
     teams = [process for process in sample.processes if sample.uses_openmp(process) and process.busy]
     used = CpuSet().union(*sample.cores(CpuSet(t.cpu for process in teams for t in process.busy)))
     for process in teams:
@@ -99,15 +95,15 @@ def judge_neighbours(sample: Sample) -> Iterator[Finding]:
                 continue
             waiting = max(thread.waiting for thread in fixed)
             free = sample.reach(process) - used - cores
-            yield Finding(
+            yield Diagnosis(
                 code="busy-neighbour",
-                severity="fault" if waiting >= 0.25 and len(process.busy) > 1 else "advice",
-                pids=(process.pid, neighbour.pid),
-                message=f"{process}: process {neighbour.pid} ({neighbour.name}) is {neighbour.load:.0%} "
+                severity=FAULT if waiting >= 0.25 and len(process.busy) > 1 else ADVICE,
+                subjects=(process,),
+                neighbour=neighbour.pid,
+                evidence=f"process {neighbour.pid} ({neighbour.name}) is {neighbour.load:.0%} "
                 f"busy on CPU {brief(met, 40)}, a core of the team, whose thread waits "
                 f"{waiting:.0%} of the time",
-                fix=f"taskset -a -p -c {free} {neighbour.pid}"
+                fix=move(neighbour.pid, free)
                 if free
-                else f"chrt -a --idle -p 0 {neighbour.pid}",
-                restart=False,
+                else Fix(line=f"chrt -a --idle -p 0 {neighbour.pid}", restarts=False),
             )

@@ -1,4 +1,4 @@
-"""The workers' parent. It sleeps until one ends or the launcher speaks, and leaves no descendant behind."""
+"""The workers' parent. It sleeps until one ends or the relay speaks, and leaves no descendant behind."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ompplace._errors import Error
 from ompplace._launch.supervisor.start import CommandError, become, describe_end, exec_failure, exit_status
 from ompplace._linux import adopt_orphans, die_with_parent
 from ompplace._process.binding import Bound
-from ompplace._process.descendants import family_tree, signal_all
+from ompplace._process.descendants import descendants_of, signal_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,13 +31,13 @@ class Keeper:
         self.orders, self.grace, self.say, self.warn = orders, grace, say, warn
         self.ranks: dict[int, int] = {}
         self.status = 0
-        self.stopping = self.orphaned = False
+        self.stopping = self.orphaned = self.has_announced_kill = False
         self.deadline: float | None = None
         self.poller = select.poll()
 
     def run(self, workers: Sequence[Worker], group: int | None, mask: Iterable[int], tag: bool) -> int:
         """`group` is the process group for the workers, or None for one each; `mask`, their signal mask."""
-        os.setpgid(0, 0)  # out of reach of a SIGKILL to the launcher's group
+        os.setpgid(0, 0)  # out of reach of a SIGKILL to the relay's group
         adopt_orphans()
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
@@ -52,7 +52,7 @@ class Keeper:
 
             tagger = Tagger()
         self._start_all(workers, group, mask, tagger)
-        # In ps this process looks like the launcher, so a kill may come here instead.
+        # In ps this process looks like the relay, so a kill may come here instead.
         if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
             signal.signal(signal.SIGTERM, lambda number, frame: None)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
@@ -129,9 +129,9 @@ class Keeper:
                 continue
             rank, code = self.ranks.pop(pid), os.waitstatus_to_exitcode(status)
             self.status = self.status or exit_status(code)
-            # A Ctrl-C can end a worker before the launcher's word of it has come.
+            # A Ctrl-C can end a worker before the relay's word of it has come.
             if code and not self.stopping and self.ranks and not self.orphaned:
-                self._hear_launcher()
+                self._hear_relay()
             if code and not self.stopping:
                 self.say(describe_end(rank, code) + ("; stopping the others" if self.ranks else ""))
                 self._stop(signal.SIGTERM)
@@ -139,7 +139,7 @@ class Keeper:
             self.deadline = time.monotonic() + _LINGER_SECONDS
         return True
 
-    def _hear_launcher(self) -> None:
+    def _hear_relay(self) -> None:
         listener = select.poll()
         listener.register(self.orders, select.POLLIN)
         if listener.poll(50):
@@ -147,7 +147,7 @@ class Keeper:
 
     def _obey(self, resend: bool = False) -> None:
         orders = os.read(self.orders, 4096)
-        if not orders and not self.orphaned:  # The launcher was killed. Nobody waits for a graceful end now.
+        if not orders and not self.orphaned:  # The relay was killed. Nobody waits for a graceful end now.
             self.poller.unregister(self.orders)
             self.orphaned = self.stopping = True
             self.deadline = time.monotonic()
@@ -161,7 +161,7 @@ class Keeper:
 
     def _stop(self, number: int | None) -> None:
         if number:
-            signal_all(family_tree([os.getpid()], with_roots=False), number)
+            signal_all(descendants_of([os.getpid()]), number)
         if not self.stopping:
             self.stopping = True
             self.deadline = time.monotonic() + self.grace
@@ -172,13 +172,14 @@ class Keeper:
             self._stop(signal.SIGTERM)
             return True
         self._reap()
-        if self.ranks and not self.orphaned and self.grace >= 0:
+        if self.ranks and not self.orphaned and not self.has_announced_kill:
             ranks = ", ".join(map(str, self.ranks.values()))
             self.say(f"worker {ranks} did not stop within {self.grace:g} s; killing it")
-            self.grace = -1
-        left = family_tree([os.getpid()], with_roots=False)
+            self.has_announced_kill = True
+        left = descendants_of([os.getpid()])
         self.deadline = time.monotonic() + 0.1
-        if left and not signal_all(left, signal.SIGKILL) and self._reap():
+        none_could_be_killed = bool(left) and signal_all(left, signal.SIGKILL) == 0
+        if none_could_be_killed and self._reap():  # They may have ended by themselves meanwhile.
             self.say(f"process {left[0].pid} belongs to another user and cannot be stopped")
             return False
         if not left:

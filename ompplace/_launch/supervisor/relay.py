@@ -1,4 +1,4 @@
-"""The process that the user started. It relays signals to a keeper, which is the workers' parent.
+"""The relay: the process that the user started. It passes signals on to a keeper, the workers' parent.
 
 Each of the two covers for the other's sudden death: both adopt orphans, so whichever is left still has
 every descendant below it, even after SIGKILL.
@@ -41,7 +41,7 @@ def supervise(
         signal.signal(number, signal.SIG_DFL)
     terminal = _Terminal()
     adopt_orphans()
-    # A shell that execs this launcher hands over its own children, which are not ours to stop.
+    # A shell that execs ompplace hands over its own children, which are not ours to stop.
     inherited = _children()
     orders, to_keeper = os.pipe()
     group = os.getpgrp() if terminal.is_ours else None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` imports enum, a tenth of a launch
+# CPython 3.10 to 3.14 keep the C half of `signal` here. The whole would import enum, a tenth of a launch.
+import _signal  # type: ignore[import-not-found]
 import errno
 import os
 

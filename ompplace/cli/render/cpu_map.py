@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 
@@ -100,7 +101,8 @@ def _rows(groups: Row) -> Iterator[Row]:
         yield from _rows(groups[half:])
     elif _width(groups) > _ROOM:
         for group in groups:
-            size = -(-len(group) // -(-len(group) // _ROOM))
+            pieces = math.ceil(len(group) / _ROOM)
+            size = math.ceil(len(group) / pieces)
             yield from ([group[at : at + size]] for at in range(0, len(group), size))
     elif groups:
         yield groups
@@ -112,9 +114,11 @@ def _label(cpus: list[int]) -> str:
     while cpus:
         step = cpus[1] - cpus[0] if cpus[1:] else 0
         length = next((at for at, cpu in enumerate(cpus) if cpu != cpus[0] + at * step), len(cpus))
-        if step < 1 or (step > 1 and length < 3):
+        is_worth_a_range = step == 1 or (step > 1 and length >= 3)
+        if not is_worth_a_range:
             length = 1
-        items.append(str(cpus[0]) + (f"-{cpus[length - 1]}" + f":{step}" * (step > 1)) * (length > 1))
+        stride = f":{step}" if step > 1 else ""
+        items.append(f"{cpus[0]}-{cpus[length - 1]}{stride}" if length > 1 else str(cpus[0]))
         cpus = cpus[length:]
     return brief(",".join(items), _LABEL)
 

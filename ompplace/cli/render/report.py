@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 
-from ompplace._check import Finding, ProcessReport, Report
+from ompplace import _protocol as protocol
+from ompplace._check import Examination, Finding, ProcessReport
 from ompplace._cpuset import CpuSet
 from ompplace._text import brief, byte_size, counted, printable
 from ompplace.cli._output import BOLD, DIM, GREEN, RED, YELLOW, Painter, table, wrapped
@@ -12,10 +13,11 @@ from ompplace.cli.render.cpu_map import draw
 
 _MOST_PROCESSES = 12
 _MOST_GROUPS = 5
-_OURS = ("OMPPLACE_", "LD_PRELOAD")  # shown as the plan and the runtimes
+_OURS = (protocol.PREFIX, protocol.LD_PRELOAD)  # shown as the plan and the runtimes
 
 
-def render(report: Report, paint: Painter) -> str:
+def render(examination: Examination, paint: Painter) -> str:
+    report = examination.report
     flagged = {pid for finding in report.findings for pid in finding.pids}
     by_interest = sorted(report.processes, key=lambda each: (each.pid not in flagged, -each.busy))
     shown = {each.pid for each in by_interest[:_MOST_PROCESSES]}
@@ -25,8 +27,11 @@ def render(report: Report, paint: Painter) -> str:
         blocks.append(
             [f"and {len(rest)} more processes, {sum(bool(p.busy) for p in rest)} busy; --json has all"]
         )
-    blocks.append(_map(report, paint))
-    blocks += [_finding(finding, paint) for finding in report.findings]
+    blocks.append(_map(examination, paint))
+    blocks += [
+        _finding(finding, diagnosis.also, paint)
+        for finding, diagnosis in zip(report.findings, examination.diagnoses, strict=True)
+    ]
     faults = sum(finding.severity == "fault" for finding in report.findings)
     verdict = paint(counted(faults, "fault"), RED) if faults else paint("no fault", GREEN)
     idle = "" if any(each.busy for each in report.processes) else "; no thread was busy"
@@ -38,7 +43,11 @@ def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> li
     title = paint(f"process {process.pid} ({printable(process.name)})", BOLD)
     if not process.threads:
         return [f"{title}: a zombie, which its parent has not collected"]
-    rank = process.variables.get("OMPPLACE_RANK") if "OMPPLACE_THREADS" in process.variables else None
+    rank = (
+        process.variables.get(protocol.RANK)
+        if protocol.role_in(process.variables) == protocol.WORKER
+        else None
+    )
     lines = [f"{title}: mask {brief(process.mask, 28)}" + (f", worker {printable(rank):.6}" if rank else "")]
     rows = [["threads", "busy", "load", "waiting", "may run on"]]
     for group in process.groups[:_MOST_GROUPS]:
@@ -69,18 +78,19 @@ def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> li
     return lines
 
 
-def _map(report: Report, paint: Painter) -> list[str]:
+def _map(examination: Examination, paint: Painter) -> list[str]:
+    report = examination.report
     masks = CpuSet().union(*(group.cpus for process in report.processes for group in process.groups))
 
     def mark(cpu: int) -> tuple[str, str]:
-        threads = report._busy_threads.get(cpu, 0)
+        threads = examination.busy_threads.get(cpu, 0)
         if threads:
             return ("1", GREEN) if threads == 1 else (str(threads) if threads < 10 else "!", RED)
-        if report._cpu_load.get(cpu, 0) >= 0.5:
+        if examination.cpu_load.get(cpu, 0) >= 0.5:
             return "*", YELLOW
         return "." if cpu in masks else "-", DIM
 
-    shown = {mark(cpu)[0] for cpu in report._topology.online}
+    shown = {mark(cpu)[0] for cpu in examination.topology.online}
     legend = {
         "1": "1 one busy thread",
         "23456789": "2-9 crowded with that many",
@@ -89,12 +99,12 @@ def _map(report: Report, paint: Painter) -> list[str]:
         ".": ". idle",
         "-": "- idle, and in no thread's mask",
     }
-    return draw(report._topology, mark, [text for key, text in legend.items() if shown & set(key)], paint)
+    return draw(examination.topology, mark, [text for key, text in legend.items() if shown & set(key)], paint)
 
 
-def _finding(finding: Finding, paint: Painter) -> list[str]:
+def _finding(finding: Finding, also: tuple[int, ...], paint: Painter) -> list[str]:
     heading = paint(f"{finding.severity}: {finding.code}", RED if finding.severity == "fault" else YELLOW)
-    others = [str(pid) for pid in finding.pids if str(pid) not in finding.message]
+    others = [str(pid) for pid in also]
     message = finding.message + (f" (also {brief(', '.join(others), 40)})" if others else "")
     # Paths and the fix are not broken, so that they can be copied.
     return [

@@ -1,0 +1,182 @@
+"""The one reader of live processes in /proc. Any process may end while it is being read.
+
+A function gives an empty result for a process that has gone. Where it says so, it raises PermissionError for
+another user's. A `folder` is a process id, or a thread's `PID/task/TID`.
+"""
+
+from __future__ import annotations
+
+import os
+
+
+def _read(path: str) -> bytes:
+    """A file that the kernel gives in one piece."""
+    try:
+        descriptor = os.open(f"/proc/{path}", os.O_RDONLY)
+        try:
+            return os.read(descriptor, 1 << 16)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
+
+
+def _names(path: str) -> list[str]:
+    try:
+        return os.listdir(f"/proc/{path}")
+    except OSError:
+        return []
+
+
+def _read_whole(path: str) -> str:
+    """A file of any size. Raises PermissionError."""
+    try:
+        with open(f"/proc/{path}", "rb", buffering=0) as file:
+            return os.fsdecode(file.read())
+    except (FileNotFoundError, ProcessLookupError):
+        return ""
+
+
+class Stat:
+    """A process's or a thread's `stat` file. A sample reads thousands, so fields are parsed on demand."""
+
+    def __init__(self, fields: list[bytes]) -> None:
+        self._fields = fields  # those after the name
+
+    @property
+    def is_runnable(self) -> bool:
+        return self._fields[0] == b"R"
+
+    @property
+    def parent(self) -> int:
+        return int(self._fields[1])
+
+    @property
+    def cpu_seconds(self) -> float:
+        return (int(self._fields[11]) + int(self._fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    @property
+    def started(self) -> int:
+        return int(self._fields[19])
+
+    @property
+    def resident_bytes(self) -> int:
+        return int(self._fields[21]) * os.sysconf("SC_PAGE_SIZE")
+
+    @property
+    def last_cpu(self) -> int:
+        return int(self._fields[36])
+
+
+def stat(folder: str | int) -> Stat | None:
+    fields = _read(f"{folder}/stat").rpartition(b") ")[2].split()  # The name may hold spaces and brackets.
+    return Stat(fields) if len(fields) > 36 else None
+
+
+def status(folder: str | int, *names: str) -> list[str]:
+    """These fields of the `status` file."""
+    content = _read(f"{folder}/status")
+    return [content.partition(b"\n%b:\t" % name.encode())[2].partition(b"\n")[0].decode() for name in names]
+
+
+def scheduler_times(folder: str) -> tuple[float, float] | None:
+    """A thread's seconds on a CPU, and in a queue for one."""
+    words = _read(f"{folder}/schedstat").split()
+    if len(words) == 3 and words[0] != b"0":
+        return int(words[0]) / 1e9, int(words[1]) / 1e9
+    found = stat(folder)  # for a kernel without scheduler statistics
+    return (found.cpu_seconds, 0.0) if found else None
+
+
+def exists(pid: int) -> bool:
+    return os.path.exists(f"/proc/{pid}")
+
+
+def thread_ids(pid: int | str) -> list[int]:
+    return [int(name) for name in _names(f"{pid}/task")]
+
+
+def thread_stats(pid: int) -> dict[int, Stat]:
+    return {tid: found for tid in thread_ids(pid) if (found := stat(f"{pid}/task/{tid}"))}
+
+
+def process_table() -> dict[int, Stat]:
+    pids = sorted(int(name) for name in _names("") if name.isdecimal())
+    return {pid: found for pid in pids if (found := stat(pid))}
+
+
+def name(pid: int) -> str:
+    return os.fsdecode(_read(f"{pid}/comm").removesuffix(b"\n"))
+
+
+def user(pid: int) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        return None
+
+
+def command(folder: str) -> list[str]:
+    return _read_whole(f"{folder}/cmdline").removesuffix("\0").split("\0")
+
+
+def working_folder(folder: str) -> str | None:
+    try:
+        return os.readlink(f"/proc/{folder}/cwd")
+    except OSError:
+        return None
+
+
+def environment(folder: str | int) -> dict[str, str]:
+    """The variables that a process was started with. Raises PermissionError."""
+    found: dict[str, str] = {}
+    for entry in filter(None, _read_whole(f"{folder}/environ").split("\0")):
+        variable, _, value = entry.partition("=")
+        found.setdefault(variable, value)
+    return found
+
+
+def mapped_code(folder: str) -> dict[str, str]:
+    """The files with mapped code, and the addresses of one mapping each. Raises PermissionError."""
+    files: dict[str, str] = {}
+    for line in _read_whole(f"{folder}/maps").split("\n"):
+        if " r-xp " in line and " /" in line:
+            files.setdefault("/" + line.partition(" /")[2], line.partition(" ")[0])
+    return files
+
+
+def numa_maps(folder: str) -> list[str]:
+    """The kernel walks the page tables for these lines, so they are slow to get."""
+    try:
+        return _read_whole(f"{folder}/numa_maps").split("\n")
+    except OSError:
+        return []
+
+
+def path_in(folder: str, path: str) -> str:
+    """A way to the file that a process knows by `path`. Its mount namespace may not be ours."""
+    return f"/proc/{folder}/{'root' if path.startswith('/') else 'cwd/'}{path}"
+
+
+def path_of_mapping(pid: int, addresses: str) -> str:
+    """A way to a mapped file that has been deleted."""
+    return f"/proc/{pid}/map_files/{addresses}"
+
+
+def cpu_ticks() -> dict[int, tuple[int, int]]:
+    """Each CPU's idle and total ticks."""
+    rows = [
+        line.split() for line in _read_whole("stat").split("\n") if line[:3] == "cpu" and line[3:4].isdigit()
+    ]
+    return {int(row[0][3:]): (int(row[4]) + int(row[5]), sum(map(int, row[1:9]))) for row in rows}
+
+
+def flock_holders() -> dict[tuple[int, int], int]:
+    """Who holds an flock, by the file's device and inode. Raises PermissionError."""
+    holders = {}
+    for line in _read_whole("locks").split("\n"):
+        if " FLOCK " in line and "->" not in line:  # An arrow marks a process that only waits.
+            pid, file = line.split()[4:6]
+            major, minor, inode = file.split(":")
+            holders[os.makedev(int(major, 16), int(minor, 16)), int(inode)] = int(pid)
+    return holders

@@ -1,0 +1,149 @@
+"""Every variable, role, runtime family and library name that a launch and its workers share.
+
+The C files get the same names from the header that `_native/write_header.py` makes of this module. That
+happens before anything is built, so this module imports nothing.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+# Our public variables.
+PREFIX = "OMPPLACE_"
+RANK = "OMPPLACE_RANK"
+WORKERS = "OMPPLACE_WORKERS"
+CPUS = "OMPPLACE_CPUS"
+HOME = "OMPPLACE_HOME"
+
+# Our internal variables, which docs/architecture.md explains.
+ROLE = "OMPPLACE_ROLE"
+BIND = "OMPPLACE_BIND"
+THREADS = "OMPPLACE_THREADS"
+DEPTH = "OMPPLACE_DEPTH"
+INHERIT = "OMPPLACE_INHERIT"
+PRELOAD = "OMPPLACE_PRELOAD"
+RUNTIME = "OMPPLACE_RUNTIME"
+SCOPED = "OMPPLACE_SCOPED"
+
+ON = "1"
+OFF = "0"
+
+# The values of ROLE. A wrapper passes the worker's variables on, so it has no value of its own.
+WORKER = "worker"
+HELPER = "helper"
+
+# The variables of the loader, the runtimes and other thread pools.
+LD_PRELOAD = "LD_PRELOAD"
+OMP_NUM_THREADS = "OMP_NUM_THREADS"
+OMP_THREAD_LIMIT = "OMP_THREAD_LIMIT"
+OMP_DYNAMIC = "OMP_DYNAMIC"
+OMP_PLACES = "OMP_PLACES"
+OMP_PROC_BIND = "OMP_PROC_BIND"
+OMP_TOOL_LIBRARIES = "OMP_TOOL_LIBRARIES"
+GOMP_CPU_AFFINITY = "GOMP_CPU_AFFINITY"
+KMP_AFFINITY = "KMP_AFFINITY"
+KMP_BLOCKTIME = "KMP_BLOCKTIME"
+KMP_TPAUSE = "KMP_TPAUSE"
+MKL_NUM_THREADS = "MKL_NUM_THREADS"
+MKL_DYNAMIC = "MKL_DYNAMIC"
+MKL_THREADING_LAYER = "MKL_THREADING_LAYER"
+OPENBLAS_NUM_THREADS = "OPENBLAS_NUM_THREADS"
+ACCELERATE_THREADS = "VECLIB_MAXIMUM_THREADS"
+VLLM_BIND = "VLLM_CPU_OMP_THREADS_BIND"
+SGLANG_BIND = "SGLANG_CPU_OMP_THREADS_BIND"
+
+# Each is set to the team's size.
+COUNT_VARIABLES = (
+    OMP_NUM_THREADS,
+    MKL_NUM_THREADS,
+    OPENBLAS_NUM_THREADS,
+    "BLIS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMEXPR_MAX_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+)
+# Inherited, each of these would change a team's size. They are removed, since an empty value still counts.
+LIMIT_VARIABLES = (
+    OMP_DYNAMIC,
+    OMP_THREAD_LIMIT,
+    "KMP_ALL_THREADS",
+    "KMP_DEVICE_THREAD_LIMIT",
+    "KMP_MAX_THREADS",
+    "KMP_LIBRARY",
+    "MKL_DOMAIN_NUM_THREADS",
+    "GOTO_NUM_THREADS",
+    *(f"BLIS_{loop}_NT" for loop in ("JC", "PC", "IC", "JR", "IR")),
+)
+# Each makes a runtime pin its threads.
+BINDING_VARIABLES = (
+    OMP_PLACES,
+    OMP_PROC_BIND,
+    GOMP_CPU_AFFINITY,
+    KMP_AFFINITY,
+    "KMP_HW_SUBSET",
+    "KMP_PLACE_THREADS",
+)
+# These decide how an idle thread waits. They are the user's to set.
+WAITING_VARIABLES = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", KMP_BLOCKTIME)
+
+# Our preloaded libraries.
+WORKER_LIBRARY = "libompplace-worker.so"
+HOME_LIBRARY = "libompplace-home.so"
+OUR_LIBRARIES = (WORKER_LIBRARY, HOME_LIBRARY)
+
+# The runtime families.
+GNU = "gnu"
+LLVM = "llvm"
+INTEL = "intel"
+
+
+class Family:
+    """One implementation of OpenMP. `is_kmp` marks the two that share Intel's code and its KMP_ variables."""
+
+    def __init__(self, stem: str, sonames: tuple[str, ...], source: str, is_kmp: bool) -> None:
+        self.stem, self.sonames, self.source, self.is_kmp = stem, sonames, source, is_kmp
+
+
+FAMILIES = {
+    GNU: Family("libgomp", ("libgomp.so.1",), "GCC's libgomp", is_kmp=False),
+    LLVM: Family("libomp", ("libomp.so.5", "libomp.so"), "LLVM's libomp", is_kmp=True),
+    INTEL: Family("libiomp5", ("libiomp5.so",), "the intel-openmp package", is_kmp=True),
+}
+KMP_FAMILIES = frozenset(name for name, family in FAMILIES.items() if family.is_kmp)
+GNU_STEM = FAMILIES[GNU].stem
+RUNTIME_STEMS = tuple(family.stem for family in FAMILIES.values())
+# A runtime's own plug-ins and tools, which load only after it.
+ACCESSORIES = ("libgomp-plugin", "libomptarget", "libompd", "libiomp5_", "libiompstubs", "libarcher")
+MKL_PREFIX = "libmkl"
+MKL_INTEL_LAYER = "libmkl_intel_thread"  # It loads libiomp5 without naming it.
+
+_FAMILY_OF_STEM = {family.stem: name for name, family in FAMILIES.items()}
+
+
+def family_of(name: str | None) -> str | None:
+    """The family of a runtime's file name, with or without a wheel's hash."""
+    if not name or "omp" not in name:
+        return None
+    stem, _, suffix = name.rpartition("/")[2].partition(".so")[0].partition("-")
+    return None if suffix.startswith("plugin") else _FAMILY_OF_STEM.get(stem)
+
+
+def is_our_library(path: str) -> bool:
+    return path.endswith(OUR_LIBRARIES)
+
+
+def preloads_in(variables: Mapping[str, str], name: str = LD_PRELOAD) -> list[str]:
+    return variables.get(name, "").replace(":", " ").split()
+
+
+def role_in(variables: Mapping[str, str]) -> str | None:
+    """The role of a process that has these variables, or None if it is not under ompplace."""
+    if ROLE in variables:
+        return variables[ROLE] if variables[ROLE] in (WORKER, HELPER) else None
+    # Env files from 3046706 state no role. Its workers had a count and a rank, and their children a rank.
+    if THREADS in variables:
+        return WORKER
+    return HELPER if RANK in variables else None
