@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from support.running import ompplace
+from support.running import ompplace, planned_masks
 
 from ompplace import OMPProcessManager
 
@@ -47,7 +47,7 @@ def test_inherit_passes_everything_on():
 def test_a_program_that_replaces_the_worker_keeps_its_places(native):
     code = f"import os; os.execv({str(native.program())!r}, ['team'])"
     (team,) = json.loads(ompplace("run", "--", sys.executable, "-c", code).stdout)["teams"]
-    assert len(team.split()) == OMPProcessManager().plan[0].threads
+    assert team == planned_masks(OMPProcessManager().plan[0])
 
 
 def test_forked_child_starts_no_team_on_the_places(native):
