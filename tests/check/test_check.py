@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -295,7 +296,10 @@ def test_verify_holds_workers_against_the_plan(native):
 
 def test_run_check_reports_once_and_keeps_the_status(native):
     done = ompplace("run", "--check", "timeout", 3, native.program(), "spin", status=124)
-    assert done.stderr.count("may run on") == 2 and "fault" in done.stderr.splitlines()[-2]
+    assert done.stderr.count("may run on") == 2
+    assert len(re.findall(r"^(no fault|\d+ faults?) in ", done.stderr, re.MULTILINE)) == 1
+    # Other work on this machine is not the test's doing.
+    assert set(re.findall(r"^fault: (.*)", done.stderr, re.MULTILINE)) <= {"busy-neighbour"}
     assert "nothing was checked" in ompplace("run", "--check", "true").stderr
 
 
