@@ -51,7 +51,12 @@ extensions = cythonize(
         for name in CYTHON_MODULES
     ],
     build_dir="build/cython",
-    compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False},
+    compiler_directives={
+        "language_level": 3,
+        "cdivision": True,
+        "auto_pickle": False,
+        "freethreading_compatible": True,
+    },
 )
 if sys.platform == "linux":
     subprocess.run([sys.executable, "ompplace/_native/write_header.py", "build/protocol"], check=True)

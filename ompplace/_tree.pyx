@@ -21,7 +21,10 @@ MAX_FILE_SIZE = MAX_FILE
 
 
 cdef class Tree:
-    """A source of files. A Python subclass supplies `read`, `names` and `link`."""
+    """A source of files. A Python subclass supplies `read`, `names` and `link`.
+
+    It reads through one buffer, so each thread needs a tree of its own.
+    """
 
     def __dealloc__(self):
         PyMem_Free(self.buffer)

@@ -19,8 +19,6 @@ from ompplace._sysfs import Reader
 from ompplace._topology import Topology
 from ompplace._tree import Folder
 
-_root = Folder("/")
-
 
 class Neighbour(Record):
     """A busy process outside those trees, with the threads that were running and their CPUs."""
@@ -32,8 +30,8 @@ class Neighbour(Record):
 
 
 class Sample:
-    def __init__(self, topology: Topology) -> None:
-        self.topology = topology
+    def __init__(self, topology: Topology, root: Folder) -> None:
+        self.topology, self.root = topology, root
         self.processes: list[Process] = []
         self.notes: list[str] = []
         self.neighbours: list[Neighbour] = []
@@ -55,8 +53,8 @@ class Sample:
         return self._reach[process.pid]
 
     def _cpuset(self, process: Process) -> CpuSet:
-        reader = Reader(_root)
-        for folder in find_cgroup(_root, "cpuset", str(process.pid)):
+        reader = Reader(self.root)
+        for folder in find_cgroup(self.root, "cpuset", str(process.pid)):
             cpus = reader.mask(f"{folder}/cpuset.cpus.effective") or reader.mask(
                 f"{folder}/cpuset.effective_cpus"
             )
@@ -117,17 +115,18 @@ def _foreign(pid: int) -> Error:
     )
 
 
-def _periods(folder: str) -> tuple[int, int]:
-    words = _root.text(f"{folder}/cpu.stat").split()
+def _periods(root: Folder, folder: str) -> tuple[int, int]:
+    words = root.text(f"{folder}/cpu.stat").split()
     counts = dict(zip(words[::2], words[1::2], strict=False))
     return int(counts.get("nr_throttled", 0)), int(counts.get("nr_periods", 0))
 
 
 def take_sample(pids: list[int], interval: float) -> Sample:
-    topology = read_tree(_root, CpuSet(range(65536)), False) if sys.platform == "linux" else None
+    root = Folder("/")
+    topology = read_tree(root, CpuSet(range(65536)), False) if sys.platform == "linux" else None
     if topology is None:
         raise Error("check needs Linux, with /proc and /sys mounted")
-    sample = Sample(topology)
+    sample = Sample(topology, root)
     roots = [_process_of(pid) for pid in pids]
     table = procfs.process_table()
     for pid in with_descendants(roots, table):
@@ -140,7 +139,7 @@ def take_sample(pids: list[int], interval: float) -> Sample:
     libraries = Libraries()
     for process in sample.processes:
         sample.mapped[process.pid] = libraries.of(process)
-        if quota := read_quota(_root, [], str(process.pid)):
+        if quota := read_quota(root, [], str(process.pid)):
             sample.quotas[process.pid] = quota
     _measure(sample, interval)
     for process in sample.processes:
@@ -155,7 +154,7 @@ def take_sample(pids: list[int], interval: float) -> Sample:
 
 def _measure(sample: Sample, interval: float) -> None:
     threads = [thread for process in sample.processes for thread in process.threads]
-    periods = {quota.folder: _periods(quota.folder) for quota in sample.quotas.values()}
+    periods = {quota.folder: _periods(sample.root, quota.folder) for quota in sample.quotas.values()}
     table, cpus, begun = procfs.process_table(), procfs.cpu_ticks(), time.monotonic()
     for thread in threads:
         thread.begin()
@@ -167,7 +166,7 @@ def _measure(sample: Sample, interval: float) -> None:
     for process in sample.processes:
         process.threads = [thread for thread in process.threads if thread.end(seconds)]
     for folder, (cut, total) in periods.items():
-        cut_now, total_now = _periods(folder)
+        cut_now, total_now = _periods(sample.root, folder)
         sample.throttled[folder] = (cut_now - cut) / max(1, total_now - total)
     later = procfs.process_table()
     sample.processes = [p for p in sample.processes if p.pid in later and later[p.pid].started == p.started]
