@@ -23,6 +23,7 @@ def main() -> None:
         "--only", default="", help="for `work`, the jobs or situations with this in their name"
     )
     parser.add_argument("--chart", type=Path, help="draw the results of `work` in this SVG file")
+    parser.add_argument("--against", type=Path, help="also compare with the release built in this clone")
     arguments = parser.parse_args()
     for name in set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
@@ -31,6 +32,8 @@ def main() -> None:
     ]:
         del os.environ[name]
     compileall.compile_dir(Path(ompplace.__file__).parent, quiet=2)  # as pip does when it installs
+    if arguments.against:
+        compileall.compile_dir(arguments.against / "ompplace", quiet=2)
     topology = ompplace.Topology.read()
     print(
         f"{len(topology.allowed)} CPUs, {len(topology.cores)} cores, NUMA nodes: {len(topology.nodes)}.",
@@ -38,7 +41,9 @@ def main() -> None:
     )
     print("A ratio is a median over interleaved rounds, with its quartiles in brackets.")
     with tempfile.TemporaryDirectory() as folder:
-        settings = Settings(Path(folder), arguments.launches, arguments.only, arguments.chart)
+        settings = Settings(
+            Path(folder), arguments.launches, arguments.only, arguments.chart, arguments.against
+        )
         for name in arguments.suites or SUITES:
             print(f"\n{name}", flush=True)
             importlib.import_module(f"benchmarks.{name}").run(settings)

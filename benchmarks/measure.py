@@ -19,6 +19,7 @@ class Settings:
     launches: int
     only: str
     chart: Path | None
+    against: Path | None
 
 
 def timed(work: Callable[[], object], repeats: int = 1) -> Timer:

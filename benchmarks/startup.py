@@ -9,6 +9,7 @@ import venv
 from pathlib import Path
 
 from benchmarks.measure import Settings, command, compare, duration, has, interleave, skipped, timed, verdict
+from benchmarks.release import compare_command, compare_statements
 from ompplace import _linux
 from ompplace._runtime.choice import choose_runtime
 from ompplace._runtime.program import identify
@@ -75,3 +76,10 @@ def run(settings: Settings) -> None:
     }
     times = interleave(peers, 4)
     compare("torch's run_cpu / ompplace run", times["torch"], times["ours"])
+    compare_statements(
+        settings,
+        {"a worker's variables": "manager.env(0, command)"},
+        f"manager, command = OMPProcessManager(), [{python!r}, '-I']",
+    )
+    compare_command(settings, "import", python, "-c", "import ompplace")
+    compare_command(settings, "run", python, "-m", "ompplace", "run", "--", python, "-I", "-c", "pass")

@@ -8,6 +8,7 @@ from pathlib import Path
 from support.machines import SERVER_768, write_machine
 
 from benchmarks.measure import Settings, command, compare, interleave, load_peers, skipped, timed, verdict
+from benchmarks.release import compare_statements
 from ompplace import OMPProcessManager, Topology
 
 SERVER_8192 = "cores 4096 x 2 apart\nsockets 8\nnodes 32\nl3 512"
@@ -54,3 +55,9 @@ def run(settings: Settings) -> None:
     )
     more = (large - small) / 1000
     print(f"  peak memory at 8,192 CPUs is {more:.1f} MB more than at 768: {verdict(more, at_most=10)}")
+    statements = {
+        "read and plan 768 CPUs": f"[p.places for p in OMPProcessManager(8, topology={str(server)!r}).plan]",
+        "read and plan 8,192 CPUs": f"[p.places for p in OMPProcessManager(8, topology={str(giant)!r}).plan]",
+        "plan 64 workers": "[p.places for p in OMPProcessManager(64, topology=server).plan]",
+    }
+    compare_statements(settings, statements, f"server = Topology.read({str(server)!r})")

@@ -66,15 +66,17 @@ def _map(job: Job, claims: dict[int, CpuSet], paint: Painter) -> list[str]:
     teams = CpuSet().union(*(placement.team for placement in plan))
     claimed = CpuSet().union(*claims.values())
     kinds = [
-        (".", DIM, "no thread", topology.online),
-        ("-", DIM, "not allowed", topology.online - topology.allowed - teams),
-        ("+", "", "reserved", plan.reserved),
-        ("#", YELLOW, "claimed", claimed),
+        (".", DIM, "runs no thread", topology.online),
+        ("-", DIM, "is not allowed", topology.online - topology.allowed - teams),
+        ("+", "", "is reserved", plan.reserved),
+        ("#", YELLOW, "is claimed", claimed),
     ]
     marks = {cpu: (letter, style) for letter, style, _, cpus in kinds for cpu in cpus}
     marks.update({cpu: _mark(placement.rank) for placement in plan for cpu in placement.team - claimed})
     shown = {letter for letter, _ in marks.values()}
-    legend = [f"{_mark(plan[0].rank)[0]} thread of worker {plan[0].rank}" + ", and so on" * (len(plan) > 1)]
+    legend = [
+        f"{_mark(plan[0].rank)[0]} runs a thread of worker {plan[0].rank}" + ", and so on" * (len(plan) > 1)
+    ]
     legend += [f"{letter} {meaning}" for letter, _, meaning, _ in kinds if letter in shown]
     return draw(topology, marks.__getitem__, legend, paint)
 

@@ -26,7 +26,7 @@ def test_jobs_get_disjoint_cores_and_are_named(start):
     cpus = parse_mask(first.stdout.readline().split()[0])
     (held,) = show()["machine"]["claims"]
     assert held["pid"] == first.pid and cpus <= parse_mask(held["cpus"])
-    assert "# claimed" in ompplace("show").stdout
+    assert "# is claimed" in ompplace("show").stdout
     with OMPProcessManager(claim=len(CORES) - 1) as manager:
         assert manager.plan[0].share.isdisjoint(parse_mask(held["cpus"]))
         assert f"process {first.pid} " in ompplace("run", "--claim", 1, "true", status=2).stderr

@@ -50,9 +50,9 @@ def draw(topology: Topology, mark: Mark, legend: Iterable[str], paint: Painter) 
         memory = sum(node.memory or 0 for node in bare)
         title = f"node{'s' * (len(bare) > 1)} {brief(CpuSet(node.id for node in bare), 40)}"
         lines.append(paint(f"{title}: no CPUs, {byte_size(memory) if memory else 'no memory'}", BOLD))
-    notes = ["a column is a core"] if len(topology.cores) < len(topology.online) else []
-    notes += ["| parts L3 groups"] if any(len(row) > 1 for section in rows for row in section) else []
-    notes += ["e efficiency core"] if topology.efficiency else []
+    notes = ["each column is one core"] if len(topology.cores) < len(topology.online) else []
+    notes += ["| separates L3 groups"] if any(len(row) > 1 for section in rows for row in section) else []
+    notes += ["e marks an efficiency core"] if topology.efficiency else []
     # Wrap between the entries only.
     text = "   ".join(entry.replace(" ", "_") for entry in (*legend, *notes))
     return [*lines, *(paint(line.replace("_", " "), DIM) for line in wrapped(text))]

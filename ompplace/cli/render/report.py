@@ -92,12 +92,12 @@ def _map(examination: Examination, paint: Painter) -> list[str]:
 
     shown = {mark(cpu)[0] for cpu in examination.topology.online}
     legend = {
-        "1": "1 one busy thread",
-        "23456789": "2-9 crowded with that many",
-        "!": "! crowded with 10 or more",
-        "*": "* other work",
-        ".": ". idle",
-        "-": "- idle, and in no thread's mask",
+        "1": "1 has one busy thread",
+        "23456789": "2-9 has that many busy threads",
+        "!": "! has 10 or more busy threads",
+        "*": "* is busy with other work",
+        ".": ". is idle",
+        "-": "- is idle, and no thread may use it",
     }
     return draw(examination.topology, mark, [text for key, text in legend.items() if shown & set(key)], paint)
 
