@@ -83,3 +83,4 @@ def run(settings: Settings) -> None:
     )
     compare_command(settings, "import", python, "-c", "import ompplace")
     compare_command(settings, "run", python, "-m", "ompplace", "run", "--", python, "-I", "-c", "pass")
+    compare_command(settings, "run with nothing to survey", python, "-m", "ompplace", "run", "--", "true")

@@ -15,7 +15,8 @@ from ompplace._launch.job import Job
 from ompplace._launch.roster import Roster, is_worker
 from ompplace._launch.shared_environ import installed, original_environment
 from ompplace._options import parse_options
-from ompplace._process.binding import Bound, MovedThreads
+from ompplace._process.binding import Bound
+from ompplace._process.threads import MovedThreads
 from ompplace._topology import Topology
 
 TYPE_CHECKING = False

@@ -37,11 +37,17 @@ class Record:
     def __init__(self, **fields: Any) -> None:
         if not self._accepted.issuperset(fields):
             raise TypeError(f"a {type(self).__name__} has no field {min(fields.keys() - self._accepted)!r}")
-        if len(fields) < len(self._accepted) and not self._required.issubset(fields):
-            raise TypeError(
-                f"a {type(self).__name__} needs the field {min(self._required - fields.keys())!r}"
-            )
+        if not self._required.issubset(fields):
+            missing = min(self._required - fields.keys())
+            raise TypeError(f"a {type(self).__name__} needs the field {missing!r}")
         _set_attribute(self, "__dict__", fields)
+
+    @classmethod
+    def _unchecked(cls, fields: dict[str, Any]) -> Self:
+        """For the planner's loop over the workers, a tenth of whose time the checks would take."""
+        record = object.__new__(cls)
+        _set_attribute(record, "__dict__", fields)
+        return record
 
     def _values(self) -> tuple[Any, ...]:
         return tuple(getattr(self, name) for name in self._fields)

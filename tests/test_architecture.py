@@ -22,10 +22,10 @@ EXCEPTIONS = {("_topology", "_machine"), ("__main__", "cli")}
 
 IMPORTED_BY_RUN = """
     _core _cpuset _elf _errors _linux _mask _options _plan _protocol _record _sysfs _text _topology _tree
-    _launch _launch.environment _launch.job _launch.launchers _launch.supervisor _launch.supervisor.start
+    _launch _launch.environment _launch.job _launch.launchers _launch.command
     _launchers _machine _machine.cgroup _machine.host _machine.sysfs
     _planning _planning.divider _planning.draft _planning.memory _planning.planner _planning.shares
-    _planning.teams _process _process.binding _process.procfs
+    _planning.teams _process _process.binding
     _runtime _runtime.choice _runtime.installation _runtime.loader _runtime.program _runtime.rule
     _runtime.survey cli cli._arguments cli._output cli._planning cli._run cli._verbs
 """
@@ -63,7 +63,14 @@ from ompplace.cli import main
 main(["run", "--", sys.executable, "-c", ""])
 """
     # Without site, since a package's .pth file may import anything.
-    done = run(sys.executable, "-S", "-c", code, env={"PYTHONPATH": PACKAGE.parent}, status=1)
+    done = run(
+        sys.executable,
+        "-S",
+        "-c",
+        code,
+        env={"PYTHONPATH": PACKAGE.parent, "LC_CTYPE": "en_US.UTF-8", "LC_ALL": "C"},
+        status=1,
+    )
     loaded = set(done.stderr.split())
     ours = {name.removeprefix("ompplace.") for name in loaded if name.startswith("ompplace.")}
     assert ours == set(IMPORTED_BY_RUN.split())

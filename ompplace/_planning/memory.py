@@ -5,13 +5,13 @@ from __future__ import annotations
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ompplace._planning.draft import Draft
-    from ompplace._topology import Topology
+    from ompplace._topology import Node, Topology
 
 
 def choose_memory(draft: Draft, positions: tuple[int, ...], bind: str) -> tuple[str, tuple[int, ...]]:
     """For a worker whose CPUs are in the nodes at `positions`. The position past the last means no node."""
     topology, mode = draft.topology, draft.options.memory
-    chosen = _nearest_memory(topology, positions)
+    chosen = {node for at in positions if (node := _nearest_memory(topology, at)) is not None}
     if mode == "auto":
         has_one_of_several = len(chosen) == 1 and len(topology.nodes) > 1
         has_cpus_in_no_node = len(topology.nodes) in positions
@@ -23,18 +23,21 @@ def choose_memory(draft: Draft, positions: tuple[int, ...], bind: str) -> tuple[
     return mode, tuple(sorted(chosen))
 
 
-def _nearest_memory(topology: Topology, positions: tuple[int, ...]) -> set[int]:
-    """The id of each of these nodes, or else of the nearest one whose memory may be used."""
-    nodes, allowed = topology.nodes, topology.allowed_nodes
-    usable = [at for at, n in enumerate(nodes) if n.memory != 0 and (allowed is None or n.id in allowed)]
-    chosen = set()
-    for at in positions:
-        if at in usable:
-            chosen.add(nodes[at].id)
-        elif at < len(nodes) and usable:
-            # On a tie, ordinary memory beats a node without CPUs, which may be a GPU's or a slow tier.
-            _, _, nearest = min(
-                (nodes[at].distances[other], not nodes[other].cpus, other) for other in usable
-            )
-            chosen.add(nodes[nearest].id)
-    return chosen
+def _has_usable_memory(topology: Topology, node: Node) -> bool:
+    return node.memory != 0 and (topology.allowed_nodes is None or node.id in topology.allowed_nodes)
+
+
+def _nearest_memory(topology: Topology, position: int) -> int | None:
+    """The id of the node at `position`, or else of the nearest one whose memory may be used."""
+    if position == len(topology.nodes):
+        return None
+    own = topology.nodes[position]
+    if _has_usable_memory(topology, own):
+        return own.id
+    others = [
+        (distance, node)
+        for distance, node in zip(own.distances, topology.nodes, strict=True)
+        if _has_usable_memory(topology, node)
+    ]
+    # On a tie, ordinary memory beats a node without CPUs, which may be a GPU's or a slow tier.
+    return min(others, key=lambda pair: (pair[0], not pair[1].cpus))[1].id if others else None

@@ -56,24 +56,24 @@ def _binding(draft: Draft) -> str:
 
 
 def _place(draft: Draft, shares: list[CpuSet], teams: list[CpuSet]) -> tuple[Placement, ...]:
-    bind, placements = _binding(draft), []
-    policies: dict[tuple[int, ...], tuple[str, tuple[int, ...]]] = {}
+    bind = _binding(draft)
+    masks = shares if bind == "worker" else teams
+    nodes = list(map(draft.table.nodes_of, masks))
+    policies = {each: choose_memory(draft, each, bind) for each in dict.fromkeys(nodes)}
+    if bind == "none":
+        masks = [draft.topology.allowed] * len(teams)
+    placements = []
     for rank, team in enumerate(teams):
-        cpus = shares[rank] if bind == "worker" else team
-        nodes = draft.table.nodes_of(cpus)
-        if nodes not in policies:
-            policies[nodes] = choose_memory(draft, nodes, bind)
-        memory, memory_nodes = policies[nodes]
-        placements.append(
-            Placement(
-                rank=rank,
-                cpus=draft.topology.allowed if bind == "none" else cpus,
-                threads=len(team),
-                bind=bind,
-                team=team,
-                share=shares[rank],
-                memory=memory,
-                memory_nodes=memory_nodes,
-            )
-        )
+        memory, memory_nodes = policies[nodes[rank]]
+        fields = {
+            "rank": rank,
+            "cpus": masks[rank],
+            "threads": len(team),
+            "bind": bind,
+            "team": team,
+            "share": shares[rank],
+            "memory": memory,
+            "memory_nodes": memory_nodes,
+        }
+        placements.append(Placement._unchecked(fields))
     return tuple(placements)

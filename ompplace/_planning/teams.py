@@ -17,7 +17,7 @@ def choose_teams(draft: Draft, shares: list[CpuSet]) -> list[CpuSet]:
     options, pick = draft.options, draft.table.team
     smt = ALL_SIBLINGS if options.map is not None else options.smt or draft.topology.default_smt
     teams = [pick(share, smt, 65536) for share in shares]
-    sizes = [len(team) for team in teams]
+    sizes = list(map(len, teams))
     if options.threads is not None and options.threads > min(sizes):
         _allow_siblings(draft, options.threads, shares, sizes)
         smt = ALL_SIBLINGS
@@ -72,7 +72,7 @@ def _level_down(sizes: list[int], budget: int) -> list[int]:
 
 
 def _warn_of_imbalance(draft: Draft, teams: list[CpuSet]) -> None:
-    sizes = [len(team) for team in teams]
+    sizes = list(map(len, teams))
     least, most = min(sizes), max(sizes)
     if most - least > 1 or 5 * most > 6 * least:
         draft.warnings.append(

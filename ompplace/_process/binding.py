@@ -1,4 +1,4 @@
-"""Sets the masks and memory policies of this process's threads, which whatever they start inherits."""
+"""Sets the calling thread's mask and memory policy, which whatever it starts inherits."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import os
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._linux import get_memory_policy, set_memory_policy
-from ompplace._process import procfs
 from ompplace._text import brief
 
 TYPE_CHECKING = False
@@ -78,30 +77,3 @@ class Bound:
             os.sched_setaffinity(0, self.mask)
         if self.policy is not None:
             set_memory_policy(*self.policy)
-
-
-class MovedThreads:
-    """Moves every thread of this process, and remembers where each was."""
-
-    def __init__(self) -> None:
-        self._masks_before: dict[int, set[int]] = {}
-
-    def move(self, cpus: CpuSet) -> None:
-        moved: set[int] = set()
-        while threads := set(procfs.thread_ids("self")) - moved:  # until none was born meanwhile
-            for thread in threads:
-                try:
-                    self._masks_before.setdefault(thread, os.sched_getaffinity(thread))
-                    set_mask(cpus, thread)
-                except ProcessLookupError:
-                    pass
-            moved |= threads
-
-    def restore(self) -> None:
-        """A thread that was born since gets the main thread's old mask."""
-        masks, self._masks_before = self._masks_before, {}
-        for thread in procfs.thread_ids("self") if masks else ():
-            try:
-                os.sched_setaffinity(thread, masks.get(thread, masks[os.getpid()]))
-            except ProcessLookupError:
-                pass

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 
 from ompplace._errors import Error
+from ompplace._launch.command import resolve
 from ompplace._launch.environment import Changes
-from ompplace._launch.supervisor.start import resolve
 from ompplace._plan import Placement
 from ompplace._text import shell_word
 from ompplace.cli._arguments import Arguments

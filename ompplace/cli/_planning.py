@@ -6,7 +6,6 @@ import os
 
 from ompplace._launch.job import Job
 from ompplace._options import DECLARED, parse_options
-from ompplace._process import procfs
 from ompplace._topology import Topology
 
 TYPE_CHECKING = False
@@ -20,6 +19,8 @@ def given_environment() -> dict[str, str]:
     """os.environ, without the LC_CTYPE that Python adds to it under the C locale."""
     environ = dict(os.environ)
     if environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8"):
+        from ompplace._process import procfs
+
         try:
             original = procfs.environment("self")
         except OSError:

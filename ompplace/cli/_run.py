@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 
 from ompplace._errors import Error
+from ompplace._launch.command import Worker, become, exec_failure, resolve
 from ompplace._launch.environment import changed
-from ompplace._launch.supervisor.start import Worker, become, exec_failure, resolve
 from ompplace._process.binding import Bound
 from ompplace.cli._output import say, warn
 from ompplace.cli._planning import given_environment, make_job

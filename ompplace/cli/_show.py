@@ -6,8 +6,8 @@ import json
 import string
 
 from ompplace._cpuset import CpuSet
+from ompplace._launch.command import resolve
 from ompplace._launch.job import Job
-from ompplace._launch.supervisor.start import resolve
 from ompplace._plan import Plan
 from ompplace._process.locks import describe_holder, holders
 from ompplace._runtime.choice import Choice

@@ -8,7 +8,7 @@ import signal
 import time
 
 from ompplace._errors import Error
-from ompplace._launch.supervisor.start import CommandError, become, describe_end, exec_failure, exit_status
+from ompplace._launch.command import CommandError, become, describe_end, exec_failure, exit_status
 from ompplace._linux import adopt_orphans, die_with_parent
 from ompplace._process.binding import Bound
 from ompplace._process.descendants import descendants_of, signal_all
@@ -17,7 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Sequence
 
-    from ompplace._launch.supervisor.start import Worker
+    from ompplace._launch.command import Worker
     from ompplace._launch.supervisor.tags import Tagger
 
 FROM_TERMINAL = 0x80  # added to a signal's number when the workers have had it already

@@ -8,7 +8,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Sequence
 
-from ompplace._launch.supervisor.start import Worker, describe_end, exec_failure, exit_status
+from ompplace._launch.command import Worker, describe_end, exec_failure, exit_status
 from ompplace._process.descendants import stop_trees
 
 

@@ -10,8 +10,8 @@ import os
 import signal
 import sys
 
+from ompplace._launch.command import exit_status
 from ompplace._launch.supervisor.keeper import FROM_TERMINAL, Keeper
-from ompplace._launch.supervisor.start import exit_status
 from ompplace._linux import adopt_orphans
 
 TYPE_CHECKING = False
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import Any
 
-    from ompplace._launch.supervisor.start import Worker
+    from ompplace._launch.command import Worker
 
 _RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _SI_KERNEL = 0x80
