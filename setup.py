@@ -4,6 +4,7 @@ import os
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
@@ -11,11 +12,13 @@ from setuptools.command.build_ext import build_ext
 
 CYTHON_MODULES = ["_cpuset", "_mask", "_tree", "_sysfs", "_core", "_elf", "_linux"]
 PROTOCOL = runpy.run_path("ompplace/_protocol.py")
-PRELOADS = {
-    PROTOCOL["WORKER_LIBRARY"].removesuffix(".so"): ["children.c", "strict.c"],
-    PROTOCOL["HOME_LIBRARY"].removesuffix(".so"): ["home.c"],
-}
-HOME_VERSIONS = "ompplace/_native/home.map"
+NATIVE = Path("ompplace/_native")
+REGIONS_SOURCES = ["regions.c", "guard.c", "objects.c"]
+WORKER_SOURCES = ["objects.c", *sorted({path.name for path in NATIVE.glob("*.c")} - {*REGIONS_SOURCES})]
+SOURCES = {PROTOCOL["WORKER_LIBRARY"]: WORKER_SOURCES, PROTOCOL["REGIONS_LIBRARY"]: REGIONS_SOURCES}
+# A wheel cannot hold a link, so each library is built a second time under its former name.
+SOURCES |= {PROTOCOL["FORMER_NAMES"][name]: sources for name, sources in SOURCES.items()}
+PRELOADS = {name.removesuffix(".so"): sources for name, sources in SOURCES.items()}
 
 
 class BuildExt(build_ext):
@@ -34,7 +37,15 @@ class BuildExt(build_ext):
         if sys.platform == "linux":
             # The builder's Python adds its own folder as a run path, which must not reach a wheel.
             self.compiler.linker_so = [word for word in self.compiler.linker_so if "-rpath" not in word]
+        preloads = [each for each in self.extensions if each.name.split(".")[-1] in PRELOADS]
+        everything, self.extensions = (
+            self.extensions,
+            [each for each in self.extensions if each not in preloads],
+        )
         super().build_extensions()
+        self.extensions = everything
+        for each in preloads:  # in turn, since they share object files
+            self.build_extension(each)
 
 
 # The sanitizer build asks for level 0, which compiles in a third of the time.
@@ -65,10 +76,10 @@ if sys.platform == "linux":
             f"ompplace.{name}",
             [f"ompplace/_native/{source}" for source in sources],
             include_dirs=["build/protocol"],
-            depends=["ompplace/_protocol.py", "ompplace/_native/common.h", HOME_VERSIONS],
+            depends=["ompplace/_protocol.py", *map(str, [*NATIVE.glob("*.h"), *NATIVE.glob("*.map")])],
             extra_link_args=[
                 f"-Wl,-soname,{name}.so",
-                *([f"-Wl,--version-script={HOME_VERSIONS}"] if "home.c" in sources else []),
+                *([f"-Wl,--version-script={NATIVE}/regions.map"] if "regions.c" in sources else []),
             ],
             libraries=["dl", "pthread"],
             extra_compile_args=[*flags, "-fvisibility=hidden", "-Wall", "-Wextra"],

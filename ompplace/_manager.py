@@ -71,7 +71,7 @@ class Manager:
         launch = self._job.prepare(command, base, cwd)
         for message in launch.choice.warnings:
             self._report(message)
-        return launch.changes(placement)
+        return launch.changes(placement, self._job.id)
 
     def env(self, rank: int, command: Sequence[Word] | None = None) -> dict[str, str]:
         """A worker's whole environment, with a preload that is safe for `command` or this interpreter.

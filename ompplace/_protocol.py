@@ -25,7 +25,12 @@ DEPTH = "OMPPLACE_DEPTH"
 INHERIT = "OMPPLACE_INHERIT"
 PRELOAD = "OMPPLACE_PRELOAD"
 RUNTIME = "OMPPLACE_RUNTIME"
-SCOPED = "OMPPLACE_SCOPED"
+JOB = "OMPPLACE_JOB"
+GIVEN = "OMPPLACE_GIVEN"
+GIVEN_SEPARATOR = "/"  # between its NAME=value entries, since places hold commas and colons
+USER_PREFIX = "OMPPLACE_USER_"
+SCOPED = "OMPPLACE_SCOPED"  # only in env files from 3046706
+WORKER_ONLY_VARIABLES = (THREADS, INHERIT, PRELOAD, RUNTIME, JOB, GIVEN, SCOPED)
 
 ON = "1"
 OFF = "0"
@@ -44,7 +49,10 @@ OMP_PROC_BIND = "OMP_PROC_BIND"
 OMP_TOOL_LIBRARIES = "OMP_TOOL_LIBRARIES"
 GOMP_CPU_AFFINITY = "GOMP_CPU_AFFINITY"
 KMP_AFFINITY = "KMP_AFFINITY"
+KMP_TOPOLOGY_METHOD = "KMP_TOPOLOGY_METHOD"
+FLAT_TOPOLOGY = "flat"
 KMP_BLOCKTIME = "KMP_BLOCKTIME"
+KMP_INIT_AT_FORK = "KMP_INIT_AT_FORK"
 KMP_TPAUSE = "KMP_TPAUSE"
 MKL_NUM_THREADS = "MKL_NUM_THREADS"
 MKL_DYNAMIC = "MKL_DYNAMIC"
@@ -54,12 +62,12 @@ ACCELERATE_THREADS = "VECLIB_MAXIMUM_THREADS"
 VLLM_BIND = "VLLM_CPU_OMP_THREADS_BIND"
 SGLANG_BIND = "SGLANG_CPU_OMP_THREADS_BIND"
 
+# Where one of these is unset, its library obeys OMP_NUM_THREADS.
+FOLLOWING_COUNTS = (MKL_NUM_THREADS, OPENBLAS_NUM_THREADS, "BLIS_NUM_THREADS")
 # Each is set to the team's size.
 COUNT_VARIABLES = (
     OMP_NUM_THREADS,
-    MKL_NUM_THREADS,
-    OPENBLAS_NUM_THREADS,
-    "BLIS_NUM_THREADS",
+    *FOLLOWING_COUNTS,
     "NUMEXPR_NUM_THREADS",
     "NUMEXPR_MAX_THREADS",
     "NUMBA_NUM_THREADS",
@@ -69,6 +77,8 @@ COUNT_VARIABLES = (
 LIMIT_VARIABLES = (
     OMP_DYNAMIC,
     OMP_THREAD_LIMIT,
+    "OMP_DYNAMIC_ALL",
+    "OMP_THREAD_LIMIT_ALL",
     "KMP_ALL_THREADS",
     "KMP_DEVICE_THREAD_LIMIT",
     "KMP_MAX_THREADS",
@@ -77,6 +87,8 @@ LIMIT_VARIABLES = (
     "GOTO_NUM_THREADS",
     *(f"BLIS_{loop}_NT" for loop in ("JC", "PC", "IC", "JR", "IR")),
 )
+# At 0 these leave every team one thread. Any other value is about nested teams, and stays.
+LEVEL_VARIABLES = ("OMP_MAX_ACTIVE_LEVELS", "OMP_MAX_ACTIVE_LEVELS_ALL")
 # Each makes a runtime pin its threads.
 BINDING_VARIABLES = (
     OMP_PLACES,
@@ -89,10 +101,12 @@ BINDING_VARIABLES = (
 # These decide how an idle thread waits. They are the user's to set.
 WAITING_VARIABLES = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", KMP_BLOCKTIME)
 
-# Our preloaded libraries.
-WORKER_LIBRARY = "libompplace-worker.so"
-HOME_LIBRARY = "libompplace-home.so"
-OUR_LIBRARIES = (WORKER_LIBRARY, HOME_LIBRARY)
+# Our preloaded libraries. vLLM takes any preload with "libomp" in its name for LLVM's runtime.
+WORKER_LIBRARY = "ompplace-worker.so"
+REGIONS_LIBRARY = "ompplace-regions.so"
+# Each is also installed under the name that env files from 3046706 have.
+FORMER_NAMES = {WORKER_LIBRARY: "libompplace-worker.so", REGIONS_LIBRARY: "libompplace-home.so"}
+OUR_LIBRARIES = (*FORMER_NAMES, *FORMER_NAMES.values())
 
 # The runtime families.
 GNU = "gnu"
@@ -137,6 +151,14 @@ def is_our_library(path: str) -> bool:
 
 def preloads_in(variables: Mapping[str, str], name: str = LD_PRELOAD) -> list[str]:
     return variables.get(name, "").replace(":", " ").split()
+
+
+def binding_in(variables: Mapping[str, str]) -> list[str]:
+    """The variables among these that make a runtime pin its threads."""
+    if variables.get(OMP_PROC_BIND, "").lower() == "false" and KMP_AFFINITY not in variables:
+        return []
+    off = ("", "false", "none", "disabled")
+    return [name for name in BINDING_VARIABLES if variables.get(name, "").lower() not in off]
 
 
 def role_in(variables: Mapping[str, str]) -> str | None:

@@ -98,7 +98,7 @@ def fuzz_elf(rng, path, original):
 
 def main(inputs, seed=0):
     rng, begun = random.Random(seed), time.monotonic()
-    library = Path(_elf.__file__).with_name("libompplace-home.so").read_bytes()
+    library = Path(_elf.__file__).with_name("ompplace-regions.so").read_bytes()
     with tempfile.TemporaryDirectory() as folder:
         styles = ("", "style hex", "books 2\ncapacity 500:0-3,8-11 1000:4-7,12-15")
         roots = [write_machine(f"{folder}/{at}", f"{TWO_SOCKETS}quota 9\n{s}") for at, s in enumerate(styles)]

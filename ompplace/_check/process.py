@@ -122,15 +122,7 @@ class Process:
     @property
     def binding(self) -> list[str]:
         """The variables that make a runtime pin its threads."""
-        off = ("", "false", "none", "disabled")
-        if (
-            self.variables.get(protocol.OMP_PROC_BIND, "").lower() == "false"
-            and protocol.KMP_AFFINITY not in self.variables
-        ):
-            return []
-        return [
-            name for name in protocol.BINDING_VARIABLES if self.variables.get(name, "").lower() not in off
-        ]
+        return protocol.binding_in(self.variables)
 
     @property
     def preloads(self) -> list[str]:

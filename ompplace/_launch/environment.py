@@ -1,8 +1,7 @@
-"""The variables that carry a placement to a worker's runtimes."""
+"""The variables that carry a placement to a worker, and record what they replaced for its children."""
 
 from __future__ import annotations
 
-import os
 import sys
 
 from ompplace import _protocol as protocol
@@ -13,94 +12,86 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
-    from ompplace._options import Options
     from ompplace._plan import Placement
-    from ompplace._runtime.choice import Choice
 
 Changes = dict[str, str | None]
 
-# Linux has no Accelerate. There its count must stay unset: children.c learns joblib's share from it.
-_COUNTS = (*protocol.COUNT_VARIABLES, *(() if sys.platform == "linux" else (protocol.ACCELERATE_THREADS,)))
+# Linux has no Accelerate. There its count must stay unset: variables.c learns joblib's figure from it.
+COUNTS = (*protocol.COUNT_VARIABLES, *(() if sys.platform == "linux" else (protocol.ACCELERATE_THREADS,)))
 _MAX_STRING = 131_071
-_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
-def preload_entries(
-    choice: Choice, bind: str, options: Options, base: Mapping[str, str], warnings: list[str]
-) -> list[str]:
-    """What ompplace adds to LD_PRELOAD: the worker library, the home library and the runtime, as needed."""
-    if not choice.accepts_preloads or (bind == "none" and (choice.is_users or not choice.preload)):
-        return []
-    wants_home = bind == "threads" and options.home and base.get(protocol.HOME) != protocol.OFF
-    runtime = None if choice.is_users else choice.preload
-    paths = [f"{_FOLDER}/{protocol.WORKER_LIBRARY}"]
-    paths += [f"{_FOLDER}/{protocol.HOME_LIBRARY}"] if wants_home and choice.preload else []
-    paths += [runtime] if runtime else []
-    entries = []
-    for path in paths:
-        try:
-            os.stat(path)
-            if " " in path or not path.isprintable() or ":" in path or "$" in path:
-                from ompplace._runtime.alias import preload_name
+def users_variables(base: Mapping[str, str]) -> dict[str, str]:
+    """`base` as the user or the program set it, with what an outer launch gave taken back."""
+    if protocol.role_in(base) != protocol.WORKER:
+        return dict(base)
+    given = base.get(protocol.GIVEN, "").split(protocol.GIVEN_SEPARATOR)
+    ours = {*protocol.WORKER_ONLY_VARIABLES, *base.get(protocol.SCOPED, "").split(":")}
+    ours |= {name for name, _, value in (entry.partition("=") for entry in given) if base.get(name) == value}
+    saved = {name for name in base if name.startswith(protocol.USER_PREFIX)}
+    variables = {name.removeprefix(protocol.USER_PREFIX): base[name] for name in saved}
+    return variables | {name: value for name, value in base.items() if name not in ours and name not in saved}
 
-                entries.append(preload_name(path))
-            else:
-                entries.append(path)
-        except OSError as error:
-            # All or nothing: a runtime must not reach children unguarded, nor the home library go alone.
-            warnings.append(f"nothing is preloaded, because {path} cannot be: {error.strerror or error}")
-            return []
-    return entries
+
+def limits_in(variables: Mapping[str, str]) -> list[str]:
+    """The variables that would cut a team below its count."""
+    names = [name for name in protocol.LIMIT_VARIABLES if name in variables]
+    return names + [name for name in protocol.LEVEL_VARIABLES if variables.get(name, "").strip() == "0"]
+
+
+def count_variables(placement: Placement) -> dict[str, str]:
+    return {**dict.fromkeys(COUNTS, str(placement.threads)), protocol.MKL_DYNAMIC: "FALSE"}
+
+
+def place_variables(placement: Placement, family: str | None) -> dict[str, str]:
+    if placement.bind == "strict" and family in protocol.KMP_FAMILIES:
+        # An unused libgomp would obey OMP_PLACES first, and leave these runtimes a single CPU.
+        return {protocol.KMP_AFFINITY: f"granularity=fine,proclist=[{placement.team}],explicit"}
+    if not placement.places:
+        return {}
+    variables = {protocol.OMP_PLACES: placement.places, protocol.OMP_PROC_BIND: "close"}
+    if placement.bind == "threads":
+        variables[protocol.KMP_TOPOLOGY_METHOD] = protocol.FLAT_TOPOLOGY  # runtimes.c says why
+    return variables
 
 
 def worker_changes(
     placement: Placement,
-    workers: int,
-    family: str | None,
+    given: Mapping[str, str],
+    facts: Mapping[str, str],
     preloads: Sequence[str],
-    inherit: bool,
     base: Mapping[str, str],
 ) -> Changes:
-    """What to set in `base` for one worker, with None for what to remove."""
-    own = dict.fromkeys(_COUNTS, str(placement.threads))
-    own[protocol.MKL_DYNAMIC] = "FALSE"
-    if placement.bind == "strict" and family in protocol.KMP_FAMILIES:
-        # An unused libgomp would obey OMP_PLACES first, and leave these runtimes a single CPU.
-        own[protocol.KMP_AFFINITY] = f"granularity=fine,proclist=[{placement.team}],explicit"
-    elif placement.bind in ("threads", "strict"):
-        own[protocol.OMP_PLACES] = placement.places
-        own[protocol.OMP_PROC_BIND] = "close"
-    if any(entry.endswith(protocol.HOME_LIBRARY) for entry in preloads):
-        own[protocol.HOME] = protocol.ON
-    own[protocol.THREADS] = str(placement.threads)
-    if preloads:
-        own[protocol.PRELOAD] = ":".join(preloads)
-        own[protocol.RUNTIME] = ":".join(
-            entry for entry in preloads if not entry.endswith(protocol.WORKER_LIBRARY)
-        )
-        own[protocol.INHERIT] = protocol.ON if inherit else protocol.OFF
-        # Even under --inherit, only one process can have the home CPU.
-        own[protocol.SCOPED] = protocol.HOME if inherit else ":".join([*own, protocol.SCOPED])
-    own[protocol.BIND] = placement.bind
-    own[protocol.ROLE] = protocol.WORKER
+    """What to set in `base` for one worker, with None for what to remove.
 
-    stale = [*protocol.LIMIT_VARIABLES, protocol.ACCELERATE_THREADS, protocol.LD_PRELOAD]
-    stale += [protocol.PRELOAD, protocol.RUNTIME, protocol.INHERIT, protocol.SCOPED]
-    stale += [protocol.HOME] if base.get(protocol.HOME) != protocol.OFF else []
-    # Without a binding of ours the user's own stays, but not one that an outer ompplace left.
-    if placement.bind != "none" or protocol.role_in(base) == protocol.WORKER:
-        stale += protocol.BINDING_VARIABLES
-    changes: Changes = {name: None for name in stale if name in base}
-    changes.update(own)
+    Its children get the user's values back for the `given` variables. The `facts` are ompplace's own.
+    """
+    users = users_variables(base)
+    displaced = {*given, *limits_in(users), protocol.ACCELERATE_THREADS}
+    if placement.bind != "none":
+        displaced.update(protocol.BINDING_VARIABLES)
+    kept = {name: value for name, value in users.items() if name not in displaced}
+    changes: Changes = {name: None for name in base if name not in kept}
+    changes |= {name: value for name, value in kept.items() if base.get(name) != value}
+    changes |= given
+    changes |= {protocol.USER_PREFIX + name: value for name, value in users.items() if name in displaced}
+    changes[protocol.GIVEN] = protocol.GIVEN_SEPARATOR.join(
+        f"{name}={value}" for name, value in given.items()
+    )
+    changes |= facts
+
     theirs = users_preloads(base)
     # Ours go after the user's allocators and tracers, but ahead of a runtime of theirs.
     split = next((at for at, entry in enumerate(theirs) if protocol.family_of(entry)), len(theirs))
-    if theirs or preloads:
-        changes[protocol.LD_PRELOAD] = ":".join([*theirs[:split], *preloads, *theirs[split:]])
+    if preloads or protocol.LD_PRELOAD in base:
+        changes[protocol.LD_PRELOAD] = ":".join([*theirs[:split], *preloads, *theirs[split:]]) or None
+
     depth = base.get(protocol.DEPTH, "")
     changes[protocol.DEPTH] = str(int(depth) + 1 if depth.isdecimal() and len(depth) < 9 else 1)
+    changes[protocol.ROLE] = protocol.WORKER
+    changes[protocol.BIND] = placement.bind
+    changes[protocol.THREADS] = str(placement.threads)
     changes[protocol.RANK] = str(placement.rank)
-    changes[protocol.WORKERS] = str(workers)
     changes[protocol.CPUS] = str(placement.cpus)
     for name, value in changes.items():
         if value and len(name) + 1 + len(value) > _MAX_STRING:

@@ -66,6 +66,14 @@ def rank_masks(
     return masks
 
 
+def launchers_variables(launcher: Launcher) -> dict[str, str]:
+    """Those that the launcher itself was started with, as far as they can be read."""
+    try:
+        return procfs.environment(_find_launcher(LAUNCHERS[launcher.name].rank_variable)[0])
+    except OSError:
+        return {}
+
+
 def _find_launcher(rank_variable: str) -> tuple[int, CpuSet]:
     """The nearest ancestor that is not itself part of a rank, and its mask."""
     pid = os.getppid()

@@ -1,34 +1,47 @@
-/* Keeps a worker's places, thread counts and preload from its children.
+/* Stands in for each of libc's ways to start a program, and edits the variables that the program gets.
  *
- * The variables stay in the worker, where libraries read them late, and are taken out of the
- * environment that a child is started with. A process is a worker if it is a Python interpreter or has
- * OpenMP code loaded. Any other is a wrapper, and passes everything on.
- *
- * The exec functions may run after vfork, so they use the stack and take no lock.
+ * The variables stay in the worker itself, where libraries read them late. The exec functions may run after
+ * vfork, so they call no malloc and take no lock.
  */
-#include "common.h"
+#include "worker.h"
 
-#include <link.h>
 #include <spawn.h>
 #include <stdarg.h>
-#include <stdio.h>
+#include <sys/mman.h>
 
-enum { MAX_SCOPED = 48 };
-
-static char *scoped[MAX_SCOPED]; /* NAME=value, as this process got them */
-static size_t scoped_count;
-static char *depth, *our_preloads, *our_runtime;
-static bool is_worker, owns_preload;
-static pid_t own_pid;
-static void (*set_gnu_threads)(int);
-
-typedef char *const *List;
 typedef int Spawn(pid_t *, const char *, const posix_spawn_file_actions_t *, const posix_spawnattr_t *,
                   List, List);
 static int (*next_execve)(const char *, List, List), (*next_execvpe)(const char *, List, List);
 static int (*next_fexecve)(int, List, List), (*next_system)(const char *);
 static FILE *(*next_popen)(const char *, const char *);
 static Spawn *next_posix_spawn, *next_posix_spawnp;
+
+/* An edited environment can be larger than a thread's stack. A mapping that is made after vfork stays in the
+ * parent, so each thread keeps one and uses it again. Its first word is its size. */
+static PER_THREAD size_t *scratch;
+static pthread_key_t scratch_key;
+
+static void free_scratch(void *unused)
+{
+    (void)unused;
+    if (scratch)
+        munmap(scratch, *scratch);
+    scratch = NULL;
+}
+
+static void *scratch_space(size_t size)
+{
+    size += sizeof *scratch;
+    if (!scratch || *scratch < size) {
+        size_t *larger = mmap(NULL, 2 * size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (larger == MAP_FAILED)
+            return NULL;
+        free_scratch(NULL);
+        *(scratch = larger) = 2 * size;
+        pthread_setspecific(scratch_key, scratch);
+    }
+    return scratch + 1;
+}
 
 static Spawn *find_spawn(const char *name)
 {
@@ -41,10 +54,13 @@ static Spawn *find_spawn(const char *name)
 #endif
 }
 
-static void find_next(void)
+/* Ahead of need, since dlsym takes a lock. */
+static __attribute__((constructor)) void find_next(void)
 {
     if (next_posix_spawnp)
         return;
+    read_plan();
+    pthread_key_create(&scratch_key, free_scratch);
     next_execve = dlsym(RTLD_NEXT, "execve");
     next_execvpe = dlsym(RTLD_NEXT, "execvpe");
     next_fexecve = dlsym(RTLD_NEXT, "fexecve");
@@ -54,138 +70,101 @@ static void find_next(void)
     next_posix_spawnp = find_spawn("posix_spawnp");
 }
 
-static const char *value_in(List environment, const char *name)
+typedef struct {
+    const char *path; /* NULL if it is not known */
+    bool is_searched, is_child;
+    List argv;
+} Program;
+
+/* Returns whether anything changes. */
+static bool choose_edits(Edits *edits, List environment, Program program)
 {
-    size_t size = strlen(name);
-    for (; environment && *environment; environment++)
-        if (!strncmp(*environment, name, size) && (*environment)[size] == '=')
-            return *environment + size + 1;
-    return NULL;
+    edits->count = 0;
+    edits->dropped_preloads = NULL;
+    if (!is_our_plan(environment))
+        return false;
+    /* After taskset or numactl the places no longer fit. Under strict places the runtime narrows the mask. */
+    bool has_own_mask = !plan.is_strict && !plan.is_unbound && !has_planned_mask();
+    bool keeps_the_plan = plan.is_inherited || !(has_own_mask || (plan.is_worker && program.is_child));
+    if (!keeps_the_plan || !can_keep_the_rules(program.path, program.is_searched))
+        edit_for_helper(edits, environment, program.argv);
+    else if (!plan.is_inherited)
+        edit_for_successor(edits, environment);
+    return edits->count || edits->dropped_preloads;
 }
 
-static bool is_runtime(const char *name)
+static bool is_edited(const Edits *edits, const char *entry)
 {
-    static const char *const stems[] = {RUNTIME_STEMS};
-    for (size_t index = 0; index < COUNT(stems); index++) {
-        const char *stem = strstr(name, stems[index]);
-        if (stem && strspn(stem + strlen(stems[index]), ".-"))
+    for (size_t index = 0; index < edits->count; index++)
+        if (!strncmp(entry, edits->list[index].name, edits->list[index].size)
+            && entry[edits->list[index].size] == '=')
             return true;
-    }
-    return false;
+    return edits->dropped_preloads && starts_with(entry, LD_PRELOAD "=");
 }
 
-static int needs_runtime(struct dl_phdr_info *object, size_t size, void *unused)
+/* The result lasts until this thread's next call. */
+static List environment_for(List environment, Program program)
 {
-    const ElfW(Dyn) *dynamic = NULL, *entry;
-    ElfW(Addr) strings = 0;
-    (void)size, (void)unused;
-    for (int index = 0; index < object->dlpi_phnum; index++)
-        if (object->dlpi_phdr[index].p_type == PT_DYNAMIC)
-            dynamic = (const void *)(object->dlpi_addr + object->dlpi_phdr[index].p_vaddr);
-    for (entry = dynamic; entry && entry->d_tag; entry++)
-        if (entry->d_tag == DT_STRTAB)
-            strings = entry->d_un.d_ptr;
-    /* glibc relocates this address on most architectures; musl never does. */
-    if (strings < object->dlpi_addr)
-        strings += object->dlpi_addr;
-    for (entry = dynamic; entry && entry->d_tag; entry++)
-        if (entry->d_tag == DT_NEEDED && is_runtime((const char *)strings + entry->d_un.d_val))
-            return 1;
-    return 0;
-}
-
-/* Asked again before each start, since R or Julia load their OpenMP code late. Not after vfork. */
-static void notice_openmp(void)
-{
-    if (depth && !is_worker && getpid() == own_pid)
-        is_worker = dl_iterate_phdr(needs_runtime, NULL);
-}
-
-/* Whether an environment carries this worker's plan. */
-static bool is_ours(List environment)
-{
-    const char *theirs = is_worker ? value_in(environment, DEPTH) : NULL;
-    return theirs && !strcmp(theirs, depth);
-}
-
-/* A value that the program changed is its own wish for the child. */
-static bool is_scoped(const char *entry)
-{
-    for (size_t index = 0; index < scoped_count; index++)
-        if (!strcmp(entry, scoped[index]))
-            return true;
-    return false;
-}
-
-static size_t count_entries(List environment)
-{
-    size_t count = 0;
-    while (environment && environment[count])
-        count++;
-    return count;
-}
-
-static size_t text_room(List environment)
-{
-    const char *preload = value_in(environment, LD_PRELOAD);
-    return (preload ? strlen(preload) : 0) + 16 + MAX_SCOPED * 64;
-}
-
-/* Writes what the next program should get into `out`, with any new strings in `text`. */
-static List filter(List environment, bool for_child, char **out, char *text)
-{
-    if (!is_ours(environment))
+    Edits edits;
+    find_next();
+    if (!choose_edits(&edits, environment, program))
         return environment;
-    /* joblib gives its workers cpus / n_jobs in each count that it finds unset, and repeats the others.
-     * This one means nothing on Linux, so ompplace leaves it unset and learns that share from it. */
-    const char *share = value_in(environment, ACCELERATE_THREADS);
-    const char *preload = value_in(environment, LD_PRELOAD);
-    size_t count = 0, rewritten = 0;
-    for (List entry = environment; *entry; entry++) {
-        size_t name = strcspn(*entry, "=");
-        if (owns_preload && *entry + name + 1 == preload) {
-            /* A program that takes the worker's place keeps its plan, but not a runtime proved for another. */
-            copy_without(stpcpy(text, LD_PRELOAD "="), preload, for_child ? our_preloads : our_runtime);
-            if (text[name + 1])
-                out[count++] = text;
-            text += strlen(text) + 1;
-        } else if (for_child && owns_preload && !strcmp(*entry, ROLE "=" WORKER)) {
-            out[count++] = ROLE "=" HELPER;
-        } else if (!for_child || !is_scoped(*entry)) {
-            out[count++] = *entry;
-        } else if (share && name > 8 && !strncmp(*entry + name - 8, "_THREADS", 8)
-                   && name + strlen(share) < 62 && rewritten++ < MAX_SCOPED) {
-            out[count++] = text;
-            text = stpcpy(mempcpy(text, *entry, name + 1), share) + 1;
+    const char *preloads = edits.dropped_preloads ? value_in(environment, LD_PRELOAD) : NULL;
+    size_t slots = edits.count + 1, letters = preloads ? sizeof LD_PRELOAD + strlen(preloads) + 1 : 0;
+    for (List entry = environment; *entry; entry++)
+        slots++;
+    for (size_t index = 0; index < edits.count; index++)
+        letters += edits.list[index].value ? edits.list[index].size + strlen(edits.list[index].value) + 2 : 0;
+    char **result = scratch_space(slots * sizeof *result + letters), **out = result;
+    if (!result)
+        return environment;
+    char *text = (char *)(result + slots);
+    for (List entry = environment; *entry; entry++)
+        if (!is_edited(&edits, *entry))
+            *out++ = *entry;
+    for (size_t index = 0; index < edits.count; index++)
+        if (edits.list[index].value) {
+            *out++ = text;
+            text = stpcpy(mempcpy(text, edits.list[index].name, edits.list[index].size), "=");
+            text = stpcpy(text, edits.list[index].value) + 1;
         }
+    if (preloads) {
+        copy_without(stpcpy(text, LD_PRELOAD "="), preloads, edits.dropped_preloads);
+        if (text[sizeof LD_PRELOAD])
+            *out++ = text;
     }
-    out[count] = NULL;
-    return out;
+    *out = NULL;
+    return result;
 }
 
-#define FILTER(environment, for_child)                                                          \
+/* Makes a call that starts a program, which must not inherit a team mate's one CPU. */
+#define UNPINNED(call)                                                                          \
+    ({                                                                                          \
+        bool was_pinned = unpin_for_child();                                                    \
+        __typeof__(call) outcome = call;                                                        \
+        if (was_pinned)                                                                         \
+            pin_again();                                                                        \
+        outcome;                                                                                \
+    })
+
+#define EXEC(function, target, path, is_searched)                                               \
     find_next();                                                                                \
-    notice_openmp();                                                                            \
-    char *entries[is_worker ? count_entries(environment) + 1 : 1];                              \
-    char text[is_worker ? text_room(environment) : 1];                                          \
-    environment = filter(environment, for_child, entries, text)
+    Program program = {path, is_searched, getpid() != plan.pid, argv};                          \
+    return UNPINNED(next_##function(target, argv, environment_for(environment, program)))
 
 EXPORT int execve(const char *path, List argv, List environment)
 {
-    FILTER(environment, getpid() != own_pid);
-    return next_execve(path, argv, environment);
+    EXEC(execve, path, path, false);
 }
 
 EXPORT int execvpe(const char *name, List argv, List environment)
 {
-    FILTER(environment, getpid() != own_pid);
-    return next_execvpe(name, argv, environment);
+    EXEC(execvpe, name, name, true);
 }
 
 EXPORT int fexecve(int file, List argv, List environment)
 {
-    FILTER(environment, getpid() != own_pid);
-    return next_fexecve(file, argv, environment);
+    EXEC(fexecve, file, NULL, false);
 }
 
 /* libc's other ways to start a program reach execve inside libc, out of a preload's sight. */
@@ -221,95 +200,67 @@ EXEC_LIST(execl, execve, environ)
 EXEC_LIST(execlp, execvpe, environ)
 EXEC_LIST(execle, execve, va_arg(arguments, List))
 
-#define SPAWN(function)                                                                         \
+#define SPAWN(function, is_searched)                                                            \
     EXPORT int function(pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions, \
                         const posix_spawnattr_t *attributes, List argv, List environment)       \
     {                                                                                           \
-        FILTER(environment, true);                                                              \
-        return next_##function(pid, path, actions, attributes, argv, environment);              \
+        find_next();                                                                            \
+        Program program = {path, is_searched, true, argv};                                      \
+        return UNPINNED(                                                                        \
+            next_##function(pid, path, actions, attributes, argv, environment_for(environment, program))); \
     }
-SPAWN(posix_spawn)
-SPAWN(posix_spawnp)
+SPAWN(posix_spawn, false)
+SPAWN(posix_spawnp, true)
+
+static void write_assignment(FILE *out, const char *name, size_t size, const char *value)
+{
+    /* A name comes from the environment, and one that the shell cannot hold must not be taken for code. */
+    if (!size || strspn(name, "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_") < size)
+        return;
+    fprintf(out, value ? "export %.*s='" : "unset %.*s", (int)size, name);
+    for (const char *letter = value; letter && *letter; letter++)
+        *letter == '\'' ? fputs("'\\''", out) : fputc(*letter, out);
+    fputs(value ? "'; " : "; ", out);
+}
 
 /* system and popen take no environment, and swapping `environ` would race with other threads. So the
- * shell is told to drop the variables. Returns a line to free, or NULL to leave the command alone. */
+ * shell is told to make the edits. Returns a line to free, or NULL to leave the command alone. */
 static char *shell_line(const char *command)
 {
-    List environment = environ;
+    Edits edits;
     char *line = NULL;
     size_t size;
-    FILTER(environment, true);
-    FILE *out = command && environment != environ ? open_memstream(&line, &size) : NULL;
+    bool is_needed = command && choose_edits(&edits, environ, (Program){.is_child = true});
+    FILE *out = is_needed ? open_memstream(&line, &size) : NULL;
     if (!out)
         return NULL;
-    fputs(owns_preload ? ROLE "=" HELPER "; unset " HOME : "unset " HOME, out);
-    for (List entry = environ; *entry; entry++)
-        if (is_scoped(*entry))
-            fprintf(out, " %.*s", (int)strcspn(*entry, "="), *entry);
-    const char *preload = value_in(environment, LD_PRELOAD);
-    fputs(preload ? "; " LD_PRELOAD "='" : " " LD_PRELOAD, out);
-    for (const char *letter = preload; letter && *letter; letter++)
-        *letter == '\'' ? fputs("'\\''", out) : fputc(*letter, out);
-    fprintf(out, "%s; %s", preload ? "'" : "", command);
+    for (size_t index = 0; index < edits.count; index++)
+        write_assignment(out, edits.list[index].name, edits.list[index].size, edits.list[index].value);
+    const char *preloads = edits.dropped_preloads ? value_in(environ, LD_PRELOAD) : NULL;
+    char *kept = preloads ? scratch_space(strlen(preloads) + 1) : NULL;
+    if (kept) {
+        copy_without(kept, preloads, edits.dropped_preloads);
+        write_assignment(out, LD_PRELOAD, strlen(LD_PRELOAD), *kept ? kept : NULL);
+    }
+    fputs(command, out);
     fclose(out);
     return line;
 }
 
 EXPORT int system(const char *command)
 {
-    char *line = shell_line(command);
-    int status = next_system(line ? line : command);
+    char *line = NULL;
+    find_next();
+    int status = UNPINNED(next_system((line = shell_line(command)) ? line : command));
     free(line);
     return status;
 }
 
 EXPORT FILE *popen(const char *command, const char *mode)
 {
-    char *line = shell_line(command);
-    FILE *pipe = next_popen(line ? line : command, mode);
+    char *line = NULL;
+    find_next();
+    FILE *pipe = UNPINNED(next_popen((line = shell_line(command)) ? line : command, mode));
     free(line);
     return pipe;
-}
-
-/* A forked child that never execs shares the loaded libgomp and its places. A team of one keeps it off
- * them. Runtimes that start later read the environment, which is edited in place, without libc's lock. */
-static void after_fork_in_child(void)
-{
-    if (!owns_preload || !is_ours(environ))
-        return;
-    char **kept = environ;
-    for (char **entry = environ; *entry; entry++)
-        if (!is_scoped(*entry))
-            *kept++ = strcmp(*entry, ROLE "=" WORKER) ? *entry : ROLE "=" HELPER;
-    *kept = NULL;
-    if (set_gnu_threads)
-        set_gnu_threads(1);
-}
-
-static char *copy_of(const char *name)
-{
-    const char *value = getenv(name);
-    return strdup(value ? value : "");
-}
-
-static __attribute__((constructor)) void start(void)
-{
-    const char *names = getenv(SCOPED);
-    find_next();
-    if (!names || !(depth = copy_of(DEPTH)))
-        return;
-    for (List entry = environ; *entry && scoped_count < MAX_SCOPED; entry++)
-        if (listed(names, *entry, strcspn(*entry, "=")) && (scoped[scoped_count] = strdup(*entry)))
-            scoped_count++;
-    our_preloads = copy_of(PRELOAD);
-    our_runtime = copy_of(RUNTIME);
-    /* Env files from 3046706 do not state INHERIT, but list the preload as the worker's alone without it. */
-    owns_preload = getenv(INHERIT) ? has_value(INHERIT, OFF) : listed(names, PRELOAD, strlen(PRELOAD));
-    if (getenv(OMP_PLACES) && !dlsym(RTLD_DEFAULT, "__kmpc_fork_call"))
-        set_gnu_threads = dlsym(RTLD_DEFAULT, "omp_set_num_threads");
-    own_pid = getpid();
-    is_worker = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
-    dlerror();
-    notice_openmp();
-    pthread_atfork(notice_openmp, NULL, after_fork_in_child);
 }

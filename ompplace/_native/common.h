@@ -1,4 +1,4 @@
-/* Shared by the preloaded libraries. They run inside any program, so they need only libc. */
+/* Shared by the two preloaded libraries. They run inside any program, so they need only libc. */
 #ifndef OMPPLACE_COMMON_H
 #define OMPPLACE_COMMON_H
 
@@ -7,9 +7,12 @@
 #endif
 #include <dlfcn.h>
 #include <errno.h>
+#include <link.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -17,39 +20,33 @@
 #include "protocol.h"
 
 #define EXPORT __attribute__((visibility("default")))
+#define PER_THREAD __thread __attribute__((tls_model("initial-exec")))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
+#define CALLER __builtin_return_address(0)
 
 extern char **environ;
 
-/* cpu_set_t stops at 1,024 CPUs; a kernel can be built for 8,192. */
+/* The calls of one runtime that both libraries need. */
 typedef struct {
-    cpu_set_t part[8192 / CPU_SETSIZE];
-} Mask;
+    int (*get_level)(void);
+    int (*get_max_threads)(void);
+    void (*set_num_threads)(int);
+} Api;
 
-static inline bool has_value(const char *name, const char *wanted)
+/* How the regions library tells the worker library what the program asks of the preloaded runtime. */
+EXPORT void ompplace_before_region(const Api *api, unsigned threads);
+EXPORT void ompplace_before_reading_count(const Api *api);
+EXPORT void ompplace_before_setting_count(void);
+EXPORT int ompplace_runtimes_started(void);
+
+static inline bool starts_with(const char *text, const char *start)
 {
-    const char *value = getenv(name);
-    return value && !strcmp(value, wanted);
+    return !strncmp(text, start, strlen(start));
 }
 
-/* Reads the worker's CPUs into `mask`, and returns the lowest, or -1 if there are none. */
-static inline int planned_cpus(Mask *mask)
+static inline bool same(const char *one, const char *other)
 {
-    char *text = getenv(CPUS);
-    int lowest = -1;
-    memset(mask, 0, sizeof *mask);
-    while (text && *text >= '0' && *text <= '9') {
-        unsigned long cpu = strtoul(text, &text, 10);
-        unsigned long last = *text == '-' ? strtoul(text + 1, &text, 10) : cpu;
-        if (cpu > last || last >= 8 * sizeof *mask)
-            return -1;
-        if (lowest < 0)
-            lowest = (int)cpu;
-        for (; cpu <= last; cpu++)
-            CPU_SET_S(cpu, sizeof *mask, mask->part);
-        text += *text == ',';
-    }
-    return lowest;
+    return one && other && !strcmp(one, other);
 }
 
 /* Whether the `size` characters at `word` are an item of a list split by colons or spaces. */
@@ -79,5 +76,41 @@ static inline void copy_without(char *out, const char *list, const char *unwante
     }
     *out = 0;
 }
+
+/* objects.c: loaded programs and libraries, read from memory. */
+typedef struct {
+    const char *path;
+    uintptr_t bias, start, end;
+    const ElfW(Dyn) *dynamic;
+    const ElfW(Phdr) *thread_data, *interpreter;
+} Object;
+
+/* A symbol that an object looks up. `slot` holds the result, once the loader has bound it. */
+typedef struct {
+    const char *name;
+    size_t index;
+    bool is_own, is_weak;
+    void *const *slot;
+} Reference;
+
+Object object_from(const struct dl_phdr_info *listing);
+bool find_object(const void *address, Object *object);
+const char *soname_of(const Object *object);
+bool needs_a_runtime(const Object *object);
+bool is_runtime_name(const char *name);
+/* Start with `*position` at 0. */
+bool next_reference(const Object *object, size_t *position, Reference *reference);
+/* The version that a reference asks of a runtime, or NULL. */
+const char *runtime_version(const Object *object, const Reference *reference);
+
+static inline bool contains(const Object *object, const void *address)
+{
+    return object->start <= (uintptr_t)address && (uintptr_t)address < object->end;
+}
+
+/* guard.c: stops a program whose calls our preload would split. */
+void start_guard(const void *inside_runtime);
+void guard_caller(const void *code);
+void guard_loaded_code(void);
 
 #endif

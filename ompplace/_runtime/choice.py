@@ -6,7 +6,18 @@ import os
 import sys
 
 from ompplace._errors import PreloadError
-from ompplace._protocol import FAMILIES, GNU, INTEL, KMP_FAMILIES, LLVM, PRELOAD, family_of, preloads_in
+from ompplace._protocol import (
+    FAMILIES,
+    GNU,
+    INTEL,
+    KMP_FAMILIES,
+    LLVM,
+    MKL_THREADING_LAYER,
+    OMP_PLACES,
+    PRELOAD,
+    family_of,
+    preloads_in,
+)
 from ompplace._record import Record
 from ompplace._runtime.loader import FOREIGN
 from ompplace._runtime.program import identify
@@ -86,7 +97,17 @@ def _obstacle(program: Program) -> str | None:
             return f"{name} uses another C library"
         if any(needed.startswith(("libasan", "libtsan")) for needed in elf.needed):
             return f"{name} uses a sanitizer, which must be loaded first"
+        if not elf.interpreter and _has_a_runtime_inside(elf.path):
+            return f"{name} is linked statically"
     return None
+
+
+def _has_a_runtime_inside(path: str) -> bool:
+    """A static program without one, such as many a wrapper, passes our libraries on to what it starts."""
+    import mmap
+
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(OMP_PLACES.encode()) >= 0
 
 
 def _runs_on_musl() -> bool:
@@ -124,6 +145,7 @@ class _Chooser:
             winner, reason = None, f"{self.blind_spot}, so no runtime can be proved safe"
         else:
             winner, reason = self._pick()
+        self._warn_of_a_clash()
         found = [
             Found(
                 path=copy.path,
@@ -149,6 +171,14 @@ class _Chooser:
             found=tuple(found),
             warnings=tuple(self.warnings),
         )
+
+    def _warn_of_a_clash(self) -> None:
+        needing = {consumer.family: consumer for consumer in self.survey.consumers}
+        if needing.keys() >= KMP_FAMILIES:
+            self.warnings.append(
+                f"{needing[LLVM]} needs libomp and {needing[INTEL]} needs libiomp5, and a process that "
+                "uses both aborts or hangs; load only one of the two, or install builds that use the same one"
+            )
 
     def _adopt(self, copy: Library) -> Library:
         """The listed copy that is the same file, after listing this one if there is none."""
@@ -219,17 +249,21 @@ class _Chooser:
 
     def _pick(self) -> tuple[Library | None, str]:
         consumers = self.survey.consumers
+        if not consumers:
+            return None, "no OpenMP code is in reach"
+        if _runs_on_musl():
+            return None, "musl's loader ignores symbol versions, so no runtime can be proved safe"
         needed = {consumer.family for consumer in consumers}
-        family = GNU if GNU in needed or not needed else INTEL if INTEL in needed else LLVM
+        family = GNU if GNU in needed else INTEL if INTEL in needed else LLVM
         candidates = [copy for copy in self.copies if copy.family == family]
-        winner = self._first_safe(candidates)
-        if winner and consumers:
-            return (
-                winner,
-                f"the newest copy that serves the {counted(len(consumers), 'OpenMP file')} in reach",
-            )
-        if winner:
-            return winner, "the newest copy, for code that is built or loaded later"
+        reason = f"the newest copy that serves the {counted(len(consumers), 'OpenMP file')} in reach"
+        if family == GNU and self.survey.stand_in:
+            candidates = [self._adopt(self.survey.stand_in)]
+            reason = "what this installation has in place of libgomp"
+        elif family == GNU and self.program.environ.get(MKL_THREADING_LAYER, "").strip().upper() == "INTEL":
+            return None, f"under {MKL_THREADING_LAYER}=INTEL, a libgomp would capture some of MKL's calls"
+        if winner := self._first_safe(candidates):
+            return winner, reason
         if candidates:
             return None, f"no copy is safe; as for the newest, {self.verdicts[candidates[0].path]}"
         return None, f"no {FAMILIES[family].stem} is in reach"

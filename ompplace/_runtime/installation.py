@@ -32,6 +32,11 @@ def _is_library(name: str) -> bool:
     return name.rstrip("0123456789.").endswith(".so")
 
 
+def _quoted_paths(code: str) -> list[str]:
+    words = code.replace('"', "'").split("'")
+    return [word for word in words if word.startswith("/") and word.strip("/") and "\n" not in word]
+
+
 def distribution_name(dist_info: str) -> str:
     """`scikit_learn-1.9.0.dist-info` is "scikit-learn 1.9.0"."""
     name, _, version = dist_info.removesuffix(".dist-info").partition("-")
@@ -86,6 +91,7 @@ class Installation:
                 open_to_system = settings.get("include-system-site-packages", "true").lower() == "true"
                 base = os.path.dirname(settings["home"]) if "home" in settings else base
                 prefixes = [os.path.dirname(os.path.dirname(executable)), *[base] * open_to_system]
+                prefixes += filter(None, [settings.get("extends-environment")])  # uv's
                 break
         version = os.path.basename(real)
         if not os.path.isdir(f"{prefixes[0]}/lib/{version}") or "." not in version:
@@ -118,7 +124,13 @@ class Installation:
             path = f"{folder}/{name}"
             if is_site and name.endswith((".pth", ".egg-link")):
                 for line in os.fsdecode(_content(path) or b"").splitlines():
-                    if line.strip() and not line.startswith(("#", "import ", "import\t")):
+                    if line.startswith(("import ", "import\t")):
+                        # `uv run --with` attaches the project's packages this way.
+                        for added in (
+                            _quoted_paths(line) if "addsitedir" in line or "sys.path" in line else ()
+                        ):
+                            self._scan(added, found, is_site="addsitedir" in line)
+                    elif line.strip() and not line.startswith("#"):
                         self._scan(os.path.normpath(os.path.join(folder, line.rstrip())), found)
             elif is_site and name.endswith(".py") and "editable" in name:
                 self._scan_import_hook(path, found)
@@ -134,12 +146,11 @@ class Installation:
     def _scan_import_hook(self, path: str, found: dict[str, str]) -> None:
         """Editable installs by setuptools, meson-python and scikit-build-core quote their folders."""
         owner = os.path.basename(path).replace("editable", "").strip("_").partition("_finder")[0]
-        for word in os.fsdecode(_content(path) or b"").replace('"', "'").split("'"):
-            if word.startswith("/") and word.strip("/") and "\n" not in word:
-                if _is_library(word):
-                    found.setdefault(word, f"{owner} (editable)")
-                elif not word.endswith(".py"):
-                    self._walk(word, f"{owner} (editable)", found)
+        for word in _quoted_paths(os.fsdecode(_content(path) or b"")):
+            if _is_library(word):
+                found.setdefault(word, f"{owner} (editable)")
+            elif not word.endswith(".py"):
+                self._walk(word, f"{owner} (editable)", found)
 
     def _walk(self, top: str, owner: str, found: dict[str, str]) -> None:
         folders = [top]

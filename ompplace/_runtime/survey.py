@@ -5,7 +5,16 @@ from __future__ import annotations
 import os
 import sys
 
-from ompplace._protocol import ACCESSORIES, FAMILIES, GNU, INTEL, KMP_FAMILIES, MKL_PREFIX, family_of
+from ompplace._protocol import (
+    ACCESSORIES,
+    FAMILIES,
+    GNU,
+    INTEL,
+    KMP_FAMILIES,
+    MKL_INTEL_LAYER,
+    MKL_PREFIX,
+    family_of,
+)
 from ompplace._runtime.loader import DAMAGED, Loader, Skip, own_folders
 
 TYPE_CHECKING = False
@@ -58,12 +67,16 @@ def as_consumer(elf: Elf, owner: str) -> Library | None:
 
 
 class Survey:
-    """`blind_spot` says why there may be consumers that are not listed."""
+    """`blind_spot` says why there may be consumers that are not listed.
+
+    `stand_in` is a runtime of another family that the program finds under libgomp's name, as in conda.
+    """
 
     def __init__(self, program: Program, wanted_family: str | None) -> None:
         self.copies: list[Library] = []
         self.consumers: list[Library] = []
         self.blind_spot: str | None = None
+        self.stand_in: Library | None = None
         self.loader = Loader(program.elves[-1].identity if program.elves else own_identity(), program.environ)
         self._others: list[tuple[Elf, str]] = []
         self._real_paths: set[str] = set()
@@ -78,6 +91,8 @@ class Survey:
         # Only then can there be code that calls libomp or libiomp5 without naming it, as MKL does.
         if wanted_family in KMP_FAMILIES or any(copy.family != GNU for copy in self.copies):
             self._add_unlinked_consumers()
+        if any(consumer.family == GNU for consumer in self.consumers):
+            self._add_mkl_on_the_library_path()
         for family in {wanted_family or GNU, *(consumer.family for consumer in self.consumers)}:
             self._add_system(family, program, look_further=wanted_family is not None)
 
@@ -90,7 +105,10 @@ class Survey:
                     self.consumers.append(consumer)
                 else:
                     self._others.append((elf, owner))
-            elif offer_copies and (real := os.path.realpath(elf.path)) not in self._real_paths:
+                continue
+            if offer_copies and copy.family != GNU and family_of(elf.path) == GNU:
+                self.stand_in = copy
+            if offer_copies and (real := os.path.realpath(elf.path)) not in self._real_paths:
                 self._real_paths.add(real)
                 if real.startswith(("/usr/lib", "/lib")) and "-packages/" not in real:
                     copy.owner = SYSTEM
@@ -125,6 +143,16 @@ class Survey:
                 continue
             if calls and any(name == "__kmpc_fork_call" for name, _ in calls):
                 self.consumers.append(library)
+
+    def _add_mkl_on_the_library_path(self) -> None:
+        """As after `module load mkl`. No file names this layer: MKL loads it as it runs."""
+        for folder in self.loader.library_path:
+            try:
+                names = [name for name in os.listdir(folder) if name.startswith(MKL_INTEL_LAYER)]
+            except OSError:
+                continue
+            elves = filter(None, (self.loader.read(f"{folder}/{name}") for name in names))
+            self.consumers += [Library(elf, "LD_LIBRARY_PATH", INTEL) for elf in elves]
 
     def _add_system(self, family: str, program: Program, look_further: bool) -> None:
         for name in FAMILIES[family].sonames if family in FAMILIES else ():

@@ -7,13 +7,15 @@ import sys
 from ompplace._errors import Error
 from ompplace._launch.command import Worker, become, exec_failure, resolve
 from ompplace._launch.environment import changed
+from ompplace._launch.overrides import describe_overrides
 from ompplace._process.binding import Bound
 from ompplace.cli._output import say, warn
 from ompplace.cli._planning import given_environment, make_job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ompplace._launch.job import Job, Launch
+    from ompplace._launch.job import Job
+    from ompplace._launch.launch import Launch
     from ompplace.cli._arguments import Arguments
 
 
@@ -58,8 +60,8 @@ def _workers(job: Job, command: list[str], environ: dict[str, str], substitute: 
         key = tuple(argv)
         if key not in launches:
             launches[key] = job.prepare(argv, environ)
-            warnings += launches[key].choice.warnings
-        env = changed(environ, launches[key].changes(placement))
+            warnings += filter(None, [*launches[key].choice.warnings, describe_overrides(launches[key])])
+        env = changed(environ, launches[key].changes(placement, job.id))
         workers.append(Worker(placement=placement, path=path, argv=argv, env=env))
     if not job.launcher or job.launcher.rank == 0:  # Every rank would say the same.
         for message in warnings:

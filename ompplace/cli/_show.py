@@ -8,6 +8,7 @@ import string
 from ompplace._cpuset import CpuSet
 from ompplace._launch.command import resolve
 from ompplace._launch.job import Job
+from ompplace._launch.launch import Launch
 from ompplace._plan import Plan
 from ompplace._process.locks import describe_holder, holders
 from ompplace._runtime.choice import Choice
@@ -49,7 +50,11 @@ def main(arguments: Arguments) -> int:
             [paint(summary(topology), BOLD)],
             _map(job, claims, paint),
             _workers(plan, paint),
-            [*_limits(job, claims), *_runtime(launch.choice, paint)],
+            [
+                *_limits(job, claims),
+                *_section("children", [_children(launch)]),
+                *_runtime(launch.choice, paint),
+            ],
         ]
         emit("\n\n".join("\n".join(block) for block in blocks))
     for message in (*plan.warnings, *launch.choice.warnings):
@@ -120,6 +125,17 @@ def _limits(job: Job, claims: dict[int, CpuSet]) -> list[str]:
         *_section("claimed", [f"{brief(cpus, 30)}: {describe_holder(pid)}" for pid, cpus in claims.items()]),
         *_section("left out", [f"{brief(cpus, 24)}: {reason}" for reason, cpus in job.plan.left_out.items()]),
     ]
+
+
+def _children(launch: Launch) -> str:
+    placement = launch.job.plan[0]
+    if not launch.preloads:
+        return "inherit the worker's mask and all its variables"
+    if launch.job.options.inherit:
+        return "inherit the worker's mask, places, counts and preload"
+    if len(placement.cpus) > placement.threads:
+        return "forks share the team; programs get the mask, with the count as a cap"
+    return "forks share the team; programs get the mask and your own variables"
 
 
 def _tail(path: str, room: int) -> str:

@@ -66,3 +66,18 @@ def test_every_real_machine_fits(reference, capsys):
     for archive in sorted((reference / "machines").glob("*.tar.*")):
         assert main(["show", "--sysroot", str(archive), "--strategy", "l3"]) == 0
         assert max(map(len, capsys.readouterr().out.splitlines())) <= 80, archive
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("", "forks share the team; programs get the mask and your own variables"),
+        ("--bind worker", "forks share the team; programs get the mask, with the count as a cap"),
+        ("--inherit", "inherit the worker's mask, places, counts and preload"),
+        ("--bind none", "inherit the worker's mask and all its variables"),
+    ],
+)
+def test_a_line_says_what_children_get(tree, options, words):
+    assert (
+        f"\nchildren  {words}\n" in ompplace("show", "--sysroot", tree(TWO_SOCKETS), *options.split()).stdout
+    )

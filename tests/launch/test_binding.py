@@ -172,7 +172,7 @@ class TestHome:
             symbols = read_elf(str(path)).symbols(True)
             return {s for s in symbols if s[0].startswith("GOMP_parallel") and s[0] != "GOMP_parallel_end"}
 
-        home = Path(_elf.__file__).with_name("libompplace-home.so")
+        home = Path(_elf.__file__).with_name("ompplace-regions.so")
         assert entry_points(home) == entry_points(native.runtime("gnu")) != set()
 
     def test_off_switches(self, native):
@@ -188,7 +188,7 @@ class TestHome:
     def test_harmless_if_the_runtime_is_taken_out_of_the_preload(self, native):
         environment = OMPProcessManager().env(0, [native.program()])
         environment["LD_PRELOAD"] = environment["LD_PRELOAD"].rpartition(":")[0]
-        assert environment["LD_PRELOAD"].endswith("libompplace-home.so")
+        assert environment["LD_PRELOAD"].endswith("ompplace-regions.so")
         assert run("echo", "fine", env=environment).stdout == "fine\n"
         done = run(native.python("gnu", "renamed"), TEAMS, "renamed", "gnu", env=environment)
         assert json.loads(done.stdout)["counts"] == [1000, 1000]

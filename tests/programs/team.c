@@ -73,3 +73,43 @@ void team_pin(int threads, const int *cpus)
         syscall(SYS_sched_setaffinity, 0, sizeof mask, mask);
     }
 }
+
+/* A sum whose rounding depends on the team's size, and whose value is wrong if a thread's part is lost. */
+double team_sum(void)
+{
+    double sum = 0;
+#pragma omp parallel for reduction(+ : sum) schedule(runtime)
+    for (int index = 1; index <= 2000; index++)
+        sum += 1.0 / index;
+    return sum;
+}
+
+/* Has the last thread of a team call `action` inside the region. */
+void team_call(void (*action)(void))
+{
+#pragma omp parallel
+    if (omp_get_thread_num() == omp_get_num_threads() - 1)
+        action();
+}
+
+int team_size(void)
+{
+    return omp_get_max_threads();
+}
+
+void team_resize(int threads)
+{
+    omp_set_num_threads(threads);
+}
+
+/* Changes the settings that a fork must keep, and gives them as they were before, one digit each. */
+int team_swap_settings(void)
+{
+    omp_sched_t kind;
+    int chunk;
+    omp_get_schedule(&kind, &chunk);
+    int before = ((kind & 7) * 10 + chunk) * 10 + omp_get_max_active_levels() % 10;
+    omp_set_schedule(omp_sched_guided, 7);
+    omp_set_max_active_levels(3);
+    return before;
+}

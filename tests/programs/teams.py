@@ -11,6 +11,7 @@ def load(family):
     library = ctypes.CDLL(f"{sysconfig.get_path('purelib')}/on_{family}/libteam.so")
     library.team_masks.restype = ctypes.c_char_p
     library.team_count.restype = ctypes.c_long
+    library.team_sum.restype = ctypes.c_double
     return library
 
 

@@ -78,12 +78,14 @@ def test_each_way_to_name_an_interpreter(native, tmp_path):
         assert owners(choice("--", *command, env=path)) - SYSTEM == {"on-renamed 1.0"}
 
 
-@pytest.mark.parametrize("way", ["pth", "import hook", "user site", "PYTHONPATH", "conda"])
+@pytest.mark.parametrize("way", ["pth", "addsitedir", "import hook", "user site", "PYTHONPATH", "conda"])
 def test_packages_outside_site_packages(native, tmp_path, way):
     site, project = native.make_venv(tmp_path / "venv", ["old"]), tmp_path / "project"
     env = {"PYTHONPATH": project} if way == "PYTHONPATH" else {}
     if way == "pth":
         (site / "project.pth").write_text(f"{project}\n")
+    elif way == "addsitedir":
+        (site / "overlay.pth").write_text(f'import site; site.addsitedir("{project}")\n')
     elif way == "import hook":
         (site / "__editable___project_finder.py").write_text(
             f"MAPPING = {{'kernels': '{project}/kernels'}}\n"
@@ -144,3 +146,27 @@ def test_runtime_none_and_bad_values(native):
     assert choice("--runtime", "none")["preload"] is None
     assert "no such file" in ompplace("show", "--runtime", "gcc", status=2).stderr
     assert "no libgomp, libomp or" in ompplace("show", "--runtime", native.library("gnu"), status=2).stderr
+
+
+def test_with_no_openmp_code_in_reach_nothing_is_preloaded(native):
+    runtime = choice("--", native.python("old"), "-I")
+    assert (runtime["preload"], runtime["reason"]) == (None, "no OpenMP code is in reach") and runtime[
+        "found"
+    ]
+
+
+def test_a_libomp_under_libgomps_name_is_the_installations_choice(native, tmp_path):
+    native.make_venv(tmp_path, ["gnu"])
+    (tmp_path / "conda-meta").mkdir()
+    shutil.copy(native.runtime("llvm"), tmp_path / "lib/libomp.so")
+    (tmp_path / "lib/libgomp.so.1").symlink_to("libomp.so")
+    command = ["--", tmp_path / "bin/python", TEAMS, "gnu"]
+    assert os.path.samefile(choice(*command)["preload"], tmp_path / "lib/libomp.so")
+    assert json.loads(ompplace("run", *command).stdout)["counts"] == [1000]
+
+
+def test_run_warns_when_libomp_and_libiomp5_are_both_needed(native):
+    stderr = ompplace("run", "--", native.python("llvm", "intel"), "-c", "").stderr
+    assert stderr.count("\n") == 1 and all(
+        word in stderr for word in ("on-llvm", "on-intel", "aborts or hangs")
+    )

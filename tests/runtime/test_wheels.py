@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from support.running import PROGRAMS, need_cores, ompplace, run, show
+from support.running import BY_A_SHELL, PROGRAMS, need_cores, ompplace, run, show
 
 from ompplace import OMPProcessManager
 
@@ -78,3 +78,10 @@ def test_check_names_the_arm_reports_fault(start):
     assert finding["code"] == "narrowed-runtime"
     assert all(word in finding["message"] for word in ("(scikit-learn ", "(torch ", "torch/lib/libgomp"))
     assert not {"OMP_PLACES", "GOMP_CPU_AFFINITY"} & report["processes"][0]["variables"].keys()
+
+
+@needs("torch", "sklearn", "xgboost", "lightgbm")
+@pytest.mark.parametrize("through", [(), BY_A_SHELL], ids=["preloaded", "behind a shell"])
+def test_forks_after_work_give_the_parents_results(through):
+    done = ompplace("run", "--", *through, sys.executable, PROGRAMS / "fork_after_work.py")
+    assert done.stdout.split()[1::2] == ["True"] * 10

@@ -68,6 +68,10 @@ class Native:
         objects = [self._object(name), self._object("team")]
         return self._compile(self.root / f"{name}-{family}", *objects, *link, "-ldl", "-pthread")
 
+    def plain_program(self, name):
+        """One that shows no OpenMP."""
+        return self._compile(self.root / name, PROGRAMS / f"{name}.c", "-ldl", "-pthread")
+
     def python(self, *families):
         """The interpreter of a venv without ompplace, with a package `on_FAMILY` for each family."""
         folder = self.root / "-".join(("venv", *families))
@@ -102,6 +106,10 @@ if __name__ == "__main__":  # builds ahead, for a guest
     present = ["gnu", *(family for family in ("llvm", "intel") if find_runtime(family))]
     for family in present:
         native.program(family=family)
+        native.program("tree", family)
+        native.python(family)
         native.python(*dict.fromkeys([family, "gnu", "renamed"]))
     native.python("gnu", "old")
     native.program("regions")
+    native.program("fork_beside_loader")
+    native.plain_program("tree")

@@ -87,3 +87,6 @@ def planned_masks(placement):
         return " ".join([str(placement.cpus)] * placement.threads)
     first, *others = placement.team
     return " ".join(map(str, [placement.cpus if placement.bind == "threads" else first, *others]))
+
+
+BY_A_SHELL = ("sh", "-c", '"$@"; exit', "sh")  # in front of a command, hides it from the choice of a runtime

@@ -37,8 +37,8 @@ def judge_crowding(sample: Sample) -> Iterator[Diagnosis]:
 
 def _rival_copies(process: Process, sample: Sample) -> str | None:
     copies = sample.mapped[process.pid].in_use
-    # Under `--bind strict` each copy is shown the whole mask.
-    if len(copies) < 2 or any(protocol.WORKER_LIBRARY in path for path in process.files):
+    # Under ompplace each copy is shown the whole mask.
+    if len(copies) < 2 or any(map(protocol.is_our_library, process.files)):
         return None
     return (
         f"{' and '.join(map(str, copies))} are separate OpenMP runtimes; the main thread was pinned to CPU "

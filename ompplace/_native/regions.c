@@ -1,51 +1,52 @@
-/* Keeps the first thread at home.
+/* The regions library: sees each region that opens, and each question about the thread count.
  *
- * Under wide-first places the main thread may run anywhere in the worker's mask. Beside a busy process
- * the scheduler can leave it on the CPU of a team mate that spins waiting for it. So when it opens a
- * region away from the one CPU that no team mate owns, it moves there and gets its mask back.
- *
- * This library is preloaded just ahead of a runtime, and only then: with several private copies there
- * is no sure way to tell which one a caller's other symbols are bound to.
+ * It passes them on to the guard and to the worker library, and then to the runtime. It is preloaded just
+ * ahead of a runtime, and only then: with several private copies there is no sure way to tell which one a
+ * caller's other symbols are bound to.
  */
 #include "common.h"
 
 #include <limits.h>
-#include <stdint.h>
-#include <stdio.h>
 
-static Mask team_mask, home_mask;
-static int home = -1;
-static __thread bool is_first_thread __attribute__((tls_model("initial-exec")));
-static int (*get_level)(void), (*get_max_threads)(void);
+#pragma weak ompplace_before_region
+#pragma weak ompplace_before_reading_count
+#pragma weak ompplace_before_setting_count
 
-static __attribute__((noinline)) void go_home(unsigned threads)
+static Api api;
+
+/* At first use, since other libraries' constructors run before ours. */
+static bool find_runtime(void)
 {
-    Mask current;
-    int saved = errno;
-    if (get_level() == 0 && (threads || get_max_threads() > 1)
-        /* Any other mask is the program's own choice. */
-        && !sched_getaffinity(0, sizeof current, current.part)
-        && !memcmp(&current, &team_mask, sizeof current)
-        && !sched_setaffinity(0, sizeof home_mask, home_mask.part))
-        sched_setaffinity(0, sizeof team_mask, team_mask.part);
-    errno = saved;
+    if (__atomic_load_n(&api.get_level, __ATOMIC_ACQUIRE))
+        return true;
+    void *get_level = dlsym(RTLD_NEXT, "omp_get_level");
+    api.get_max_threads = dlsym(RTLD_NEXT, "omp_get_max_threads");
+    api.set_num_threads = dlsym(RTLD_NEXT, "omp_set_num_threads");
+    if (!get_level || !api.get_max_threads || !api.set_num_threads)
+        return false;
+    start_guard(get_level);
+    __atomic_store_n(&api.get_level, get_level, __ATOMIC_RELEASE);
+    return true;
 }
 
 /* `threads` is the team size asked for, or 0 for the default. */
-static inline void enter_region(unsigned threads)
+static inline void enter_region(const void *code, unsigned threads)
 {
-    if (is_first_thread && threads != 1 && sched_getcpu() != home)
-        go_home(threads);
+    if (!find_runtime())
+        return;
+    guard_caller(code);
+    if (ompplace_before_region)
+        ompplace_before_region(&api, threads);
 }
 
 static void *find_entry(const char *name, void *body)
 {
-    Dl_info caller;
+    Dl_info caller, self;
     void *entry = dlsym(RTLD_NEXT, name), *library;
     /* An entry point newer than the preloaded runtime: go where the loader would have gone. */
     if (!entry && dladdr(body, &caller) && (library = dlopen(caller.dli_fname, RTLD_LAZY | RTLD_NOLOAD)))
         entry = dlsym(library, name);
-    if (!entry || (dladdr(entry, &caller) && strstr(caller.dli_fname, HOME_LIBRARY))) {
+    if (!entry || (dladdr(entry, &caller) && dladdr(&api, &self) && caller.dli_fbase == self.dli_fbase)) {
         fprintf(stderr, "ompplace: no OpenMP runtime in this process has %s\n", name);
         abort();
     }
@@ -60,7 +61,7 @@ static void *find_entry(const char *name, void *body)
         __typeof__(name) *next = __atomic_load_n(&cached, __ATOMIC_RELAXED);                   \
         if (!next)                                                                             \
             __atomic_store_n(&cached, next = find_entry(#name, body), __ATOMIC_RELAXED);       \
-        enter_region(threads);                                                                 \
+        enter_region(body, threads);                                                           \
         give next(body, data, threads UNPACK arguments);                                       \
     }
 #define REGION(name, parameters, arguments) ENTRY(void, , name, parameters, arguments)
@@ -87,6 +88,26 @@ OLD_CHUNKED_LOOP(GOMP_parallel_loop_static_start)
 OLD_CHUNKED_LOOP(GOMP_parallel_loop_dynamic_start)
 OLD_CHUNKED_LOOP(GOMP_parallel_loop_guided_start)
 
+#define FORWARD(type, give, name, parameters, arguments, notice)                               \
+    EXPORT type name parameters                                                                \
+    {                                                                                          \
+        static __typeof__(name) *next;                                                         \
+        if (!next)                                                                             \
+            next = find_entry(#name, CALLER);                                                  \
+        if (ompplace_before_region && find_runtime())                                          \
+            notice;                                                                            \
+        give next arguments;                                                                   \
+    }
+#define READ_COUNT(name) FORWARD(int, return, name, (void), (), ompplace_before_reading_count(&api))
+#define SET_COUNT(name, type) FORWARD(void, , name, (type count), (count), ompplace_before_setting_count())
+
+READ_COUNT(omp_get_max_threads)
+SET_COUNT(omp_set_num_threads, int)
+/* Fortran's names. */
+READ_COUNT(omp_get_max_threads_)
+SET_COUNT(omp_set_num_threads_, const int32_t *)
+SET_COUNT(omp_set_num_threads_8_, const int64_t *)
+
 /* libomp and libiomp5 open regions through a variadic call that C cannot forward. They announce each
  * one through the standard tool interface, OMPT, whose few needed types are spelled out here. */
 typedef void *(*Lookup)(const char *);
@@ -100,8 +121,8 @@ enum { OMPT_CALLBACK_PARALLEL_BEGIN = 3 };
 static void on_parallel_begin(void *task, const void *frame, void *region, unsigned threads, int flags,
                               const void *caller)
 {
-    (void)task, (void)frame, (void)region, (void)flags, (void)caller;
-    enter_region(threads);
+    (void)task, (void)frame, (void)region, (void)flags;
+    enter_region(caller, threads);
 }
 
 static int start_tool(Lookup lookup, int device, void *data)
@@ -119,6 +140,8 @@ static void stop_tool(void *data)
 EXPORT Tool *ompt_start_tool(unsigned version, const char *runtime)
 {
     static Tool tool = {start_tool, stop_tool, 0};
+    if (find_runtime())
+        guard_loaded_code();
     /* A process has room for one tool, and the user's profiler comes first. */
     Tool *(*next)(unsigned, const char *) = dlsym(RTLD_NEXT, "ompt_start_tool");
     Tool *theirs = next ? next(version, runtime) : NULL;
@@ -132,7 +155,7 @@ static void restart_without_this_library(char **argv)
     Dl_info self;
     const char *preload = getenv(LD_PRELOAD);
     ssize_t size = readlink("/proc/self/exe", program, sizeof program - 1);
-    if (!preload || size < 0 || !dladdr(&home, &self)
+    if (!preload || size < 0 || !dladdr(&api, &self)
         || !listed(preload, self.dli_fname, strlen(self.dli_fname)))
         return;
     char rest[strlen(preload) + 1];
@@ -142,24 +165,12 @@ static void restart_without_this_library(char **argv)
         execv(program, argv);
 }
 
-static void stand_down(void)
-{
-    is_first_thread = false;
-}
-
 static __attribute__((constructor)) void start(int argc, char **argv)
 {
     (void)argc;
-    get_level = dlsym(RTLD_NEXT, "omp_get_level");
-    get_max_threads = dlsym(RTLD_NEXT, "omp_get_max_threads");
-    if (!get_level || !get_max_threads) {
+    if (!find_runtime()) {
 #ifdef __GLIBC__ /* Only glibc gives a constructor the arguments. */
         restart_without_this_library(argv);
 #endif
-        return;
     }
-    if (!has_value(HOME, ON) || (home = planned_cpus(&team_mask)) < 0)
-        return;
-    CPU_SET_S(home, sizeof home_mask, home_mask.part);
-    is_first_thread = !pthread_atfork(NULL, NULL, stand_down);
 }

@@ -1,0 +1,54 @@
+"""Tells the user which of their own variables a launch replaces, and how to keep them."""
+
+from __future__ import annotations
+
+from ompplace import _protocol as protocol
+from ompplace._launch.environment import COUNTS, limits_in
+from ompplace._launch.launchers import TORCHRUN
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ompplace._launch.launch import Launch
+
+
+def describe_overrides(launch: Launch) -> str | None:
+    plan, users = launch.job.plan, launch.users
+    sizes = {placement.threads for placement in plan}
+    counts = [
+        name for name in COUNTS if users.get(name, "").strip() and {users[name].strip()} != {*map(str, sizes)}
+    ]
+    if protocol.OMP_NUM_THREADS in counts and _is_torchruns_default(launch):
+        counts.remove(protocol.OMP_NUM_THREADS)
+    limits = limits_in(users)
+    binding = [] if plan[0].bind == "none" else protocol.binding_in(users)
+    if not (counts or limits or binding):
+        return None
+
+    def spelled(names: list[str]) -> str:
+        return " ".join(f"{name}={users[name]:.30}" for name in names)
+
+    changes, ways = [], []
+    values = {users[name].strip() for name in counts}
+    fits = len(values) == 1 and values <= {*map(str, range(1, min(sizes) + 1))}
+    if counts:
+        changes.append(f"replaces your {spelled(counts)} with {' or '.join(map(str, sorted(sizes)))}")
+    if limits or binding:
+        changes.append(f"removes your {spelled([*limits, *binding])}")
+    flags = ([f"--threads {min(values)}"] if fits else []) + (["--bind none"] if binding else [])
+    if flags:
+        ways.append(f"add {' '.join(flags)}")
+    if others := limits if fits else [*counts, *limits]:
+        ways.append(
+            f"put `env {' '.join(f'{name}=...' for name in others)}` in front of the command, after the --"
+        )
+    return f"the plan {' and '.join(changes)}; to keep that, {' and '.join(ways)}"
+
+
+def _is_torchruns_default(launch: Launch) -> bool:
+    """torchrun sets a count of 1 for its ranks if it was itself started without one."""
+    launcher = launch.job.launcher
+    if not launcher or launcher.name != TORCHRUN or launch.users[protocol.OMP_NUM_THREADS] != "1":
+        return False
+    from ompplace._launch.ranks import launchers_variables
+
+    return protocol.OMP_NUM_THREADS not in launchers_variables(launcher)

@@ -1,0 +1,175 @@
+"""Trees of forks, threads, spawns, shells and execs, under taskset and under ompplace.
+
+Both must give the same sums. Under ompplace none may hang, and no CPU may have two threads pinned to it.
+"""
+
+import os
+import random
+import select
+import shlex
+import subprocess
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from support.running import BY_A_SHELL, IN_GUEST, OMPPLACE, PATIENCE, is_running, need_cores, ompplace
+
+from ompplace import CpuSet, OMPProcessManager
+
+pytestmark = pytest.mark.live
+SEEDS = int(os.environ.get("OMPPLACE_TEST_TREES", 4 if IN_GUEST else 12))
+# Scripts for programs/tree.c.
+SHAPES = {
+    "one team": "0z",
+    "a fork after work": "0f(0z)z",
+    "forks before work": "f(0z)f(0z)f(0z)z",
+    "a fork of a fork": "0f(0f(0z)z)z",
+    "a team in each thread": "t(0z)t(0z)t(0z)z",
+    "the owner ends": "t(0)wt(0z)0z",
+    "programs side by side": "s(0z)s(0z)h(0z)z",
+    "an exec after work": "0e(0z)",
+    "a fork inside a region": "i(0z)0z",
+    "a fork with its own mask": "0f(m0z)z",
+    "a thread with its own mask": "t(m0z)0z",
+}
+# Waiting threads sleep, or a tree would spend its time spinning.
+QUIET = {"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0"}
+QUIET["KMP_INIT_AT_FORK"] = "TRUE"  # the default, which importing joblib turns off
+
+
+@pytest.fixture(autouse=True)
+def two_cores():
+    need_cores(2)
+
+
+@pytest.fixture(autouse=True)
+def remove_libomps_litter():
+    """It registers each process in a file, which only an orderly exit removes."""
+    before = set(Path("/dev/shm").glob("__KMP_REGISTERED_LIB_*"))
+    yield
+    for path in set(Path("/dev/shm").glob("__KMP_REGISTERED_LIB_*")) - before:
+        if not is_running(int(path.name.split("_")[5])):
+            path.unlink(missing_ok=True)
+
+
+def random_script(rng, depth=0, ends=False, is_helper=False):
+    """Each thread keeps to one library, since one thread's teams in two runtimes do share the places.
+
+    A helper runs without our libraries, so it does not fork after work, which hangs as it always has.
+    """
+    library, steps = rng.choice("012"), ""
+    if depth and not ends and rng.random() < 0.15:
+        return f"m{library}z"
+    for _ in range(rng.randint(1, 4)):
+        kind = rng.choice("rrrffttsh" if depth < 2 else "r")
+        inner = {"depth": depth + 1, "is_helper": is_helper or kind in "sh"}
+        if kind == "r":
+            steps += library
+        elif kind == "f" and is_helper:
+            continue
+        elif kind != "h" and (ends or rng.random() < 0.3):
+            steps += f"{kind}({random_script(rng, ends=True, **inner)})w"
+        elif not ends:
+            steps += f"{kind}({random_script(rng, **inner)})"
+    return steps + ("" if ends else "z")
+
+
+def threads_in_session(session):
+    """Whether each thread has its own mask, and its mask. A shell's job leaves the tree, not the session."""
+    found = []
+    for pid in [int(name) for name in os.listdir("/proc") if name.isdecimal()]:
+        try:
+            for task in Path(f"/proc/{pid}/task").iterdir() if os.getsid(pid) == session else ():
+                names = {(folder / "comm").read_text() for folder in (task, task.parents[1])}
+                if b"\nState:\tZ" not in (task / "status").read_bytes():
+                    found.append(("own\n" in names, CpuSet(os.sched_getaffinity(int(task.name)))))
+        except (ProcessLookupError, FileNotFoundError):
+            pass
+    return found
+
+
+@pytest.fixture
+def grow(start):
+    def grow(prefix, command, script, env, judge=None):
+        """Gives the sums, after letting `judge` see the whole tree at rest."""
+        pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
+        root, output = start(*prefix, *command, env={**QUIET, **env}, **pipes), b""
+        deadline = time.monotonic() + PATIENCE
+        try:
+            while output.count(b"done\n") < script.count("z"):
+                left = max(0, deadline - time.monotonic())
+                assert select.select([root.stdout], [], [], left)[0], f"{script} hangs: {output}"
+                output += (more := os.read(root.stdout.fileno(), 4096))
+                assert more, f"{script} ended early: {output}"
+            if judge:
+                judge(root.pid)
+        finally:
+            os.killpg(root.pid, 9)
+        return sorted(float(line) for line in output.decode().splitlines() if line != "done")
+
+    return grow
+
+
+@pytest.fixture
+def compare(native, grow):
+    def compare(script, families, way, *options):
+        placement = OMPProcessManager().plan[0]
+        env = {f"TREE_LIBRARY_{at}": native.library(family) for at, family in enumerate(families)}
+        linked = "llvm" if set(families) == {"llvm"} else "gnu"
+        # Only a program that shows its OpenMP gets a runtime preloaded, and is a worker from its start.
+        program = native.program("tree", linked) if way == "preloaded" else native.plain_program("tree")
+        command, whole = [program, script], script
+        if way == "twice in a shell":
+            line = shlex.join(map(str, command))
+            command, whole = ["sh", "-c", f"exec 3<&0; {line} <&3 & {line}"], script * 2
+
+        def judge(session):
+            threads = threads_in_session(session)
+            assert all(mask == {max(placement.cpus)} for is_own, mask in threads if is_own), script
+            others = [mask for is_own, mask in threads if not is_own]
+            assert all(mask == placement.cpus or len(mask) == 1 for mask in others), script
+            counts = Counter(min(mask) for mask in others if len(mask) == 1)
+            assert max(counts.values(), default=0) <= 1, f"{script}: {counts}"
+            if script == "0z":
+                assert set(counts) == placement.cpus - {min(placement.cpus)}
+
+        placed = grow([*OMPPLACE, "run", *options, "--"], command, whole, env, None if options else judge)
+        # Left alone, libgomp hangs in a fork after work. Teams of one do not, and give the same sums.
+        alone = {**env, "OMP_NUM_THREADS": 1} if "f" in script and linked == "gnu" else env
+        assert placed == pytest.approx(grow(["taskset", "-c", placement.cpus], command, whole, alone)), script
+        assert len(placed) == sum(map(whole.count, "012"))
+
+    return compare
+
+
+@pytest.mark.parametrize("way", ["preloaded", "twice in a shell"])
+@pytest.mark.parametrize("family", ["gnu", "renamed", "llvm"])
+def test_shapes(compare, family, way):
+    for script in SHAPES.values():
+        compare(script, [family], way)
+
+
+def test_shapes_under_intels_runtime(compare):
+    for name in ("one team", "a fork after work", "a team in each thread", "a fork with its own mask"):
+        compare(SHAPES[name], ["intel"], "twice in a shell")
+
+
+@pytest.mark.parametrize("way", ["preloaded", "plain", "twice in a shell"])
+@pytest.mark.parametrize("families", ["gnu renamed gnu", "llvm llvm llvm", "gnu renamed llvm"])
+def test_random_trees(compare, families, way):
+    for seed in range(SEEDS):
+        compare(random_script(random.Random(f"{families} {way} {seed}")), families.split(), way)
+
+
+@pytest.mark.parametrize("family", ["gnu", "renamed", "llvm"])
+def test_strict_places_give_the_same_sums_and_never_hang(compare, family):
+    for script in ("0f(0z)t(0z)s(0z)i(0z)z", *(random_script(random.Random(seed)) for seed in range(3))):
+        compare(script, [family] * 3, "plain", "--bind", "strict")
+
+
+@pytest.mark.parametrize("way", [[], BY_A_SHELL], ids=["preloaded", "behind a shell"])
+def test_forks_beside_a_thread_that_loads_libraries(native, way):
+    forks = 100 if IN_GUEST else 1000
+    command = [native.program("fork_beside_loader"), forks, native.library("gnu"), native.library("renamed")]
+    assert ompplace("run", "--", *way, *command, env=QUIET).stdout == f"{forks}\n"

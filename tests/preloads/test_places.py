@@ -1,0 +1,110 @@
+"""Which team has the places, and when they pass to another."""
+
+import os
+
+import psutil
+import pytest
+from support.running import BY_A_SHELL, OMPPLACE, json_lines, need_cores, ompplace, planned_masks
+
+from ompplace import OMPProcessManager
+
+pytestmark = pytest.mark.live
+(PLACEMENT,) = OMPProcessManager().plan
+PINNED, FLOATING = planned_masks(PLACEMENT), " ".join([str(PLACEMENT.cpus)] * PLACEMENT.threads)
+
+
+@pytest.fixture(autouse=True)
+def two_cores():
+    need_cores(2)
+
+
+@pytest.mark.parametrize("through", [(), BY_A_SHELL], ids=["preloaded", "behind a shell"])
+def test_the_first_team_is_pinned_and_the_others_float(worker, through):
+    code = """
+        library = load("renamed")
+        in_thread(lambda: say(masks(library)))
+        while len(os.listdir("/proc/self/task")) > 1:  # Python's join returns before the thread has ended.
+            time.sleep(0.01)
+        say(masks(library))
+        os.closerange(3, 1000)
+        in_thread(lambda: say(masks(library)))
+        os.waitpid(in_fork(lambda: say(masks(library))), 0)
+        say(masks(library))
+    """
+    assert worker(code, through=through) == [[PINNED], [PINNED], [FLOATING], [FLOATING], [PINNED]]
+
+
+def test_a_floating_team_takes_the_places_when_their_owner_ends(worker):
+    code = """
+        library = load("gnu")
+        (started, start), (ended, end) = os.pipe(), os.pipe()
+        owner = in_fork(lambda: (say(masks(library)), os.write(start, b"."), os.read(ended, 1)))
+        os.read(started, 1)
+        say(masks(library))
+        os.write(end, b".")
+        os.waitpid(owner, 0)
+        time.sleep(0.02)  # It looks once a clock tick.
+        say(masks(library))
+    """
+    assert worker(code) == [[PINNED], [FLOATING], [PINNED]]
+
+
+def test_the_places_are_free_after_exec_while_a_fork_lives_on(worker):
+    code = """
+        say(masks(load("gnu")))
+        ended, end = os.pipe()
+        os.set_inheritable(end, True)
+        in_fork(lambda: (os.close(end), os.read(ended, 1)))
+        again = "import json, teams; print(json.dumps([teams.load('gnu').team_masks().decode()]))"
+        os.execv(sys.executable, [sys.executable, "-c", again])
+    """
+    assert worker(code) == [[PINNED], [PINNED]]
+
+
+def test_a_team_larger_than_its_places_pins_one_thread_to_each(worker):
+    code = f"""
+        library = load("gnu")
+        library.team_resize({3 * PLACEMENT.threads})
+        masks(library)
+        say(*masks(library).split())
+    """
+    (masks,) = worker(code, env={"OMP_WAIT_POLICY": "passive"})
+    assert sorted(mask for mask in masks if mask != str(PLACEMENT.cpus)) == sorted(PINNED.split()[1:])
+
+
+def test_what_a_team_mate_starts_has_the_whole_mask(worker):
+    code = """
+        import ctypes
+        def own_mask():
+            say(sorted(os.sched_getaffinity(0)))
+        command = [sys.executable, "-Ic", "import os; print([sorted(os.sched_getaffinity(0))])"]
+        @ctypes.CFUNCTYPE(None)
+        def action():
+            in_thread(own_mask)
+            os.waitpid(in_fork(own_mask), 0)
+            subprocess.run(command)
+            os.waitpid(os.posix_spawn(command[0], command, os.environ), 0)
+            own_mask()
+        load("gnu").team_call(action)
+    """
+    assert worker(code) == [[list(PLACEMENT.cpus)]] * 4 + [[[max(PLACEMENT.cpus)]]]
+
+
+@pytest.mark.parametrize("through", [(), BY_A_SHELL], ids=["preloaded", "behind a shell"])
+def test_a_mask_set_before_the_imports_stands_and_limits_the_team(worker, through):
+    cpu = max(PLACEMENT.cpus)
+    code = f"os.sched_setaffinity(0, [{cpu}]); say(masks(load('renamed')))"
+    assert worker(code, through=through) == [[str(cpu)]]
+
+
+def test_xargs_pins_one_of_its_programs(native, start):
+    jobs = ["xargs", "-P4", "-n1", native.program()]
+    root = start("sh", "-c", 'echo idle idle idle idle | "$@"', "sh", *OMPPLACE, "run", "--", *jobs, ready=4)
+    threads = [thread.id for child in psutil.Process(root.pid).children(True) for thread in child.threads()]
+    pinned = [min(mask) for mask in map(os.sched_getaffinity, threads) if len(mask) == 1]
+    assert sorted(pinned) == list(PLACEMENT.cpus)[1:] and len(threads) >= 4 * PLACEMENT.threads
+
+
+def test_separate_launches_do_not_share_a_lock(native, start):
+    start(*OMPPLACE, "run", "--", native.program(), "idle", ready=1)
+    assert json_lines(ompplace("run", "--", native.program()).stdout)[0]["teams"] == [PINNED]
