@@ -10,7 +10,7 @@ from pathlib import Path
 import ompplace
 from benchmarks.measure import Settings
 
-SUITES = ("topology", "masks", "startup", "checking", "home", "work")
+SUITES = ("topology", "masks", "startup", "checking", "home", "children", "work")
 
 
 def main() -> None:

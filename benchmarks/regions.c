@@ -26,7 +26,7 @@ int main(void)
     dladdr(dlsym(RTLD_DEFAULT, "GOMP_barrier"), &runtime);
     Parallel *direct = dlsym(dlopen(runtime.dli_fname, RTLD_LAZY), "GOMP_parallel");
     if (direct == GOMP_parallel)
-        return 1; /* The home library is not there. */
+        return 1; /* The regions library is not there. */
     for (int round = 0; round < 300; round++) {
         double through = time_regions(GOMP_parallel);
         printf("%g %g\n", through, time_regions(direct));

@@ -111,12 +111,12 @@ static void start_afresh(const Runtime *runtime, const Settings *calls, char *st
 }
 
 /* For a fork. libgomp's next region would wait for the parent's threads for ever, but a thread that is inside
- * a region still needs its state. libomp starts again by itself, and LLVM 14's then crashes on a place list. */
+ * a region still needs its state. libomp starts again by itself, without the places. */
 void forget_pools(void)
 {
     for (int index = 0; index < runtime_count; index++)
         if (!runtimes[index].is_gnu) {
-            withdraw_places();
+            withdraw_for_kmp_restart();
             runtimes[index].must_float = true;
         } else if (pool_state[index] && runtimes[index].api.get_level() == 0) {
             start_afresh(&runtimes[index], &settings_of[index], pool_state[index]);

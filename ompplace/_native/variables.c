@@ -191,8 +191,11 @@ static void withdraw(const char *name, bool restores_users)
             entry[0] = entry[1];
 }
 
-void withdraw_places(void)
+/* When LLVM 14's libomp starts again in a fork, a place list crashes it, and KMP_INIT_AT_FORK makes it
+ * register its handlers twice, so that the next fork hangs. */
+void withdraw_for_kmp_restart(void)
 {
+    withdraw(KMP_INIT_AT_FORK, false);
     for (size_t index = 0; index < COUNT(bindings); index++)
         withdraw(bindings[index], true);
 }

@@ -81,7 +81,7 @@ bool has_our_places(List environment);
 void edit_for_helper(Edits *edits, List environment, List argv);
 void edit_for_successor(Edits *edits, List environment);
 bool publish_count(int count);
-void withdraw_places(void);
+void withdraw_for_kmp_restart(void);
 void release_followers(void);
 
 /* programs.c */

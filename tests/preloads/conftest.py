@@ -1,8 +1,12 @@
 import json
+import os
+import subprocess
 import textwrap
 
 import pytest
-from support.running import PROGRAMS, ompplace
+from support.running import PATIENCE, PROGRAMS
+
+from ompplace import OMPProcessManager
 
 PRELUDE = """
 import json, os, subprocess, sys, threading, time
@@ -31,10 +35,23 @@ def masks(library):
 def worker(native):
     """Runs Python code under ompplace, and gives what each of its calls to `say` said."""
 
-    def worker(code, *options, through=(), **keywords):
-        command = [native.python("gnu", "renamed"), "-W", "ignore", "-c", PRELUDE + textwrap.dedent(code)]
-        done = ompplace("run", *options, "--", *through, *command, cwd=PROGRAMS, timeout=300, **keywords)
-        assert all(line.startswith("ompplace: ") for line in done.stderr.splitlines()), done.stderr
-        return [json.loads(line) for line in done.stdout.splitlines()]
+    def worker(code, through=(), env=None, **options):
+        command = [
+            *through,
+            native.python("gnu", "renamed"),
+            "-W",
+            "ignore",
+            "-c",
+            PRELUDE + textwrap.dedent(code),
+        ]
+        base = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with OMPProcessManager(**options) as manager:
+            process = manager.popen(0, command, env=base, cwd=PROGRAMS, **pipes)
+            output, errors = process.communicate(timeout=2 * PATIENCE)
+        assert process.returncode == 0 and all(
+            line.startswith("ompplace: ") for line in errors.splitlines()
+        ), errors
+        return [json.loads(line) for line in output.splitlines()]
 
     return worker

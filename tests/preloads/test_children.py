@@ -10,8 +10,6 @@ from support.running import OMPPLACE, need_cores, ompplace, planned_masks, run
 
 from ompplace import OMPProcessManager, _protocol
 
-pytestmark = pytest.mark.live
-
 WORKER = """
 import json, os, shlex, subprocess, sys, threading
 mask = "$(grep Cpus_allowed_list /proc/self/status | cut -f2)"
@@ -30,6 +28,7 @@ subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "77"})
 """
 
 
+@pytest.mark.live
 def test_every_way_to_start_a_child():
     (placement,) = OMPProcessManager().plan
     done = ompplace("run", "--", sys.executable, "-c", WORKER, env={"LD_PRELOAD": "libm.so.6"})
@@ -46,6 +45,7 @@ def test_inherit_passes_everything_on():
     assert len(lines) == 8
 
 
+@pytest.mark.live
 def test_a_program_that_replaces_the_worker_keeps_its_places(native):
     code = f"import os; os.execv({str(native.program())!r}, ['team'])"
     (team,) = json.loads(ompplace("run", "--", sys.executable, "-c", code).stdout)["teams"]
@@ -100,17 +100,17 @@ def test_a_count_set_before_the_imports_is_obeyed(worker):
 def test_the_counts_stay_as_a_cap_where_the_mask_is_wider(worker):
     need_cores(2)
     code = SEEN + "seen('OMP_NUM_THREADS', 'OPENBLAS_NUM_THREADS', 'MKL_NUM_THREADS')"
-    assert worker(code, "--bind", "worker", "--threads", 1, env={"MKL_NUM_THREADS": 64}) == [["1", "1", "1"]]
+    assert worker(code, bind="worker", threads=1, env={"MKL_NUM_THREADS": 64}) == [["1", "1", "1"]]
 
 
 @pytest.mark.guest
-def test_a_quota_caps_a_childs_team(worker, native, cgroup):
-    code = f"say(json.loads(subprocess.check_output([{str(native.program())!r}]))['teams'][0].count(' ') + 1)"
-    assert (
-        worker(code, preexec_fn=cgroup(quota=2).join)
-        == worker(code, "--bind", "worker", "--threads", 2)
-        == [[2]]
-    )
+def test_a_quota_caps_a_childs_team(native, cgroup):
+    command = [sys.executable, "-c", f"import subprocess; subprocess.run([{str(native.program())!r}])"]
+    for done in (
+        ompplace("run", "--", *command, preexec_fn=cgroup(quota=2).join),
+        ompplace("run", "--bind", "worker", "--threads", 2, "--", *command),
+    ):
+        assert len(json.loads(done.stdout)["teams"][0].split()) == 2
 
 
 def test_accelerates_count_is_only_that(worker):
@@ -158,6 +158,7 @@ def test_a_nested_launch_passes_the_users_variables_on(worker):
     ]
 
 
+@pytest.mark.live
 def test_an_env_file_from_3046706_still_does_its_job(native):
     """These are the variables that it wrote, for this installation's folder."""
     need_cores(2)

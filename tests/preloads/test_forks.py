@@ -108,12 +108,14 @@ def test_libomp_starts_again_in_a_fork_after_joblibs_import(native):
 import os, signal, teams
 os.environ.setdefault("KMP_INIT_AT_FORK", "FALSE")  # as joblib and scikit-learn do
 library = teams.load("llvm")
-library.team_sum()
-if not os.fork():
+for _ in range(2):
+    library.team_sum()
+    if os.fork():
+        os.wait()
+        break
     signal.alarm(60)
-    print(round(library.team_sum(), 9))
 else:
-    os.wait()
+    print(round(library.team_sum(), 9))
 """
     env = {name: value for name, value in os.environ.items() if name != "KMP_INIT_AT_FORK"}
     command = [*OMPPLACE, "run", "--", native.python("llvm"), "-c", code]

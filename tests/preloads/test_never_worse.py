@@ -10,10 +10,11 @@ import shlex
 import subprocess
 import time
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
-from support.running import BY_A_SHELL, IN_GUEST, OMPPLACE, PATIENCE, is_running, need_cores, ompplace
+from support.running import BY_A_SHELL, IN_GUEST, PATIENCE, is_running, need_cores, ompplace
 
 from ompplace import CpuSet, OMPProcessManager
 
@@ -35,12 +36,12 @@ SHAPES = {
 }
 # Waiting threads sleep, or a tree would spend its time spinning.
 QUIET = {"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0"}
-QUIET["KMP_INIT_AT_FORK"] = "TRUE"  # the default, which importing joblib turns off
 
 
 @pytest.fixture(autouse=True)
-def two_cores():
+def two_cores_and_libomps_defaults(monkeypatch):
     need_cores(2)
+    monkeypatch.delenv("KMP_INIT_AT_FORK", raising=False)  # which importing joblib sets
 
 
 @pytest.fixture(autouse=True)
@@ -91,10 +92,11 @@ def threads_in_session(session):
 
 @pytest.fixture
 def grow(start):
-    def grow(prefix, command, script, env, judge=None):
+    def grow(place, command, script, env, judge=None):
         """Gives the sums, after letting `judge` see the whole tree at rest."""
         pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
-        root, output = start(*prefix, *command, env={**QUIET, **env}, **pipes), b""
+        with place:
+            root, output = start(*command, env={**QUIET, **env}, **pipes), b""
         deadline = time.monotonic() + PATIENCE
         try:
             while output.count(b"done\n") < script.count("z"):
@@ -113,8 +115,9 @@ def grow(start):
 
 @pytest.fixture
 def compare(native, grow):
-    def compare(script, families, way, *options):
-        placement = OMPProcessManager().plan[0]
+    def compare(script, families, way, bind="threads"):
+        manager = OMPProcessManager(bind=bind)  # as `run` does it, without a Python's start for each tree
+        placement = manager.plan[0]
         env = {f"TREE_LIBRARY_{at}": native.library(family) for at, family in enumerate(families)}
         linked = "llvm" if set(families) == {"llvm"} else "gnu"
         # Only a program that shows its OpenMP gets a runtime preloaded, and is a worker from its start.
@@ -134,10 +137,11 @@ def compare(native, grow):
             if script == "0z":
                 assert set(counts) == placement.cpus - {min(placement.cpus)}
 
-        placed = grow([*OMPPLACE, "run", *options, "--"], command, whole, env, None if options else judge)
+        placed = grow(manager.apply(0, command), command, whole, env, judge if bind == "threads" else None)
         # Left alone, libgomp hangs in a fork after work. Teams of one do not, and give the same sums.
         alone = {**env, "OMP_NUM_THREADS": 1} if "f" in script and linked == "gnu" else env
-        assert placed == pytest.approx(grow(["taskset", "-c", placement.cpus], command, whole, alone)), script
+        unplaced = grow(nullcontext(), ["taskset", "-c", placement.cpus, *command], whole, alone)
+        assert placed == pytest.approx(unplaced, rel=1e-12), script
         assert len(placed) == sum(map(whole.count, "012"))
 
     return compare
@@ -165,7 +169,7 @@ def test_random_trees(compare, families, way):
 @pytest.mark.parametrize("family", ["gnu", "renamed", "llvm"])
 def test_strict_places_give_the_same_sums_and_never_hang(compare, family):
     for script in ("0f(0z)t(0z)s(0z)i(0z)z", *(random_script(random.Random(seed)) for seed in range(3))):
-        compare(script, [family] * 3, "plain", "--bind", "strict")
+        compare(script, [family] * 3, "plain", "strict")
 
 
 @pytest.mark.parametrize("way", [[], BY_A_SHELL], ids=["preloaded", "behind a shell"])
