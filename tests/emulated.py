@@ -1,4 +1,4 @@
-"""The two-copy test for `.ci/aarch64`. Under qemu-user a program cannot exec another of its own
+"""The live tests for `.ci/aarch64`. Under qemu-user a program cannot exec another of its own
 architecture, so each is started through the emulator, with its variables passed by -E."""
 
 import json
@@ -12,11 +12,15 @@ from support.running import CORES, PROGRAMS, planned_masks
 from ompplace import OMPProcessManager
 
 
-def teams(python, variables, order):
+def emulate(variables, *command):
     # The emulator splits -E at commas, so only the preload goes that way; the rest it inherits.
     preload = ["-E", f"LD_PRELOAD={variables.pop('LD_PRELOAD')}"] if "LD_PRELOAD" in variables else []
-    command = [f"qemu-{platform.machine()}", *preload, python, PROGRAMS / "teams.py", *order]
-    return json.loads(subprocess.check_output(command, env=variables))
+    words = [f"qemu-{platform.machine()}", *preload, *command]
+    return subprocess.check_output(words, env=variables, cwd=PROGRAMS, text=True)
+
+
+def teams(python, variables, order):
+    return json.loads(emulate(variables, python, "teams.py", *order))
 
 
 @pytest.mark.parametrize("order", [("gnu", "renamed"), ("renamed", "gnu")], ids="-".join)
@@ -28,3 +32,23 @@ def test_two_copies(native, order):
         report = teams(python, dict(os.environ), order)
     assert report["teams"] == [planned_masks(placement)] * 2 and report["counts"] == [1000] * 2
     assert "libgomp" in report["preload"] and "ompplace-regions" in report["preload"]
+
+
+@pytest.mark.parametrize("options", [{}, {"runtime": "none"}], ids=["preloaded", "two copies"])
+def test_a_fork_after_work(native, options):
+    code = """
+import os, signal, teams
+libraries = [teams.load("gnu"), teams.load("renamed")]
+def work():
+    print(*[f"{len(each.team_masks().split())} {each.team_sum():.9f}" for each in libraries], flush=True)
+work()
+if not os.fork():
+    signal.alarm(60)
+    work()
+    os._exit(0)
+os.wait()
+"""
+    python = native.python("gnu", "renamed")
+    with OMPProcessManager(**options).apply(0, [python]) as placement:
+        output = emulate(dict(os.environ), python, "-c", code)
+    assert output.split() == [str(placement.threads), "8.178368104"] * 4
