@@ -37,11 +37,20 @@ def test_two_copies(native, order):
 @pytest.mark.parametrize("options", [{}, {"runtime": "none"}], ids=["preloaded", "two copies"])
 def test_a_fork_after_work(native, options):
     code = """
-import os, signal, teams
+import os, signal, teams, threading, time
 libraries = [teams.load("gnu"), teams.load("renamed")]
 def work():
     print(*[f"{len(each.team_masks().split())} {each.team_sum():.9f}" for each in libraries], flush=True)
+# qemu-user 7.2 aborts if a fork's new thread gets the number of one of its parent's threads.
+# These hold the low numbers until the teams have taken higher ones.
+teams_started = threading.Event()
+for _ in range(2 * os.cpu_count()):
+    threading.Thread(target=teams_started.wait).start()
 work()
+threads = len(os.listdir("/proc/self/task"))
+teams_started.set()
+while len(os.listdir("/proc/self/task")) > threads - 2 * os.cpu_count():
+    time.sleep(0.01)
 if not os.fork():
     signal.alarm(60)
     work()

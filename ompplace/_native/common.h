@@ -82,7 +82,7 @@ typedef struct {
     const char *path;
     uintptr_t bias, start, end;
     const ElfW(Dyn) *dynamic;
-    const ElfW(Phdr) *thread_data, *interpreter;
+    const ElfW(Phdr) *thread_data;
 } Object;
 
 /* A symbol that an object looks up. `slot` holds the result, once the loader has bound it. */
@@ -93,13 +93,22 @@ typedef struct {
     void *const *slot;
 } Reference;
 
+/* Where a walk through an object's references has got to. */
+typedef struct {
+    const char *next, *end, *later, *later_end; /* The relocations are in two tables. */
+    size_t step;
+    uintptr_t bias;
+    const ElfW(Sym) *symbols;
+    const char *strings;
+} References;
+
 Object object_from(const struct dl_phdr_info *listing);
 bool find_object(const void *address, Object *object);
 const char *soname_of(const Object *object);
 bool needs_a_runtime(const Object *object);
 bool is_runtime_name(const char *name);
-/* Start with `*position` at 0. */
-bool next_reference(const Object *object, size_t *position, Reference *reference);
+References references_of(const Object *object);
+bool next_reference(References *walk, Reference *reference);
 /* The version that a reference asks of a runtime, or NULL. */
 const char *runtime_version(const Object *object, const Reference *reference);
 

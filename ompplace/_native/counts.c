@@ -10,6 +10,8 @@
 #include <sys/syscall.h>
 #include <time.h>
 
+DECLARE_NEXT(setenv)
+
 #define MILLISECOND 1000000LL
 /* How long a fork that computes at once waits for a parent that is still forking. */
 #define QUIET_TIME (10 * MILLISECOND)

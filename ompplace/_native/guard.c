@@ -49,7 +49,7 @@ static Calls calls_of(const Object *object)
 {
     Calls calls = {0};
     Reference reference;
-    for (size_t position = 0; next_reference(object, &position, &reference);) {
+    for (References walk = references_of(object); next_reference(&walk, &reference);) {
         const char *name = reference.name;
         bool is_compilers = starts_with(name, "GOMP_") || starts_with(name, "__kmpc_");
         bool is_stateless = starts_with(name, "omp_get_wt") || starts_with(name, "omp_get_num_procs");
@@ -71,8 +71,9 @@ static void stop_if_split(const Object *object, const Calls *calls)
     if (!calls->missing || !calls->uses_preload)
         return;
     int size = snprintf(message, sizeof message,
-                        "ompplace: error: %.1000s was loaded after the launch and needs %.100s, which the preloaded "
-                        "%.1000s lacks, so it would compute wrong numbers; run it again with --runtime none\n",
+                        "ompplace: error: %.1000s was loaded after the launch and needs %.100s, which the "
+                        "preloaded %.1000s lacks, so it would compute wrong numbers; run it again with "
+                        "--runtime none\n",
                         object->path, calls->missing, runtime.path);
     for (int at = 0; at < size - 1; at++)
         message[at] = (unsigned char)message[at] < ' ' || message[at] == 0x7f ? '?' : message[at];

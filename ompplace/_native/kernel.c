@@ -21,6 +21,7 @@ long plain_syscall(long number, long a, long b, long c, long d, long e, long f)
     __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4), "r"(x5) : "memory");
     long result = x0;
 #else
+    static __typeof__(syscall) *next_syscall;
     long result = NEXT(syscall)(number, a, b, c, d, e, f);
     result = result == -1 ? -errno : result;
 #endif

@@ -14,8 +14,6 @@ Object object_from(const struct dl_phdr_info *listing)
             object.dynamic = (const void *)address;
         } else if (segment->p_type == PT_TLS) {
             object.thread_data = segment;
-        } else if (segment->p_type == PT_INTERP) {
-            object.interpreter = segment;
         }
     }
     return object;
@@ -40,12 +38,20 @@ bool find_object(const void *address, Object *object)
     /* A fork inherits dl_iterate_phdr's lock, held, if another thread was loading a library. So from glibc
      * 2.36 the segments come from dlinfo, and before that from the file's header if they are beside it. */
     enum { REQUEST_SEGMENTS = 11 };
+#if __GLIBC_PREREQ(2, 35) /* This one does not wait for another thread's dlopen. */
+    struct dl_find_object found;
+    if (_dl_find_object((void *)address, &found))
+        return false;
+    struct link_map *map = found.dlfo_link_map;
+    const ElfW(Ehdr) *header = found.dlfo_map_start;
+#else
     Dl_info found;
     struct link_map *map;
     if (!dladdr1(address, &found, (void **)&map, RTLD_DL_LINKMAP))
         return false;
     const ElfW(Ehdr) *header = found.dli_fbase;
-    struct dl_phdr_info listing = {.dlpi_addr = map->l_addr, .dlpi_name = found.dli_fname};
+#endif
+    struct dl_phdr_info listing = {.dlpi_addr = map->l_addr, .dlpi_name = map->l_name};
     int count = dlinfo(map, REQUEST_SEGMENTS, &listing.dlpi_phdr);
     if (count <= 0) {
         dlerror();
@@ -106,31 +112,46 @@ bool needs_a_runtime(const Object *object)
     return false;
 }
 
-/* Positions run through the relocations of calls, and then through the others. */
-bool next_reference(const Object *object, size_t *position, Reference *reference)
+References references_of(const Object *object)
 {
     bool has_addends = number(object, DT_RELA) || number(object, DT_PLTREL) == DT_RELA;
-    size_t size = has_addends ? sizeof(ElfW(Rela)) : sizeof(ElfW(Rel));
-    size_t calls = number(object, DT_PLTRELSZ) / size;
-    size_t total = calls + number(object, has_addends ? DT_RELASZ : DT_RELSZ) / size;
-    const char *first = table(object, DT_JMPREL), *second = table(object, has_addends ? DT_RELA : DT_REL);
-    while (*position < total) {
-        size_t at = (*position)++;
-        const ElfW(Rel) *relocation = (const void *)(at < calls ? first + at * size : second + (at - calls) * size);
+    size_t step = has_addends ? sizeof(ElfW(Rela)) : sizeof(ElfW(Rel));
+    const char *calls = table(object, DT_JMPREL), *others = table(object, has_addends ? DT_RELA : DT_REL);
+    return (References){
+        .next = calls,
+        .end = calls + number(object, DT_PLTRELSZ),
+        /* The second table starts with those that name no symbol. */
+        .later = others + step * number(object, has_addends ? DT_RELACOUNT : DT_RELCOUNT),
+        .later_end = others + number(object, has_addends ? DT_RELASZ : DT_RELSZ),
+        .step = step,
+        .bias = object->bias,
+        .symbols = table(object, DT_SYMTAB),
+        .strings = table(object, DT_STRTAB),
+    };
+}
+
+bool next_reference(References *walk, Reference *reference)
+{
+    for (;; walk->next += walk->step) {
+        if (walk->next >= walk->end)
+            walk->next = walk->later, walk->end = walk->later_end, walk->later = walk->later_end;
+        if (walk->next >= walk->end)
+            return false;
+        const ElfW(Rel) *relocation = (const void *)walk->next;
         size_t index = relocation->r_info >> (sizeof(void *) == 8 ? 32 : 8);
         if (index) {
-            const ElfW(Sym) *symbol = (const ElfW(Sym) *)table(object, DT_SYMTAB) + index;
+            const ElfW(Sym) *symbol = walk->symbols + index;
             *reference = (Reference){
-                .name = text(object, symbol->st_name),
+                .name = walk->strings + symbol->st_name,
                 .index = index,
                 .is_own = symbol->st_shndx != SHN_UNDEF,
                 .is_weak = ELF32_ST_BIND(symbol->st_info) == STB_WEAK,
-                .slot = (void *const *)(object->bias + relocation->r_offset),
+                .slot = (void *const *)(walk->bias + relocation->r_offset),
             };
+            walk->next += walk->step;
             return true;
         }
     }
-    return false;
 }
 
 #define FOLLOW(entry, field) ((entry)->field ? (const void *)((const char *)(entry) + (entry)->field) : NULL)

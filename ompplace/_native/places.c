@@ -10,6 +10,10 @@
 #include <sys/syscall.h>
 #include <time.h>
 
+DECLARE_NEXT(pthread_create)
+DECLARE_NEXT(pthread_getaffinity_np)
+DECLARE_NEXT(pthread_setaffinity_np)
+
 enum { NO_CPU = -1 };
 
 /* A thread that a runtime has started. */
@@ -171,7 +175,8 @@ void forget_teams(void)
     owner = NULL;
 }
 
-EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*body)(void *), void *argument)
+EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*body)(void *),
+                          void *argument)
 {
     Runtime *runtime = runtime_at(CALLER);
     Mate *mate = runtime && runtime->has_our_places && !runtime->must_float ? malloc(sizeof *mate) : NULL;
@@ -210,7 +215,7 @@ static bool takes_wishes_from(const void *caller)
     return runtime && runtime->has_our_places;
 }
 
-/* A runtime asks this mask for the calling thread. A leader's place is the whole mask, whichever it asks for. */
+/* A runtime wants this mask for the calling thread. A leader gets the whole mask, whatever it asks for. */
 static int wish_for_self(size_t size, const cpu_set_t *cpus)
 {
     int wish = wish_in(size, cpus);
@@ -257,6 +262,8 @@ EXPORT int pthread_setaffinity_np(pthread_t thread, size_t size, const cpu_set_t
 }
 
 #ifdef __GLIBC__
+DECLARE_NEXT(pthread_attr_setaffinity_np)
+
 EXPORT int pthread_attr_setaffinity_np(pthread_attr_t *attributes, size_t size, const cpu_set_t *cpus)
 {
     if (!takes_wishes_from(CALLER))
@@ -314,7 +321,6 @@ static bool opens_a_team(const Api *api, unsigned threads)
 
 EXPORT void ompplace_before_region(const Api *api, unsigned threads)
 {
-    ompplace_before_reading_count(api);
     if (threads == 1)
         return;
     if (!owner && mates && !own_record && is_time_to_ask() && opens_a_team(api, threads))

@@ -49,7 +49,8 @@ static bool is_fit(int file)
     ElfW(Phdr) segment;
     if (pread(file, &header, sizeof header, 0) != sizeof header || memcmp(header.e_ident, ELFMAG, SELFMAG))
         return true; /* a script */
-    if (header.e_ident[EI_CLASS] != __ehdr_start.e_ident[EI_CLASS] || header.e_machine != __ehdr_start.e_machine)
+    if (header.e_ident[EI_CLASS] != __ehdr_start.e_ident[EI_CLASS]
+        || header.e_machine != __ehdr_start.e_machine)
         return false;
     for (off_t index = 0; index < header.e_phnum; index++) {
         char loader[256] = "";

@@ -29,6 +29,12 @@ static bool find_runtime(void)
     return true;
 }
 
+static inline void settle_count(void)
+{
+    if (ompplace_before_reading_count && find_runtime())
+        ompplace_before_reading_count(&api);
+}
+
 /* `threads` is the team size asked for, or 0 for the default. */
 static inline void enter_region(const void *code, unsigned threads)
 {
@@ -61,6 +67,7 @@ static void *find_entry(const char *name, void *body)
         __typeof__(name) *next = __atomic_load_n(&cached, __ATOMIC_RELAXED);                   \
         if (!next)                                                                             \
             __atomic_store_n(&cached, next = find_entry(#name, body), __ATOMIC_RELAXED);       \
+        settle_count();                                                                        \
         enter_region(body, threads);                                                           \
         give next(body, data, threads UNPACK arguments);                                       \
     }
@@ -88,18 +95,25 @@ OLD_CHUNKED_LOOP(GOMP_parallel_loop_static_start)
 OLD_CHUNKED_LOOP(GOMP_parallel_loop_dynamic_start)
 OLD_CHUNKED_LOOP(GOMP_parallel_loop_guided_start)
 
+/* Team mates call these, so they are looked up ahead: dlsym would wait for a leader that is inside dlopen. */
 #define FORWARD(type, give, name, parameters, arguments, notice)                               \
+    static type (*next_##name) parameters;                                                     \
+    static __attribute__((constructor)) void find_##name(void)                                 \
+    {                                                                                          \
+        next_##name = dlsym(RTLD_NEXT, #name);                                                 \
+        dlerror();                                                                             \
+    }                                                                                          \
     EXPORT type name parameters                                                                \
     {                                                                                          \
-        static __typeof__(name) *next;                                                         \
-        if (!next)                                                                             \
-            next = find_entry(#name, CALLER);                                                  \
-        if (ompplace_before_region && find_runtime())                                          \
-            notice;                                                                            \
-        give next arguments;                                                                   \
+        if (!next_##name)                                                                      \
+            next_##name = find_entry(#name, CALLER);                                           \
+        notice;                                                                                \
+        give next_##name arguments;                                                            \
     }
-#define READ_COUNT(name) FORWARD(int, return, name, (void), (), ompplace_before_reading_count(&api))
-#define SET_COUNT(name, type) FORWARD(void, , name, (type count), (count), ompplace_before_setting_count())
+#define READ_COUNT(name) FORWARD(int, return, name, (void), (), settle_count())
+#define SET_COUNT(name, type)                                                                  \
+    FORWARD(void, , name, (type count), (count),                                               \
+            if (ompplace_before_setting_count) ompplace_before_setting_count())
 
 READ_COUNT(omp_get_max_threads)
 SET_COUNT(omp_set_num_threads, int)
@@ -122,7 +136,7 @@ static void on_parallel_begin(void *task, const void *frame, void *region, unsig
                               const void *caller)
 {
     (void)task, (void)frame, (void)region, (void)flags;
-    enter_region(caller, threads);
+    enter_region(caller, threads); /* The count stays, since such code reads it out of our sight. */
 }
 
 static int start_tool(Lookup lookup, int device, void *data)
@@ -149,7 +163,7 @@ EXPORT Tool *ompt_start_tool(unsigned version, const char *runtime)
 }
 
 /* Someone took the runtime out of LD_PRELOAD. Exported symbols cannot be withdrawn, so start afresh. */
-static void restart_without_this_library(char **argv)
+static __attribute__((unused)) void restart_without_this_library(char **argv)
 {
     char program[PATH_MAX];
     Dl_info self;

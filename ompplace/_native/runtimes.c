@@ -50,11 +50,12 @@ Runtime *notice_runtime(const void *code)
         return NULL;
     plan.is_worker |= has_started_main;
     runtime.is_gnu = starts_with(soname_of(&runtime.object), GNU_STEM);
-    /* Left to itself, libomp finds the topology by moving to each CPU, and we could not tell that from pinning. */
+    /* Left to itself, libomp finds the topology by moving to each CPU, which would look like pinning. */
     runtime.has_our_places = plan.pins_threads && is_our_plan(environ) && has_our_places(environ)
                              && (runtime.is_gnu || same(getenv(KMP_TOPOLOGY_METHOD), FLAT_TOPOLOGY));
     FIND(runtime.api, get_level), FIND(runtime.api, get_max_threads), FIND(runtime.api, set_num_threads);
-    FIND(settings, get_dynamic), FIND(settings, set_dynamic), FIND(settings, get_nested), FIND(settings, set_nested);
+    FIND(settings, get_dynamic), FIND(settings, set_dynamic);
+    FIND(settings, get_nested), FIND(settings, set_nested);
     FIND(settings, get_max_active_levels), FIND(settings, set_max_active_levels);
     FIND(settings, get_schedule), FIND(settings, set_schedule);
     FIND(settings, get_default_allocator), FIND(settings, set_default_allocator);

@@ -111,7 +111,8 @@ static const char *joblibs_count(List environment, List argv)
     return value_in(environ, ACCELERATE_THREADS) ? "1" : value_in(environment, ACCELERATE_THREADS);
 }
 
-static void take_back_count(Edits *edits, List environment, const Variable *given, const char *fallback, bool cap)
+static void take_back_count(Edits *edits, List environment, const Variable *given, const char *fallback,
+                            bool cap)
 {
     const char *value = value_at(users_entry(environment, given->name));
     if (IS_ONE_OF(given->name, followers) && is_programs_own(environment, OMP_NUM_THREADS))

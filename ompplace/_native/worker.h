@@ -4,13 +4,17 @@
 
 #include "common.h"
 
-/* The function of this name in the next library. It is looked up at first use, since other libraries'
- * constructors run before ours. */
+/* DECLARE_NEXT(f) lets NEXT(f) give the function of that name in the next library. It is looked up as this
+ * library loads, since dlsym waits for any dlopen, or at first use if another constructor gets there first. */
 #define NEXT(function)                                                                          \
     ({                                                                                          \
-        static __typeof__(function) *next;                                                      \
-        next ? next : (next = dlsym(RTLD_NEXT, #function));                                     \
+        if (!next_##function)                                                                   \
+            next_##function = dlsym(RTLD_NEXT, #function);                                      \
+        next_##function;                                                                        \
     })
+#define DECLARE_NEXT(function)                                                                  \
+    static __typeof__(function) *next_##function;                                               \
+    static __attribute__((constructor)) void find_next_##function(void) { (void)NEXT(function); }
 
 typedef char *const *List;
 

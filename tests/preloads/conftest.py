@@ -44,7 +44,11 @@ def worker(native):
             "-c",
             PRELUDE + textwrap.dedent(code),
         ]
-        base = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+        base = {
+            **os.environ,
+            "OMP_WAIT_POLICY": "passive",
+            **{name: str(value) for name, value in (env or {}).items()},
+        }
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         with OMPProcessManager(**options) as manager:
             process = manager.popen(0, command, env=base, cwd=PROGRAMS, **pipes)

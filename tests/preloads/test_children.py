@@ -70,7 +70,7 @@ def test_a_helper_has_the_users_environment_whole(worker):
         os.system(shlex.join(command))
         os.waitpid(in_fork(lambda: subprocess.run(command)), 0)
     """
-    expected = {**os.environ, **USERS}
+    expected = {**os.environ, "OMP_WAIT_POLICY": "passive", **USERS}
     for (variables,) in (environments := worker(code, env=USERS)):
         ours = {name for name in variables if name not in expected or variables[name] != expected[name]}
         public = {f"OMPPLACE_{name}" for name in ("RANK", "WORKERS", "CPUS", "BIND", "DEPTH", "ROLE")}

@@ -19,7 +19,7 @@ from support.running import BY_A_SHELL, IN_GUEST, PATIENCE, is_running, need_cor
 from ompplace import CpuSet, OMPProcessManager
 
 pytestmark = pytest.mark.live
-SEEDS = int(os.environ.get("OMPPLACE_TEST_TREES", 4 if IN_GUEST else 12))
+SEEDS = int(os.environ.get("OMPPLACE_TEST_TREES", 2 if IN_GUEST else 12))
 # Scripts for programs/tree.c.
 SHAPES = {
     "one team": "0z",

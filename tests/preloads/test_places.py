@@ -68,7 +68,7 @@ def test_a_team_larger_than_its_places_pins_one_thread_to_each(worker):
         masks(library)
         say(*masks(library).split())
     """
-    (masks,) = worker(code, env={"OMP_WAIT_POLICY": "passive"})
+    (masks,) = worker(code)
     assert sorted(mask for mask in masks if mask != str(PLACEMENT.cpus)) == sorted(PINNED.split()[1:])
 
 
@@ -108,3 +108,11 @@ def test_xargs_pins_one_of_its_programs(native, start):
 def test_separate_launches_do_not_share_a_lock(native, start):
     start(*OMPPLACE, "run", "--", native.program(), "idle", ready=1)
     assert json_lines(ompplace("run", "--", native.program()).stdout)[0]["teams"] == [PINNED]
+
+
+def test_a_team_inside_a_librarys_constructor(worker, native):
+    code = f"""
+        import ctypes
+        say(ctypes.c_int.in_dll(ctypes.CDLL({str(native.constructor())!r}), "threads_seen").value)
+    """
+    assert worker(code) == worker(code, through=BY_A_SHELL) == [[2]]

@@ -68,6 +68,11 @@ class Native:
         objects = [self._object(name), self._object("team")]
         return self._compile(self.root / f"{name}-{family}", *objects, *link, "-ldl", "-pthread")
 
+    def constructor(self):
+        return self._compile(
+            self.root / "busy_constructor.so", "-shared", self._object("busy_constructor"), "-fopenmp"
+        )
+
     def plain_program(self, name):
         """One that shows no OpenMP."""
         return self._compile(self.root / name, PROGRAMS / f"{name}.c", "-ldl", "-pthread")
@@ -113,3 +118,4 @@ if __name__ == "__main__":  # builds ahead, for a guest
     native.program("regions")
     native.program("fork_beside_loader")
     native.plain_program("tree")
+    native.constructor()
