@@ -8,19 +8,32 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import ROOT
-from benchmarks.measure import Settings, command, compare, has, interleave, skipped
+from benchmarks.measure import Settings, compare, has, interleave, skipped
 from ompplace import OMPProcessManager
 
 RUN = [sys.executable, "-m", "ompplace", "run", "--"]
+ROUNDS = 15
+# Each prints the time before and after, so that the launch does not count.
+FORKS = """
+import os, time
+print(time.time(), flush=True)
+for _ in range(300):
+    os.fork() and os.wait() or os._exit(0)
+print(time.time())
+"""
 STARTS = {
-    "300 forks": [
-        sys.executable,
-        "-I",
+    "300 forks": [sys.executable, "-I", "-c", FORKS],
+    "500 programs in a script": [
+        "sh",
         "-c",
-        "import os\nfor _ in range(300): os.fork() and os.wait() or os._exit(0)",
+        "date +%s.%N; for n in $(seq 500); do /bin/true; done; date +%s.%N",
     ],
-    "a script of 500 programs": ["sh", "-c", "for each in $(seq 500); do /bin/true; done"],
 }
+
+
+def _printed_seconds(words: list[str], env: dict[str, str]) -> float:
+    begun, ended = subprocess.check_output(words, env=env, cwd="/").split()
+    return float(ended) - float(begun)
 
 
 def _ask(worker: subprocess.Popen[str], pool: str) -> float:
@@ -42,8 +55,10 @@ def run(settings: Settings) -> None:
         if clone
     }
     for title, words in STARTS.items():
-        timers = {name: command(*prefix, *words, env=env, cwd="/") for name, (prefix, env) in rivals.items()}
-        _report(title, interleave(timers, 9))
+        timers = {
+            name: partial(_printed_seconds, [*prefix, *words], env) for name, (prefix, env) in rivals.items()
+        }
+        _report(title, interleave(timers, ROUNDS))
     workers = OMPProcessManager().plan[0].threads
     if workers < 2 or not has("torch", "sklearn"):
         return skipped("the pools", "torch, scikit-learn and two cores")
@@ -57,4 +72,4 @@ def run(settings: Settings) -> None:
         (names,) = {worker.stdout.readline().strip() for worker in running.values()}
         for pool in names.split("|"):
             timers = {name: partial(_ask, worker, pool) for name, worker in running.items()}
-            _report(pool, interleave(timers, 9), at_most=1.1)
+            _report(pool, interleave(timers, ROUNDS), at_most=1.1)

@@ -96,7 +96,7 @@ typedef struct {
 /* Where a walk through an object's references has got to. */
 typedef struct {
     const char *next, *end, *later, *later_end; /* The relocations are in two tables. */
-    size_t step;
+    size_t step, symbols_wanted;
     uintptr_t bias;
     const ElfW(Sym) *symbols;
     const char *strings;
@@ -107,7 +107,8 @@ bool find_object(const void *address, Object *object);
 const char *soname_of(const Object *object);
 bool needs_a_runtime(const Object *object);
 bool is_runtime_name(const char *name);
-References references_of(const Object *object);
+/* A large library's own symbols take tens of milliseconds to read, so they can be left out. */
+References references_of(const Object *object, bool with_own);
 bool next_reference(References *walk, Reference *reference);
 /* The version that a reference asks of a runtime, or NULL. */
 const char *runtime_version(const Object *object, const Reference *reference);

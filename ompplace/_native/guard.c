@@ -45,11 +45,13 @@ static bool goes_to_preload(const Object *object, const Reference *reference, co
     return contains(&runtime, target);
 }
 
-static Calls calls_of(const Object *object)
+/* Own symbols matter only in code that has a runtime linked into it. */
+static Calls calls_of(const Object *object, bool with_own)
 {
+    References walk = references_of(object, with_own);
     Calls calls = {0};
     Reference reference;
-    for (References walk = references_of(object); next_reference(&walk, &reference);) {
+    while (next_reference(&walk, &reference)) {
         const char *name = reference.name;
         bool is_compilers = starts_with(name, "GOMP_") || starts_with(name, "__kmpc_");
         bool is_stateless = starts_with(name, "omp_get_wt") || starts_with(name, "omp_get_num_procs");
@@ -108,7 +110,7 @@ void guard_loaded_code(void)
         void *handle = *object->path ? dlopen(object->path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
         if (!handle)
             continue;
-        Calls calls = is_runtime_name(soname_of(object)) ? (Calls){0} : calls_of(object);
+        Calls calls = is_runtime_name(soname_of(object)) ? (Calls){0} : calls_of(object, false);
         if (!calls.opens_regions)
             stop_if_split(object, &calls);
         dlclose(handle);
@@ -127,7 +129,7 @@ static __attribute__((noinline)) void check_new_caller(const void *code)
     int saved = errno;
     Object object = {.start = (uintptr_t)code, .end = (uintptr_t)code + 1}; /* as for code made at run time */
     if (find_object(code, &object) && !is_runtime_name(soname_of(&object))) {
-        Calls calls = calls_of(&object);
+        Calls calls = calls_of(&object, !needs_a_runtime(&object));
         stop_if_split(&object, &calls);
     }
     int at = checked_count;

@@ -112,8 +112,10 @@ bool needs_a_runtime(const Object *object)
     return false;
 }
 
-References references_of(const Object *object)
+References references_of(const Object *object, bool with_own)
 {
+    /* The undefined symbols come before the first hashed one, which is given as 1 if there is none. */
+    const uint32_t *hash_table = with_own ? NULL : table(object, DT_GNU_HASH);
     bool has_addends = number(object, DT_RELA) || number(object, DT_PLTREL) == DT_RELA;
     size_t step = has_addends ? sizeof(ElfW(Rela)) : sizeof(ElfW(Rel));
     const char *calls = table(object, DT_JMPREL), *others = table(object, has_addends ? DT_RELA : DT_REL);
@@ -124,6 +126,7 @@ References references_of(const Object *object)
         .later = others + step * number(object, has_addends ? DT_RELACOUNT : DT_RELCOUNT),
         .later_end = others + number(object, has_addends ? DT_RELASZ : DT_RELSZ),
         .step = step,
+        .symbols_wanted = hash_table && hash_table[1] > 1 ? hash_table[1] : SIZE_MAX,
         .bias = object->bias,
         .symbols = table(object, DT_SYMTAB),
         .strings = table(object, DT_STRTAB),
@@ -139,7 +142,7 @@ bool next_reference(References *walk, Reference *reference)
             return false;
         const ElfW(Rel) *relocation = (const void *)walk->next;
         size_t index = relocation->r_info >> (sizeof(void *) == 8 ? 32 : 8);
-        if (index) {
+        if (index && index < walk->symbols_wanted) {
             const ElfW(Sym) *symbol = walk->symbols + index;
             *reference = (Reference){
                 .name = walk->strings + symbol->st_name,

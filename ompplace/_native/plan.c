@@ -155,7 +155,7 @@ static bool is_python(void)
     void *python_main = dlsym(RTLD_DEFAULT, "Py_BytesMain");
     if (!python_main || !find_object((void *)getauxval(AT_ENTRY), &program))
         return false;
-    for (References walk = references_of(&program); next_reference(&walk, &reference);)
+    for (References walk = references_of(&program, true); next_reference(&walk, &reference);)
         if (same(reference.name, "Py_BytesMain") || same(reference.name, "Py_Main"))
             return true;
     return contains(&program, python_main);
