@@ -57,11 +57,16 @@ static void grant_wish(Mate *mate)
     bool is_owners = owner && (mate->leader == owner || (!mate->leader && !mate->runtime->is_gnu));
     if (!is_owners || mate->is_pinned || mate->wish == NO_CPU || !has_mask(mate->thread, &plan.cpus))
         return;
-    /* The earlier thread there is on its way out, or the team is larger than its places. Another runtime's
-     * may stay, since one leader runs one team at a time. */
-    for (Mate *other = mates; other; other = other->next)
-        if (other->is_pinned && other->wish == mate->wish && other->runtime == mate->runtime)
+    for (Mate *other = mates; other; other = other->next) {
+        if (!other->is_pinned || other->wish != mate->wish)
+            continue;
+        if (!mate->leader) /* It may be idle, so it displaces nobody. */
+            return;
+        /* The other is on its way out, or the team is larger than its places. The leader's mate in another
+         * runtime may stay, since one leader runs one team at a time. */
+        if (other->runtime == mate->runtime || !other->leader)
             let_float(other);
+    }
     Mask pinned = only_cpu(mate->wish);
     mate->is_pinned = set_mask(mate->thread, &pinned);
 }

@@ -14,7 +14,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
-from support.running import BY_A_SHELL, IN_GUEST, PATIENCE, is_running, need_cores, ompplace
+from support.running import BY_A_SHELL, IN_GUEST, PATIENCE, is_running, kill_tree, need_cores, ompplace
 
 from ompplace import CpuSet, OMPProcessManager
 
@@ -57,10 +57,10 @@ def remove_libomps_litter():
 def random_script(rng, depth=0, ends=False, is_helper=False):
     """Each thread keeps to one library, since one thread's teams in two runtimes do share the places.
 
-    A helper runs without our libraries, so it does not fork after work, which hangs as it always has.
+    A helper runs without our libraries. So it neither forks nor sets a mask, where its runtime has faults.
     """
     library, steps = rng.choice("012"), ""
-    if depth and not ends and rng.random() < 0.15:
+    if depth and not ends and not is_helper and rng.random() < 0.15:
         return f"m{library}z"
     for _ in range(rng.randint(1, 4)):
         kind = rng.choice("rrrffttsh" if depth < 2 else "r")
@@ -108,6 +108,7 @@ def grow(start):
                 judge(root.pid)
         finally:
             os.killpg(root.pid, 9)
+            kill_tree(root)
         return sorted(float(line) for line in output.decode().splitlines() if line != "done")
 
     return grow
@@ -177,3 +178,7 @@ def test_forks_beside_a_thread_that_loads_libraries(native, way):
     forks = 100 if IN_GUEST else 1000
     command = [native.program("fork_beside_loader"), forks, native.library("gnu"), native.library("renamed")]
     assert ompplace("run", "--", *way, *command, env=QUIET).stdout == f"{forks}\n"
+
+
+def test_libomps_idle_threads_leave_the_places_to_libgomps_team(compare):
+    compare("t(1)w0z", ["gnu", "llvm"], "plain")

@@ -123,6 +123,7 @@ static void *follow(void *script)
 int main(int count, char **words)
 {
     self = words[0];
+    dlopen("libgcc_s.so.1", RTLD_NOW); /* or a team mate would load it as it exits, perhaps during a fork */
     follow(words[count - 1]);
     _exit(0);
 }
