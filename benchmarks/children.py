@@ -54,7 +54,7 @@ def run(settings: Settings) -> None:
         for name, clone in clones.items()
         if clone
     }
-    for title, words in STARTS.items():
+    for title, words in [(title, words) for title, words in STARTS.items() if settings.only in title]:
         timers = {
             name: partial(_printed_seconds, [*prefix, *words], env) for name, (prefix, env) in rivals.items()
         }
@@ -70,6 +70,6 @@ def run(settings: Settings) -> None:
             for name, (prefix, env) in rivals.items()
         }
         (names,) = {worker.stdout.readline().strip() for worker in running.values()}
-        for pool in names.split("|"):
+        for pool in [name for name in names.split("|") if settings.only in name]:
             timers = {name: partial(_ask, worker, pool) for name, worker in running.items()}
             _report(pool, interleave(timers, ROUNDS), at_most=1.1)
