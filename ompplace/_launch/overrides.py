@@ -19,7 +19,7 @@ def describe_overrides(launch: Launch) -> str | None:
     ]
     if protocol.OMP_NUM_THREADS in counts and _is_torchruns_default(launch):
         counts.remove(protocol.OMP_NUM_THREADS)
-    limits = limits_in(users)
+    limits = [name for name in limits_in(users) if users[name].strip().lower() not in ("", "false")]
     binding = [] if plan[0].bind == "none" else protocol.binding_in(users)
     if not (counts or limits or binding):
         return None

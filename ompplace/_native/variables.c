@@ -115,9 +115,12 @@ static void take_back_count(Edits *edits, List environment, const Variable *give
                             bool cap)
 {
     const char *value = value_at(users_entry(environment, given->name));
-    if (IS_ONE_OF(given->name, followers) && is_programs_own(environment, OMP_NUM_THREADS))
-        fallback = NULL, cap = false;
-    value = value ? value : fallback;
+    bool follows = IS_ONE_OF(given->name, followers);
+    if (!value && !(follows && is_programs_own(environment, OMP_NUM_THREADS)))
+        value = fallback;
+    /* A cap here would overrule a smaller OMP_NUM_THREADS, which is capped itself unless it is the program's. */
+    if (follows && !value)
+        cap &= !is_programs_own(environment, OMP_NUM_THREADS) && !users_entry(environment, OMP_NUM_THREADS);
     bool fits = value && atoi(value) >= 1 && atoi(value) <= plan.threads;
     edit(edits, given->name, cap && !fits ? given->value : value);
 }

@@ -41,6 +41,7 @@ def test_one_line_names_what_is_replaced_and_the_way_to_keep_it(variables, way):
 
 def test_silent_when_nothing_of_the_users_changes():
     assert not warning(OMP_NUM_THREADS=PLACEMENT.threads, OMP_PROC_BIND="false", OMP_MAX_ACTIVE_LEVELS=2)
+    assert not warning(OMP_DYNAMIC="FALSE", OMP_NUM_THREADS="")
     assert not warning("--", *OMPPLACE, "run", "--threads", 1)
 
 

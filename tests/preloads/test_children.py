@@ -103,6 +103,12 @@ def test_the_counts_stay_as_a_cap_where_the_mask_is_wider(worker):
     assert worker(code, bind="worker", threads=1, env={"MKL_NUM_THREADS": 64}) == [["1", "1", "1"]]
 
 
+def test_the_cap_does_not_overrule_a_smaller_count(worker):
+    need_cores(2)
+    code = SEEN + "seen('OMP_NUM_THREADS', 'MKL_NUM_THREADS', 'NUMBA_NUM_THREADS')"
+    assert worker(code, bind="worker", threads=1, env={"OMP_NUM_THREADS": 1}) == [["1", None, "1"]]
+
+
 @pytest.mark.guest
 def test_a_quota_caps_a_childs_team(native, cgroup):
     command = [sys.executable, "-c", f"import subprocess; subprocess.run([{str(native.program())!r}])"]
