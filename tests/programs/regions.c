@@ -1,5 +1,5 @@
 /* Puts the calling thread away from its home CPU, opens one kind of region, and prints how often its
- * mask was set meanwhile. The home library sets it twice, there and back, when it acts. */
+ * mask was set meanwhile. Going home sets it twice, there and back. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <omp.h>
