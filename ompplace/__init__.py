@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ompplace._launchers import Launcher
     from ompplace._manager import OMPProcessManager
     from ompplace._mask import parse_mask
+    from ompplace._place import place
     from ompplace._plan import Placement, Plan
     from ompplace._planning.planner import create_omp_places
     from ompplace._topology import Node, Topology
@@ -42,6 +43,7 @@ _MODULES = {
     "create_omp_places": "_planning.planner",
     "detect_launcher": "_launch.launchers",
     "parse_mask": "_mask",
+    "place": "_place",
 }
 
 __all__ = [
@@ -66,6 +68,7 @@ __all__ = [
     "create_omp_places",
     "detect_launcher",
     "parse_mask",
+    "place",
 ]
 
 if not TYPE_CHECKING:

@@ -63,15 +63,18 @@ class Manager:
             self._said.add(message)
         warn(message)
 
-    def _changes(
-        self, placement: Placement, command: Sequence[str] | None, base: dict[str, str], cwd: str = ""
-    ) -> Changes:
+    def _prepare(
+        self, rank: int, command: Sequence[str] | None, base: dict[str, str], cwd: str = ""
+    ) -> tuple[Placement, Changes]:
+        """The placement differs from the plan's if the command is a known program."""
         if self._closed:
             raise Error("this manager is closed; make a new one")
         launch = self._job.prepare(command, base, cwd)
-        for message in launch.choice.warnings:
-            self._report(message)
-        return launch.changes(placement, self._job.id)
+        placement = launch.plan.for_rank(rank)
+        for message in (*launch.plan.warnings, *launch.choice.warnings):
+            if message not in self.plan.warnings:
+                self._report(message)
+        return placement, launch.changes(placement, self._job.id)
 
     def env(self, rank: int, command: Sequence[Word] | None = None) -> dict[str, str]:
         """A worker's whole environment, with a preload that is safe for `command` or this interpreter.
@@ -79,13 +82,13 @@ class Manager:
         The mask is not in it: start the worker on `plan.for_rank(rank).cpus`.
         """
         base = original_environment()
-        return changed(base, self._changes(self.plan.for_rank(rank), _words(command), base))
+        return changed(base, self._prepare(rank, _words(command), base)[1])
 
     def popen(self, rank: int, args: Word | Sequence[Word], **keywords: Any) -> subprocess.Popen[Any]:
         """`subprocess.Popen` in a worker's place. An `env` keyword replaces os.environ as the base."""
         import subprocess
 
-        placement, own = self.plan.for_rank(rank), original_environment()
+        own = original_environment()
         given = keywords.pop("env", None)
         base = own if given is None else {os.fsdecode(k): os.fsdecode(v) for k, v in given.items()}
         if protocol.DEPTH in own:
@@ -93,7 +96,7 @@ class Manager:
         command = ["/bin/sh"] if keywords.get("shell") else _words(args) or []
         if keywords.get("executable"):
             command = [os.fsdecode(keywords["executable"]), *command[1:]]
-        changes = self._changes(placement, command, base, os.fsdecode(keywords.get("cwd") or ""))
+        placement, changes = self._prepare(rank, command, base, os.fsdecode(keywords.get("cwd") or ""))
         with Bound(placement, self._report):
             worker = subprocess.Popen(args, env=changed(base, changes), **keywords)
         self._roster.add(placement, worker)
@@ -136,8 +139,7 @@ class Manager:
 
         The preload is one that is safe for `command` or this interpreter. Other threads' `apply` waits.
         """
-        placement = self.plan.for_rank(rank)
-        changes = self._changes(placement, _words(command), original_environment())
+        placement, changes = self._prepare(rank, _words(command), original_environment())
         with ExitStack() as stack:
             stack.enter_context(installed(changes))
             if sys.platform != "win32":

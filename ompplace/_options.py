@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     Convert = Callable[[str, Any], Any]  # from the flag, for messages, and the value as it was given
 
 ALL_SIBLINGS = 65536
+KEEP = "keep"
 JOBLIB, RAY = "joblib", "ray"
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0", "")
 
@@ -34,12 +35,13 @@ class Option(Record):
     needs_run: bool = False  # it means nothing to a verb that starts no worker
 
 
-def _number(lowest: int, words: Mapping[str, int] = {}) -> Convert:
-    def convert(flag: str, value: Any) -> int:
+def _number(lowest: int, words: Mapping[str, Any] = {}) -> Convert:
+    def convert(flag: str, value: Any) -> Any:
         number = -1
+        if isinstance(value, str) and value.strip().lower() in words:
+            return words[value.strip().lower()]
         if isinstance(value, str):
-            is_decimal = value.strip().isdecimal() and len(value) < 20
-            number = int(value) if is_decimal else words.get(value, -1)
+            number = int(value) if value.strip().isdecimal() and len(value) < 20 else -1
         elif hasattr(value, "__index__") and not isinstance(value, bool):
             number = int(value)
         if not lowest <= number <= 65536:
@@ -120,6 +122,9 @@ class Options(Record):
     workers: int | None = _valued(
         "--workers", "N", _number(1), "workers on this host (1, or one per domain of --strategy)", short="-n"
     )
+    children: int | None = _valued(
+        "--children", "N", _number(0), "workers that the command starts by itself (read from it)"
+    )
     rank: int | None = _valued("--rank", "I", _number(0), "only worker I (all, or the launcher's local rank)")
     strategy: str | None = _choice(
         "--strategy", "auto all sockets nodes books l3 cores", integrations=(JOBLIB,)
@@ -137,8 +142,12 @@ class Options(Record):
     map: tuple[CpuSet, ...] | None = _valued(
         "--map", "'A|B'", parse_map, "each worker's exact CPUs, in rank order"
     )
-    threads: int | None = _valued(
-        "--threads", "N", _number(1), "team size (the worker's whole share)", integrations=_BOTH
+    threads: int | str | None = _valued(
+        "--threads",
+        "N|keep",
+        _number(1, {KEEP: KEEP}),
+        "team size (the whole share); keep sets no count",
+        integrations=_BOTH,
     )
     equal: bool = _switch("--equal", "trim every team to the smallest", integrations=(JOBLIB,))
     reserve: int = _valued(
@@ -163,8 +172,17 @@ class Options(Record):
     home: bool = _switch("--no-home", "do not keep the first thread on its home CPU", default=True)
     inherit: bool = _switch("--inherit", "pass places, counts and preload on to the worker's children")
 
-    # What messages call the map. An engine's variable can stand in for the flag.
+    # What messages call the map and the number of workers, which need not come from those flags.
     map_source: str = "--map"
+    workers_source: str = "-n"
+
+    @property
+    def keeps_counts(self) -> bool:
+        return self.threads == KEEP
+
+    @property
+    def team_size(self) -> int | None:
+        return self.threads if isinstance(self.threads, int) else None
 
     @property
     def has_layout(self) -> bool:
@@ -207,5 +225,7 @@ def _refuse_contradictions(options: Options) -> None:
     clash = [flag for flag, used in choosers.items() if used]
     if len(clash) > 1:
         raise PlanError(f"{clash[0]} and {clash[1]} both say where workers go; drop one of them")
+    if options.inherit and options.children:
+        raise PlanError("--inherit gives all children the same places, and --children each its own; drop one")
     if options.wait and not options.claim:
         raise PlanError("--wait waits for the cores of a claim; add --claim N")

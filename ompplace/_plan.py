@@ -20,6 +20,8 @@ class Placement(Record):
 
     `cpus` is the mask that it starts with, `team` has a CPU for each of its `threads`, and `share` is
     every CPU of its cores. `memory` is the policy to set on `memory_nodes`, or "none".
+
+    A parent's has its workers' placements as `children`, and their teams together as its `team`.
     """
 
     rank: int
@@ -30,6 +32,7 @@ class Placement(Record):
     share: CpuSet
     memory: str
     memory_nodes: tuple[int, ...]
+    children: tuple[Placement, ...] = ()
 
     @property
     def places(self) -> str:
@@ -47,7 +50,13 @@ class Placement(Record):
             "share": str(self.share),
             "memory": self.memory,
             "memory_nodes": list(self.memory_nodes),
+            **({"children": [child.to_json() for child in self.children]} if self.children else {}),
         }
+
+
+def unpinned(placement: Placement) -> Placement:
+    """The same share, with every thread floating in all of it."""
+    return placement if placement.bind == "none" else placement._replace(cpus=placement.share, bind="worker")
 
 
 class Reason:

@@ -16,6 +16,8 @@ RANK = "OMPPLACE_RANK"
 WORKERS = "OMPPLACE_WORKERS"
 CPUS = "OMPPLACE_CPUS"
 HOME = "OMPPLACE_HOME"
+CHILD = "OMPPLACE_CHILD"
+CHILDREN = "OMPPLACE_CHILDREN"
 
 # Our internal variables, which docs/architecture.md explains.
 ROLE = "OMPPLACE_ROLE"
@@ -30,7 +32,15 @@ GIVEN = "OMPPLACE_GIVEN"
 GIVEN_SEPARATOR = "/"  # between its NAME=value entries, since places hold commas and colons
 USER_PREFIX = "OMPPLACE_USER_"
 SCOPED = "OMPPLACE_SCOPED"  # only in env files from 3046706
-WORKER_ONLY_VARIABLES = (THREADS, INHERIT, PRELOAD, RUNTIME, JOB, GIVEN, SCOPED)
+PLACEMENTS = "OMPPLACE_PLACEMENTS"
+RESERVED = "OMPPLACE_RESERVED"
+PROGRAM = "OMPPLACE_PROGRAM"
+RANK_SOURCES = "OMPPLACE_RANK_SOURCES"
+BEFORE_PLACE = "OMPPLACE_BEFORE_PLACE"
+WORKER_ONLY_VARIABLES = (
+    *(THREADS, INHERIT, PRELOAD, RUNTIME, JOB, GIVEN, SCOPED),
+    *(PLACEMENTS, RESERVED, PROGRAM, RANK_SOURCES),
+)
 
 ON = "1"
 OFF = "0"
@@ -38,6 +48,11 @@ OFF = "0"
 # The values of ROLE. A wrapper passes the worker's variables on, so it has no value of its own.
 WORKER = "worker"
 HELPER = "helper"
+PARENT = "parent"
+UNDER_PARENT = "under-parent"  # a worker that finds its own placement, or a wrapper on the way to one
+PLANNED_ROLES = (WORKER, PARENT, UNDER_PARENT)  # those that have the variables of a launch
+
+WATCHER_NAME = "ompplace"  # of the thread that the worker library runs under --children
 
 # The variables of the loader, the runtimes and other thread pools.
 LD_PRELOAD = "LD_PRELOAD"
@@ -58,20 +73,26 @@ MKL_NUM_THREADS = "MKL_NUM_THREADS"
 MKL_DYNAMIC = "MKL_DYNAMIC"
 MKL_THREADING_LAYER = "MKL_THREADING_LAYER"
 OPENBLAS_NUM_THREADS = "OPENBLAS_NUM_THREADS"
+NUMBA_THREADS = "NUMBA_NUM_THREADS"
 ACCELERATE_THREADS = "VECLIB_MAXIMUM_THREADS"
 VLLM_BIND = "VLLM_CPU_OMP_THREADS_BIND"
 SGLANG_BIND = "SGLANG_CPU_OMP_THREADS_BIND"
 
 # Where one of these is unset, its library obeys OMP_NUM_THREADS.
 FOLLOWING_COUNTS = (MKL_NUM_THREADS, OPENBLAS_NUM_THREADS, "BLIS_NUM_THREADS")
+# These pools size themselves by the host, whatever the mask. ONNX Runtime then also pins across all of it.
+ORT_THREADS = "ORT_INTRA_OP_NUM_THREADS"
+LLAMA_THREADS = "LLAMA_ARG_THREADS"
+MASK_BLIND_COUNTS = (ORT_THREADS, LLAMA_THREADS)
 # Each is set to the team's size.
 COUNT_VARIABLES = (
     OMP_NUM_THREADS,
     *FOLLOWING_COUNTS,
     "NUMEXPR_NUM_THREADS",
     "NUMEXPR_MAX_THREADS",
-    "NUMBA_NUM_THREADS",
+    NUMBA_THREADS,
     "RAYON_NUM_THREADS",
+    *MASK_BLIND_COUNTS,
 )
 # Inherited, each of these would change a team's size. They are removed, since an empty value still counts.
 LIMIT_VARIABLES = (
@@ -164,7 +185,7 @@ def binding_in(variables: Mapping[str, str]) -> list[str]:
 def role_in(variables: Mapping[str, str]) -> str | None:
     """The role of a process that has these variables, or None if it is not under ompplace."""
     if ROLE in variables:
-        return variables[ROLE] if variables[ROLE] in (WORKER, HELPER) else None
+        return variables[ROLE] if variables[ROLE] in (*PLANNED_ROLES, HELPER) else None
     # Env files from 3046706 state no role. Its workers had a count and a rank, and their children a rank.
     if THREADS in variables:
         return WORKER

@@ -16,6 +16,7 @@ _PLACEMENT_VARIABLES = frozenset(
         *protocol.COUNT_VARIABLES,
         *protocol.WAITING_VARIABLES,
         *(protocol.RANK, protocol.WORKERS, protocol.CPUS, protocol.HOME),
+        *(protocol.CHILDREN, protocol.RESERVED),
         *(protocol.ROLE, protocol.BIND, protocol.THREADS, protocol.DEPTH),
         *(protocol.LD_PRELOAD, protocol.OMP_DYNAMIC, protocol.OMP_THREAD_LIMIT),
         *(protocol.MKL_DYNAMIC, protocol.MKL_THREADING_LAYER, protocol.VLLM_BIND),
@@ -95,12 +96,17 @@ class Process:
         self.interleaves = False
         self.resident = stat.resident_bytes
         self.command = procfs.command(self.folder)
+        self.keeps_counts = False  # under --threads keep
         if self.threads:
             found = procfs.environment(self.folder)
             self.variables = {name: value for name, value in found.items() if name in _PLACEMENT_VARIABLES}
+            self.keeps_counts = (
+                protocol.GIVEN in found and protocol.OMP_NUM_THREADS not in found[protocol.GIVEN]
+            )
             self.files = procfs.mapped_code(self.folder)
         self.role = protocol.role_in(self.variables)
         self.is_worker = self.role == protocol.WORKER
+        self.is_in_family = self.role in (protocol.PARENT, protocol.UNDER_PARENT)
 
     def read_memory(self) -> None:
         """Memory by node. The kernel walks the page tables for this, so it is only for several nodes."""

@@ -23,7 +23,7 @@ _MAX_STRING = 131_071
 
 def users_variables(base: Mapping[str, str]) -> dict[str, str]:
     """`base` as the user or the program set it, with what an outer launch gave taken back."""
-    if protocol.role_in(base) != protocol.WORKER:
+    if protocol.role_in(base) not in protocol.PLANNED_ROLES:
         return dict(base)
     given = base.get(protocol.GIVEN, "").split(protocol.GIVEN_SEPARATOR)
     ours = {*protocol.WORKER_ONLY_VARIABLES, *base.get(protocol.SCOPED, "").split(":")}
@@ -67,7 +67,11 @@ def worker_changes(
     Its children get the user's values back for the `given` variables. The `facts` are ompplace's own.
     """
     users = users_variables(base)
-    displaced = {*given, *limits_in(users), protocol.ACCELERATE_THREADS}
+    for name in (protocol.CHILD, protocol.CHILDREN):  # They number an outer command's workers.
+        users.pop(name, None)
+    displaced = set(given)
+    if protocol.OMP_NUM_THREADS in given:
+        displaced.update(limits_in(users), [protocol.ACCELERATE_THREADS])
     if placement.bind != "none":
         displaced.update(protocol.BINDING_VARIABLES)
     kept = {name: value for name, value in users.items() if name not in displaced}
@@ -78,7 +82,6 @@ def worker_changes(
     changes[protocol.GIVEN] = protocol.GIVEN_SEPARATOR.join(
         f"{name}={value}" for name, value in given.items()
     )
-    changes |= facts
 
     theirs = users_preloads(base)
     # Ours go after the user's allocators and tracers, but ahead of a runtime of theirs.
@@ -93,6 +96,7 @@ def worker_changes(
     changes[protocol.THREADS] = str(placement.threads)
     changes[protocol.RANK] = str(placement.rank)
     changes[protocol.CPUS] = str(placement.cpus)
+    changes |= facts
     for name, value in changes.items():
         if value and len(name) + 1 + len(value) > _MAX_STRING:
             raise PlanError(f"{name} would be past the kernel's {_MAX_STRING:,} bytes; use more workers (-n)")

@@ -50,6 +50,18 @@ class Job:
             self.plan, self.claim = plan_claim(topology, options, hold_claim, report)
         else:
             self.plan = make_plan(topology, options)
+        if options.children:
+            self._make_parents(options.children)
+
+    def _make_parents(self, children: int) -> None:
+        from ompplace._planning.children import with_children
+
+        try:
+            self.plan = with_children(self.topology, self.options, self.plan, children)
+        except BaseException:
+            if self.claim:
+                self.claim.release()
+            raise
 
     @property
     def workers_start_alike(self) -> bool:
@@ -69,4 +81,4 @@ class Job:
 
     def prepare(self, command: Sequence[str] | None, base: Mapping[str, str], cwd: str = "") -> Launch:
         """Choose the runtime for a command, or with None for this interpreter."""
-        return Launch(self, identify(command, base, cwd) if command else this_interpreter(base), base)
+        return Launch(self, identify(command, base, cwd) if command else this_interpreter(base), base, cwd)

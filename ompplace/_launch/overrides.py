@@ -12,14 +12,16 @@ if TYPE_CHECKING:
 
 
 def describe_overrides(launch: Launch) -> str | None:
-    plan, users = launch.job.plan, launch.users
-    sizes = {placement.threads for placement in plan}
+    plan, users = launch.plan, launch.users
+    sizes = {worker.threads for placement in plan for worker in placement.children or [placement]}
     counts = [
         name for name in COUNTS if users.get(name, "").strip() and {users[name].strip()} != {*map(str, sizes)}
     ]
     if protocol.OMP_NUM_THREADS in counts and _is_torchruns_default(launch):
         counts.remove(protocol.OMP_NUM_THREADS)
     limits = [name for name in limits_in(users) if users[name].strip().lower() not in ("", "false")]
+    if launch.options.keeps_counts:
+        counts = limits = []
     binding = [] if plan[0].bind == "none" else protocol.binding_in(users)
     if not (counts or limits or binding):
         return None

@@ -74,7 +74,15 @@ typedef struct {
     const char *path; /* NULL if it is not known */
     bool is_searched, is_child;
     List argv;
+    bool has_planned_mask;
 } Program;
+
+static bool is_for_helper(Program program)
+{
+    /* After taskset or numactl the places no longer fit. Under strict places the runtime narrows the mask. */
+    bool has_own_mask = !plan.is_strict && !plan.is_unbound && !program.has_planned_mask;
+    return !plan.is_inherited && (has_own_mask || (plan.is_worker && program.is_child && !starts_workers()));
+}
 
 /* Returns whether anything changes. */
 static bool choose_edits(Edits *edits, List environment, Program program)
@@ -83,13 +91,10 @@ static bool choose_edits(Edits *edits, List environment, Program program)
     edits->dropped_preloads = NULL;
     if (!is_our_plan(environment))
         return false;
-    /* After taskset or numactl the places no longer fit. Under strict places the runtime narrows the mask. */
-    bool has_own_mask = !plan.is_strict && !plan.is_unbound && !has_planned_mask();
-    bool keeps_the_plan = plan.is_inherited || !(has_own_mask || (plan.is_worker && program.is_child));
-    if (!keeps_the_plan || !can_keep_the_rules(program.path, program.is_searched))
+    if (is_for_helper(program) || !can_keep_the_rules(program.path, program.is_searched))
         edit_for_helper(edits, environment, program.argv);
     else if (!plan.is_inherited)
-        edit_for_successor(edits, environment);
+        edit_for_successor(edits, environment, program.path, program.is_child);
     return edits->count || edits->dropped_preloads;
 }
 
@@ -106,7 +111,6 @@ static bool is_edited(const Edits *edits, const char *entry)
 static List environment_for(List environment, Program program)
 {
     Edits edits;
-    find_next();
     if (!choose_edits(&edits, environment, program))
         return environment;
     const char *preloads = edits.dropped_preloads ? value_in(environment, LD_PRELOAD) : NULL;
@@ -137,20 +141,59 @@ static List environment_for(List environment, Program program)
     return result;
 }
 
-/* Makes a call that starts a program, which must not inherit a team mate's one CPU. */
-#define UNPINNED(call)                                                                          \
+/* What `before_start` has changed in the calling thread. */
+typedef struct {
+    bool was_pinned, is_in_pool;
+    Mask mask;
+} Detour;
+
+/* A program must not inherit a team mate's one CPU, nor a parent's reserved cores. */
+static void before_start(Detour *detour, Program *program, List environment)
+{
+    find_next();
+    if (program->is_child)
+        before_any_child();
+    note_children_starting(1);
+    detour->was_pinned = unpin_for_child();
+    program->has_planned_mask = plan.is_active && has_planned_mask();
+    detour->is_in_pool = family.standing != WITHOUT_PARENT && is_our_plan(environment) && !is_for_helper(*program);
+    if (detour->is_in_pool) {
+        detour->mask = mask_of(0);
+        enter_pool();
+    }
+}
+
+static void after_start(const Detour *detour)
+{
+    int saved = errno;
+    if (detour->is_in_pool)
+        leave_pool(&detour->mask);
+    if (detour->was_pinned)
+        pin_again();
+    note_children_starting(-1);
+    errno = saved;
+}
+
+#define START(environment, call)                                                                \
     ({                                                                                          \
-        bool was_pinned = unpin_for_child();                                                    \
+        Detour detour;                                                                          \
+        before_start(&detour, &program, environment);                                           \
         __typeof__(call) outcome = call;                                                        \
-        if (was_pinned)                                                                         \
-            pin_again();                                                                        \
+        after_start(&detour);                                                                   \
         outcome;                                                                                \
     })
 
+/* Under --children a parent's fork is a process in its own right, so its exec replaces it. */
+static bool is_a_child(void)
+{
+    find_next();
+    pid_t process = getpid();
+    return process != plan.pid && (process != family.pid || family.standing == AS_FORK);
+}
+
 #define EXEC(function, target, path, is_searched)                                               \
-    find_next();                                                                                \
-    Program program = {path, is_searched, getpid() != plan.pid, argv};                          \
-    return UNPINNED(next_##function(target, argv, environment_for(environment, program)))
+    Program program = {path, is_searched, is_a_child(), argv, false};                           \
+    return START(environment, next_##function(target, argv, environment_for(environment, program)))
 
 EXPORT int execve(const char *path, List argv, List environment)
 {
@@ -204,10 +247,9 @@ EXEC_LIST(execle, execve, va_arg(arguments, List))
     EXPORT int function(pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions, \
                         const posix_spawnattr_t *attributes, List argv, List environment)       \
     {                                                                                           \
-        find_next();                                                                            \
-        Program program = {path, is_searched, true, argv};                                      \
-        return UNPINNED(                                                                        \
-            next_##function(pid, path, actions, attributes, argv, environment_for(environment, program))); \
+        Program program = {path, is_searched, true, argv, false};                               \
+        return START(environment, next_##function(pid, path, actions, attributes, argv,         \
+                                                  environment_for(environment, program)));      \
     }
 SPAWN(posix_spawn, false)
 SPAWN(posix_spawnp, true)
@@ -225,12 +267,12 @@ static void write_assignment(FILE *out, const char *name, size_t size, const cha
 
 /* system and popen take no environment, and swapping `environ` would race with other threads. So the
  * shell is told to make the edits. Returns a line to free, or NULL to leave the command alone. */
-static char *shell_line(const char *command)
+static char *shell_line(const char *command, Program program)
 {
     Edits edits;
     char *line = NULL;
     size_t size;
-    bool is_needed = command && choose_edits(&edits, environ, (Program){.is_child = true});
+    bool is_needed = command && choose_edits(&edits, environ, program);
     FILE *out = is_needed ? open_memstream(&line, &size) : NULL;
     if (!out)
         return NULL;
@@ -250,8 +292,8 @@ static char *shell_line(const char *command)
 EXPORT int system(const char *command)
 {
     char *line = NULL;
-    find_next();
-    int status = UNPINNED(next_system((line = shell_line(command)) ? line : command));
+    Program program = {.is_child = true};
+    int status = START(environ, next_system((line = shell_line(command, program)) ? line : command));
     free(line);
     return status;
 }
@@ -259,8 +301,8 @@ EXPORT int system(const char *command)
 EXPORT FILE *popen(const char *command, const char *mode)
 {
     char *line = NULL;
-    find_next();
-    FILE *pipe = UNPINNED(next_popen((line = shell_line(command)) ? line : command, mode));
+    Program program = {.is_child = true};
+    FILE *pipe = START(environ, next_popen((line = shell_line(command, program)) ? line : command, mode));
     free(line);
     return pipe;
 }

@@ -6,13 +6,10 @@
  */
 #include "worker.h"
 
-#include <fcntl.h>
 #include <sys/syscall.h>
-#include <time.h>
 
 DECLARE_NEXT(setenv)
 
-#define MILLISECOND 1000000LL
 /* How long a fork that computes at once waits for a parent that is still forking. */
 #define QUIET_TIME (10 * MILLISECOND)
 #define LONGEST_WAIT (250 * MILLISECOND)
@@ -32,13 +29,6 @@ static bool is_share_final, was_count_read, was_count_set_in_time;
 static PER_THREAD int runtimes_count; /* what this library last gave this thread, or 0 */
 static PER_THREAD bool is_settled;
 
-static int64_t now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000 * MILLISECOND + time.tv_nsec;
-}
-
 static int our_count(void)
 {
     int count = share ? share : plan.threads;
@@ -55,12 +45,16 @@ static bool manages_counts(void)
     return plan.is_active && plan.is_worker && !plan.is_inherited;
 }
 
+static bool shares_team(void)
+{
+    return manages_counts() && !starts_workers();
+}
+
 void prepare_share(void)
 {
     int saved = errno, team = our_count(), slot = 0;
-    pid_t thread = (pid_t)plain_syscall(SYS_gettid, 0, 0, 0, 0, 0, 0);
-    next_birth = (Birth){team, 1, plan.key + ((uint64_t)getpid() << 16), getpid(), thread, now(), 0};
-    next_births_locks = manages_counts() && team > 1 ? open_locks() : -1;
+    next_birth = (Birth){team, 1, plan.key + ((uint64_t)getpid() << 16), getpid(), this_thread(), now(), 0};
+    next_births_locks = shares_team() && team > 1 ? open_locks() : -1;
     if (next_births_locks >= 0) {
         next_birth.siblings += count_locks(next_births_locks, next_birth.first_key, team);
         while (slot < team && !try_lock(next_births_locks, next_birth.first_key + slot))
@@ -81,7 +75,7 @@ void take_share_in_child(void)
 {
     if (next_births_locks >= 0)
         hold_locks(next_births_locks);
-    if (!manages_counts())
+    if (!shares_team())
         return;
     birth = next_birth;
     birth.born = now();
@@ -93,18 +87,24 @@ void take_share_in_child(void)
     }
 }
 
-static bool is_parent_awake(void)
+/* A worker under --children has the launch's count until it knows its placement. */
+void start_with_count(int count)
 {
-    char text[128];
-    snprintf(text, sizeof text, "/proc/%d/task/%d/stat", birth.parent, birth.thread);
-    int file = open(text, O_RDONLY | O_CLOEXEC);
-    if (file < 0)
-        return false;
-    ssize_t size = read(file, text, sizeof text - 1);
-    close(file);
-    text[size > 0 ? size : 0] = 0;
-    const char *name_end = strrchr(text, ')');
-    return name_end && (starts_with(name_end, ") R") || starts_with(name_end, ") D"));
+    if (count != plan.threads && publish_all_counts(count)) {
+        replace_count(plan.threads, count);
+        plan.threads = count;
+    }
+}
+
+void fork_with_count(int count)
+{
+    /* Only a preloaded runtime tells us when the count is read. */
+    bool may_rise = !was_count_read && (*plan.runtime_preloads || !ompplace_runtimes_started());
+    if ((count < plan.threads || (count > plan.threads && may_rise)) && publish_count(count)) {
+        replace_count(plan.threads, count);
+        plan.threads = count;
+        runtimes_count = 0;
+    }
 }
 
 static int count_siblings(void)
@@ -114,14 +114,14 @@ static int count_siblings(void)
     if (locks < 0)
         return siblings;
     for (;;) {
-        bool may_fork_again = is_parent_awake();
+        bool may_fork_again = is_awake(birth.parent, birth.thread);
         int found = count_locks(locks, birth.first_key, birth.team);
         if (found > siblings)
             siblings = found, last_birth = now();
         if (!may_fork_again || 2 * siblings > birth.team || now() - last_birth > quiet_time
             || now() - birth.born > LONGEST_WAIT)
             break;
-        nanosleep(&(struct timespec){0, MILLISECOND / 2}, NULL);
+        nap();
     }
     close(locks);
     return siblings;
@@ -131,18 +131,20 @@ static __attribute__((noinline)) void settle_count(const Api *api)
 {
     int saved = errno;
     read_plan();
-    plan.is_worker = plan.is_active;
+    note_openmp_use();
     if (!manages_counts() || is_team_mate() || api->get_level())
         return;
     if (share > 1 && !is_share_final)
         share = part_of(birth.team, count_siblings());
     is_share_final = was_count_read = true;
     int count = api->get_max_threads();
-    bool is_ours = count == (runtimes_count ? runtimes_count : plan.threads);
+    bool is_ours = runtimes_count ? count == runtimes_count : count == plan.threads || count == plan.launch_threads;
+    bool is_kept = !given_value(OMP_NUM_THREADS); /* by --threads keep */
     const char *wanted = getenv(OMP_NUM_THREADS);
-    if (was_count_set_in_time && is_ours && wanted && atoi(wanted) > 0) {
+    if (was_count_set_in_time && (is_ours || is_kept) && wanted && atoi(wanted) > 0) {
         api->set_num_threads(atoi(wanted));
-    } else if (our_count() < count && is_ours && publish_count(our_count())) {
+    } else if (our_count() != count && is_ours && (our_count() < count || !runtimes_count)
+               && publish_count(our_count())) {
         api->set_num_threads(runtimes_count = our_count());
     }
     errno = saved;
@@ -181,7 +183,7 @@ EXPORT int sched_setaffinity(pid_t thread, size_t size, const cpu_set_t *cpus)
     if (result || is_going_home || !manages_counts() || runtime_at(CALLER))
         return result;
     pid_t process = getpid();
-    if ((!thread || thread == process) && plain_syscall(SYS_gettid, 0, 0, 0, 0, 0, 0) == process) {
+    if ((!thread || thread == process) && this_thread() == process) {
         int before = our_count();
         mask_size = CPU_COUNT_S(size, cpus);
         if (our_count() != before)

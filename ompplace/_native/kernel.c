@@ -1,9 +1,10 @@
-/* Masks and locks, straight from the kernel. */
+/* Masks, threads and locks, straight from the kernel. */
 #include "worker.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <time.h>
 
 /* Allocators call syscall() while they start, when dlsym must not be used: it may allocate. */
 long plain_syscall(long number, long a, long b, long c, long d, long e, long f)
@@ -61,6 +62,121 @@ bool has_mask(pid_t thread, const Mask *mask)
     return !memcmp(&current, mask, sizeof current);
 }
 
+int parse_cpus(const char *text, Mask *mask)
+{
+    int lowest = NO_CPU;
+    while (*text >= '0' && *text <= '9') {
+        char *end;
+        unsigned long cpu = strtoul(text, &end, 10);
+        unsigned long last = *end == '-' ? strtoul(end + 1, &end, 10) : cpu;
+        if (cpu > last || last >= 8 * sizeof *mask)
+            return NO_CPU;
+        if (lowest == NO_CPU)
+            lowest = (int)cpu;
+        for (; cpu <= last; cpu++)
+            CPU_SET_S(cpu, sizeof *mask, mask->part);
+        text = end + (*end == ',');
+    }
+    return lowest;
+}
+
+/* The launch has tried the same policy, and told the user if the kernel refuses it. */
+void set_memory_policy(int mode, const Mask *nodes)
+{
+    enum { MOST_NODES = 1024 };
+    plain_syscall(SYS_set_mempolicy, mode, mode ? (long)nodes : 0, mode ? MOST_NODES + 1 : 0, 0, 0, 0);
+}
+
+int64_t now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000 * MILLISECOND + time.tv_nsec;
+}
+
+void nap(void)
+{
+    nanosleep(&(struct timespec){0, MILLISECOND / 2}, NULL);
+}
+
+/* Gives the size, and ends the text with a NUL. */
+size_t read_file(const char *path, char *text, size_t room)
+{
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t size = file < 0 ? 0 : read(file, text, room - 1);
+    if (file >= 0)
+        close(file);
+    size = size < 0 ? 0 : size;
+    text[size] = 0;
+    return size;
+}
+
+pid_t this_thread(void)
+{
+    return (pid_t)plain_syscall(SYS_gettid, 0, 0, 0, 0, 0, 0);
+}
+
+bool is_thread_of(pid_t process, pid_t thread)
+{
+    return !plain_syscall(SYS_tgkill, process, thread, 0, 0, 0, 0);
+}
+
+/* The letter that ps shows, or 0. */
+char process_state(pid_t process, pid_t thread)
+{
+    char path[64], text[128];
+    snprintf(path, sizeof path, "/proc/%d/task/%d/stat", process, thread);
+    read_file(path, text, sizeof text);
+    const char *name_end = strrchr(text, ')');
+    return name_end && name_end[1] ? name_end[2] : 0;
+}
+
+bool is_awake(pid_t process, pid_t thread)
+{
+    char state = process_state(process, thread);
+    return state == 'R' || state == 'D';
+}
+
+typedef struct {
+    uint64_t d_ino, d_off;
+    unsigned short d_reclen;
+    char d_type, d_name[8];
+} Entry; /* as getdents64 gives it */
+
+/* A thread with any other mask than `from` has it from the program. This may run after vfork. */
+void move_threads(pid_t process, const Mask *from, const Mask *to)
+{
+    union {
+        Entry first;
+        char bytes[2048];
+    } entries;
+    char path[32];
+    if (!memcmp(from, to, sizeof *to))
+        return;
+    snprintf(path, sizeof path, "/proc/%d/task", process);
+    int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    long size;
+    while ((size = plain_syscall(SYS_getdents64, folder, (long)&entries, sizeof entries, 0, 0, 0)) > 0)
+        for (const char *next = entries.bytes; next < entries.bytes + size;) {
+            const Entry *entry = (const void *)next;
+            pid_t thread = atoi(entry->d_name);
+            if (thread > 0 && has_mask(thread, from) && is_thread_of(process, thread))
+                set_mask(thread, to);
+            next += entry->d_reclen;
+        }
+    if (folder >= 0)
+        close(folder);
+    if (has_mask(0, from)) /* after vfork, or without /proc */
+        set_mask(0, to);
+}
+
+/* So that what the calling thread opens cannot get in the way of the program's own numbers. From Linux 5.9. */
+void use_private_descriptors(void)
+{
+    enum { CLOSE_RANGE = 436, AFTER_UNSHARING = 2 };
+    plain_syscall(CLOSE_RANGE, 0, ~0U, AFTER_UNSHARING, 0, 0, 0);
+}
+
 /* A lock is on one byte of /dev/zero, which every process can open and none has to create or remove.
  *
  * It belongs to the open file, and that is kept open by a mapping and not by a descriptor. So a program that
@@ -82,7 +198,14 @@ bool try_lock(int locks, uint64_t key)
     return !fcntl(locks, F_OFD_SETLK, &range);
 }
 
-static bool is_any_locked(int locks, uint64_t first_key, int keys)
+bool share_lock(int locks, uint64_t key)
+{
+    struct flock range = bytes(key, 1);
+    range.l_type = F_RDLCK;
+    return !fcntl(locks, F_OFD_SETLK, &range);
+}
+
+bool is_any_locked(int locks, uint64_t first_key, int keys)
 {
     struct flock range = bytes(first_key, keys);
     return !fcntl(locks, F_OFD_GETLK, &range) && range.l_type != F_UNLCK;

@@ -3,6 +3,9 @@
  * A runtime would pin every team to the same first places. So its calls to set a mask are taken as wishes,
  * and only those of one team are granted: the team of the thread that holds the worker's lock. Other teams
  * float. A mask that the program has set itself is never touched.
+ *
+ * Under --children the runtimes have no places, since a fork could not change them. There each team mate
+ * gets a seat, its number in the team, and wishes for that CPU of whichever placement the process has.
  */
 #include "worker.h"
 
@@ -14,15 +17,13 @@ DECLARE_NEXT(pthread_create)
 DECLARE_NEXT(pthread_getaffinity_np)
 DECLARE_NEXT(pthread_setaffinity_np)
 
-enum { NO_CPU = -1 };
-
 /* A thread that a runtime has started. */
 typedef struct Mate {
     void *(*body)(void *), *argument;
     const Runtime *runtime;
     const void *leader; /* NULL once that has ended. libomp then lends the thread to any other leader. */
     pid_t thread;
-    int wish;
+    int wish, seat; /* Seat 0 is the leader's, and stands for none. */
     bool is_pinned;
     struct Mate *next;
 } Mate;
@@ -42,7 +43,7 @@ bool is_team_mate(void)
     return own_record;
 }
 
-/* The next four need `places_lock`. */
+/* From here to `end_leader` everything needs `places_lock`. */
 
 static void let_float(Mate *mate)
 {
@@ -55,7 +56,8 @@ static void let_float(Mate *mate)
 static void grant_wish(Mate *mate)
 {
     bool is_owners = owner && (mate->leader == owner || (!mate->leader && !mate->runtime->is_gnu));
-    if (!is_owners || mate->is_pinned || mate->wish == NO_CPU || !has_mask(mate->thread, &plan.cpus))
+    if (!is_owners || !mate->thread || mate->is_pinned || mate->wish == NO_CPU
+        || !has_mask(mate->thread, &plan.cpus))
         return;
     for (Mate *other = mates; other; other = other->next) {
         if (!other->is_pinned || other->wish != mate->wish)
@@ -76,7 +78,7 @@ static void take_places_if_free(void)
     int locks = owner || own_record || !has_mask(0, &plan.cpus) ? -1 : open_locks();
     if (locks < 0)
         return;
-    if (!try_lock(locks, plan.key)) {
+    if (!try_lock(locks, plan.places_key)) {
         close(locks);
     } else if ((owners_lock = hold_locks(locks))) {
         owner = &identity;
@@ -85,10 +87,64 @@ static void take_places_if_free(void)
     }
 }
 
-static void give_places_up(void)
+static bool sit_together(const Mate *one, const Mate *other)
+{
+    bool are_lent = !one->runtime->is_gnu && (!one->leader || !other->leader);
+    return one->runtime == other->runtime && (one->leader == other->leader || are_lent);
+}
+
+static int free_seat(const Mate *newcomer)
+{
+    Mask taken = {0};
+    for (const Mate *mate = mates; mate; mate = mate->next)
+        if (sit_together(mate, newcomer))
+            CPU_SET_S(mate->seat, sizeof taken, taken.part);
+    for (int seat = 1; seat < plan.threads; seat++)
+        if (!CPU_ISSET_S(seat, sizeof taken, taken.part))
+            return seat;
+    return 0;
+}
+
+static void take_seat(Mate *mate, int seat)
+{
+    int passed = 0;
+    mate->seat = seat;
+    mate->wish = NO_CPU;
+    for (int cpu = plan.first_cpu + 1; plan.first_cpu != NO_CPU && passed < seat && cpu < MOST_CPUS; cpu++)
+        if (CPU_ISSET_S(cpu, sizeof plan.cpus, plan.cpus.part) && ++passed == seat)
+            mate->wish = cpu;
+    grant_wish(mate);
+}
+
+void unseat_mates(void)
 {
     for (Mate *mate = mates; mate; mate = mate->next)
         let_float(mate);
+}
+
+void seat_mates(void)
+{
+    for (Mate *mate = mates; mate; mate = mate->next)
+        take_seat(mate, mate->seat);
+}
+
+static void remove_mate(Mate *leaver)
+{
+    Mate **link = &mates, *heir = NULL;
+    while (*link && *link != leaver)
+        link = &(*link)->next;
+    if (*link)
+        *link = leaver->next;
+    /* A team that shrinks and grows again starts its new threads before the old ones have gone. */
+    for (Mate *mate = mates; leaver->seat && mate; mate = mate->next)
+        heir = !mate->seat && sit_together(mate, leaver) ? mate : heir;
+    if (heir)
+        take_seat(heir, leaver->seat);
+}
+
+static void give_places_up(void)
+{
+    unseat_mates();
     release_locks(owners_lock);
     owner = NULL;
 }
@@ -121,15 +177,21 @@ static void lead_a_team(void)
     errno = saved;
 }
 
+static void add_mate(Mate *mate)
+{
+    pthread_mutex_lock(&places_lock);
+    if (family.standing != WITHOUT_PARENT)
+        take_seat(mate, free_seat(mate));
+    mate->next = mates;
+    mates = mate;
+    pthread_mutex_unlock(&places_lock);
+}
+
 static void end_mate(void *record)
 {
     pthread_mutex_lock(&places_lock);
-    for (Mate **link = &mates; *link; link = &(*link)->next)
-        if (*link == record) {
-            *link = (*link)->next;
-            break;
-        }
-    own_record = NULL;
+    remove_mate(record);
+    own_record = own_record == record ? NULL : own_record;
     pthread_mutex_unlock(&places_lock);
     free(record);
 }
@@ -139,9 +201,7 @@ static void *run_mate(void *record)
     void *result;
     pthread_mutex_lock(&places_lock);
     own_record = record;
-    own_record->thread = (pid_t)plain_syscall(SYS_gettid, 0, 0, 0, 0, 0, 0);
-    own_record->next = mates;
-    mates = own_record;
+    own_record->thread = this_thread();
     grant_wish(own_record);
     pthread_mutex_unlock(&places_lock);
     pthread_cleanup_push(end_mate, record);
@@ -163,7 +223,7 @@ void pin_again(void)
 {
     int saved = errno;
     /* After vfork the record is the parent's, whose mask has not changed. */
-    if (own_record->thread == plain_syscall(SYS_gettid, 0, 0, 0, 0, 0, 0)) {
+    if (own_record->thread == this_thread()) {
         pthread_mutex_lock(&places_lock);
         own_record->is_pinned = false;
         grant_wish(own_record);
@@ -186,7 +246,7 @@ EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, v
     Runtime *runtime = runtime_at(CALLER);
     Mate *mate = runtime && runtime->has_our_places && !runtime->must_float ? malloc(sizeof *mate) : NULL;
     if (runtime) {
-        plan.is_worker = true;
+        note_openmp_use();
         note_pool(runtime);
     }
     if (mate) {
@@ -194,13 +254,15 @@ EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, v
         next_mates_wish = NO_CPU;
         body = run_mate, argument = mate;
         lead_a_team();
+        add_mate(mate);
     }
+    follow_memory_policy();
     bool was_pinned = unpin_for_child();
     int error = NEXT(pthread_create)(thread, attributes, body, argument);
     if (was_pinned)
         pin_again();
-    if (error)
-        free(mate);
+    if (error && mate)
+        end_mate(mate);
     return error;
 }
 
@@ -224,6 +286,8 @@ static bool takes_wishes_from(const void *caller)
 static int wish_for_self(size_t size, const cpu_set_t *cpus)
 {
     int wish = wish_in(size, cpus);
+    if (family.standing != WITHOUT_PARENT)
+        return 0;
     if (own_record && wish != own_record->wish) {
         pthread_mutex_lock(&places_lock);
         let_float(own_record);
@@ -244,7 +308,7 @@ static void show_planned_mask(const void *caller, size_t size, cpu_set_t *cpus)
     const Runtime *runtime = notice_runtime(caller);
     bool is_at_first_place = runtime && runtime->is_gnu && plan.is_strict && has_our_places(environ)
                              && wish_in(size, cpus) == plan.first_cpu;
-    if (is_at_first_place || (runtime && runtime->has_our_places))
+    if (is_at_first_place || (runtime && runtime->has_our_places && family.standing == WITHOUT_PARENT))
         memcpy(cpus, &plan.cpus, size < sizeof plan.cpus ? size : sizeof plan.cpus);
     errno = saved;
 }
@@ -326,10 +390,12 @@ static bool opens_a_team(const Api *api, unsigned threads)
 
 EXPORT void ompplace_before_region(const Api *api, unsigned threads)
 {
+    follow_memory_policy();
     if (threads == 1)
         return;
     if (!owner && mates && !own_record && is_time_to_ask() && opens_a_team(api, threads))
         lead_a_team();
-    if (owner == &identity && plan.goes_home && sched_getcpu() != plan.first_cpu && opens_a_team(api, threads))
+    bool has_home = owner == &identity && plan.goes_home && plan.first_cpu != NO_CPU;
+    if (has_home && sched_getcpu() != plan.first_cpu && opens_a_team(api, threads))
         go_home();
 }

@@ -1,35 +1,15 @@
 /* Reads what the launch gave this process, decides its role, and ties the other parts to fork. */
 #include "worker.h"
 
-#include <sys/auxv.h>
-
 Plan plan;
 bool has_started_main;
 
 /* A copy, since a program that sets its title overwrites its original environment. */
-static char *copy_of(const char *name, const char *fallback)
+char *copy_of(const char *name, const char *fallback)
 {
     const char *value = getenv(name);
     char *copy = strdup(value ? value : fallback);
     return copy ? copy : "";
-}
-
-/* Returns the lowest CPU, or -1 if the list is empty or damaged. */
-static int parse_cpus(char *text, Mask *mask)
-{
-    int lowest = -1;
-    while (*text >= '0' && *text <= '9') {
-        unsigned long cpu = strtoul(text, &text, 10);
-        unsigned long last = *text == '-' ? strtoul(text + 1, &text, 10) : cpu;
-        if (cpu > last || last >= 8 * sizeof *mask)
-            return -1;
-        if (lowest < 0)
-            lowest = (int)cpu;
-        for (; cpu <= last; cpu++)
-            CPU_SET_S(cpu, sizeof *mask, mask->part);
-        text += *text == ',';
-    }
-    return lowest;
 }
 
 static uint64_t hash(uint64_t sum, const char *text)
@@ -73,16 +53,27 @@ const char *given_value(const char *name)
     return NULL;
 }
 
+static PER_THREAD bool has_paused_watcher;
+
 static void before_fork(void)
 {
+    before_any_child();
+    has_paused_watcher = python_warns_of_threads() && this_thread() == family.pid;
+    if (has_paused_watcher)
+        stop_watcher();
     pthread_mutex_lock(&places_lock);
+    prepare_placement();
     prepare_share();
 }
 
 static void after_fork_in_parent(void)
 {
     finish_share_in_parent();
+    finish_placement_in_parent();
+    bool will_python_resume = has_paused_watcher && tell_python();
     pthread_mutex_unlock(&places_lock);
+    if (!will_python_resume)
+        start_watcher();
 }
 
 static void after_fork_in_child(void)
@@ -90,8 +81,11 @@ static void after_fork_in_child(void)
     int saved = errno;
     forget_teams();
     forget_pools();
+    forget_watcher();
     take_share_in_child();
+    take_placement_in_child();
     pthread_mutex_unlock(&places_lock);
+    start_watcher();
     errno = saved;
 }
 
@@ -103,23 +97,27 @@ void read_plan(void)
         return;
     is_read = true;
     bool is_from_3046706 = !getenv(ROLE) && getenv(SCOPED);
-    if (!is_from_3046706 && !same(getenv(ROLE), WORKER))
+    bool has_parent = same(getenv(ROLE), PARENT) || same(getenv(ROLE), UNDER_PARENT);
+    if (!is_from_3046706 && !has_parent && !same(getenv(ROLE), WORKER))
         return;
-    char *cpus = copy_of(CPUS, "");
-    const char *bind = getenv(BIND), *job = getenv(JOB), *threads = getenv(THREADS);
-    plan.first_cpu = parse_cpus(cpus, &plan.cpus);
-    plan.threads = threads ? atoi(threads) : 0;
-    if (plan.first_cpu < 0 || plan.threads < 1)
+    char *cpus = copy_of(has_parent ? PLACEMENTS : CPUS, "");
+    const char *bind = getenv(BIND), *job = getenv(JOB);
+    plan.depth = copy_of(DEPTH, "");
+    plan.key = plan.places_key = hash(hash(hash(0xcbf29ce484222325, job ? job : ""), plan.depth), cpus);
+    plan.launch_count = copy_of(THREADS, "");
+    plan.threads = plan.launch_threads = atoi(plan.launch_count);
+    bool has_cpus = has_parent ? read_placements(cpus) : (plan.first_cpu = parse_cpus(cpus, &plan.cpus)) >= 0;
+    if (!has_cpus || plan.threads < 1)
         return;
+    family.standing = has_parent ? AS_WRAPPER : WITHOUT_PARENT;
+    family.program = copy_of(PROGRAM, "");
     plan.pins_threads = same(bind, "threads");
     plan.is_strict = same(bind, "strict");
     plan.is_unbound = same(bind, "none");
     plan.goes_home = same(getenv(HOME), ON);
     plan.start_mask = mask_of(0);
     plan.pid = getpid();
-    plan.depth = copy_of(DEPTH, "");
     plan.preloads = copy_of(PRELOAD, "");
-    plan.key = hash(hash(hash(0xcbf29ce484222325, job ? job : ""), plan.depth), cpus);
     is_from_3046706 ? read_given_by_3046706() : read_given();
     plan.is_active = true;
 }
@@ -129,6 +127,8 @@ void read_plan(void)
 bool has_planned_mask(void)
 {
     Mask current = mask_of(0), common;
+    if (family.standing == AS_PARENT && family.has_reserved && has_mask(0, &family.reserved))
+        return true;
     CPU_AND_S(sizeof common, common.part, current.part, plan.cpus.part);
     bool covers_plan = !memcmp(&common, &plan.cpus, sizeof common);
     return covers_plan && (count_cpus(&current) == count_cpus(&common) || has_mask(0, &plan.start_mask));
@@ -147,27 +147,19 @@ bool has_loaded_openmp_code(void)
     return dl_iterate_phdr(stop_at_consumer, NULL);
 }
 
-/* The interpreter itself hands its command line to Py_BytesMain. gdb and perf only link the library. */
-static bool is_python(void)
-{
-    Object program;
-    Reference reference;
-    void *python_main = dlsym(RTLD_DEFAULT, "Py_BytesMain");
-    if (!python_main || !find_object((void *)getauxval(AT_ENTRY), &program))
-        return false;
-    for (References walk = references_of(&program, true); next_reference(&walk, &reference);)
-        if (same(reference.name, "Py_BytesMain") || same(reference.name, "Py_Main"))
-            return true;
-    return contains(&program, python_main);
-}
-
 static __attribute__((constructor)) void start(void)
 {
     int saved = errno;
     read_plan();
     if (plan.is_active) {
         /* Any other program is a wrapper until it loads or uses OpenMP, as R and Julia do late. */
-        plan.is_worker |= is_python() || has_loaded_openmp_code();
+        bool runs_python = is_python();
+        plan.is_worker |= runs_python || has_loaded_openmp_code();
+        if (family.standing != WITHOUT_PARENT) {
+            if (runs_python)
+                find_python();
+            start_family();
+        }
         pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
         dlerror();
     }

@@ -48,10 +48,12 @@ Runtime *notice_runtime(const void *code)
     /* It must stay loaded from here on, since a fork calls it. */
     if (!plan.is_active || !(runtime.handle = dlopen(runtime.object.path, RTLD_LAZY | RTLD_NOLOAD)))
         return NULL;
-    plan.is_worker |= has_started_main;
+    if (has_started_main)
+        note_openmp_use();
     runtime.is_gnu = starts_with(soname_of(&runtime.object), GNU_STEM);
     /* Left to itself, libomp finds the topology by moving to each CPU, which would look like pinning. */
-    runtime.has_our_places = plan.pins_threads && is_our_plan(environ) && has_our_places(environ)
+    runtime.has_our_places = (plan.pins_threads || family.standing != WITHOUT_PARENT) && is_our_plan(environ)
+                             && has_our_places(environ)
                              && (runtime.is_gnu || same(getenv(KMP_TOPOLOGY_METHOD), FLAT_TOPOLOGY));
     FIND(runtime.api, get_level), FIND(runtime.api, get_max_threads), FIND(runtime.api, set_num_threads);
     FIND(settings, get_dynamic), FIND(settings, set_dynamic);
@@ -118,7 +120,7 @@ void forget_pools(void)
     for (int index = 0; index < runtime_count; index++)
         if (!runtimes[index].is_gnu) {
             withdraw_for_kmp_restart();
-            runtimes[index].must_float = true;
+            runtimes[index].must_float = family.standing == WITHOUT_PARENT;
         } else if (pool_state[index] && runtimes[index].api.get_level() == 0) {
             start_afresh(&runtimes[index], &settings_of[index], pool_state[index]);
             pool_state[index] = NULL;

@@ -58,6 +58,11 @@ static bool is_programs_own(List environment, const char *name)
     return value_in(environment, name) && !is_as_given(environment, name);
 }
 
+static bool is_overruled(List environment, const char *name)
+{
+    return IS_ONE_OF(name, followers) && is_programs_own(environment, OMP_NUM_THREADS);
+}
+
 /* The depth differs in the variables that ompplace, run inside this worker, makes for another worker. */
 bool is_our_plan(List environment)
 {
@@ -66,7 +71,7 @@ bool is_our_plan(List environment)
 }
 
 /* OMP_PROC_BIND only says how places are used, so it does not compete with ours. */
-static bool has_own_binding(List environment)
+bool has_own_binding(List environment)
 {
     for (size_t index = 0; index < COUNT(bindings); index++)
         if (!same(bindings[index], OMP_PROC_BIND) && is_programs_own(environment, bindings[index]))
@@ -76,7 +81,8 @@ static bool has_own_binding(List environment)
 
 bool has_our_places(List environment)
 {
-    return is_as_given(environment, OMP_PLACES) && !has_own_binding(environment);
+    bool has_seats = family.standing != WITHOUT_PARENT;
+    return (has_seats || is_as_given(environment, OMP_PLACES)) && !has_own_binding(environment);
 }
 
 static void edit_by_size(Edits *edits, const char *name, size_t size, const char *value)
@@ -116,7 +122,7 @@ static void take_back_count(Edits *edits, List environment, const Variable *give
 {
     const char *value = value_at(users_entry(environment, given->name));
     bool follows = IS_ONE_OF(given->name, followers);
-    if (!value && !(follows && is_programs_own(environment, OMP_NUM_THREADS)))
+    if (!value && !is_overruled(environment, given->name))
         value = fallback;
     /* A cap here would overrule a smaller OMP_NUM_THREADS, which is capped itself unless it is the program's. */
     if (follows && !value)
@@ -160,11 +166,26 @@ void edit_for_helper(Edits *edits, List environment, List argv)
     edits->dropped_preloads = plan.preloads;
 }
 
-/* For what a wrapper starts, or a worker replaces itself with. Ours must not overrule what they have set. */
-void edit_for_successor(Edits *edits, List environment)
+/* The next program finds a placement for itself. */
+static void edit_for_pool(Edits *edits, List environment, bool is_child)
 {
-    if (is_programs_own(environment, OMP_NUM_THREADS))
-        for (size_t index = 0; index < COUNT(followers); index++)
+    if (is_next_under_parent(is_child))
+        edit(edits, ROLE, UNDER_PARENT);
+    edit(edits, CPUS, family.pool_text);
+    edit(edits, CHILD, NULL);
+    for (size_t index = 0; index < COUNT(counts); index++)
+        if (is_as_given(environment, counts[index]) && !is_overruled(environment, counts[index]))
+            edit(edits, counts[index], plan.launch_count);
+}
+
+/* For what a wrapper or a parent starts, or a worker replaces itself with. Ours must not overrule what they
+ * have set. */
+void edit_for_successor(Edits *edits, List environment, const char *path, bool is_child)
+{
+    if (family.standing != WITHOUT_PARENT)
+        edit_for_pool(edits, environment, is_child);
+    for (size_t index = 0; index < COUNT(followers); index++)
+        if (is_overruled(environment, followers[index]))
             take_back(edits, environment, followers[index]);
     if (has_own_binding(environment)) {
         if (!is_programs_own(environment, OMP_PLACES))
@@ -173,7 +194,7 @@ void edit_for_successor(Edits *edits, List environment)
         take_back(edits, environment, KMP_AFFINITY);
         take_back(edits, environment, KMP_TOPOLOGY_METHOD);
     }
-    if (plan.is_worker) { /* The runtime was proved safe for this program, and not for the next. */
+    if (plan.is_worker && !same(path, family.program)) { /* The runtime was proved safe for that one only. */
         take_back(edits, environment, MKL_THREADING_LAYER);
         edits->dropped_preloads = plan.runtime_preloads;
     }
@@ -181,6 +202,40 @@ void edit_for_successor(Edits *edits, List environment)
 
 /* The rest edit this process's own environment. They do so in place, since a fork may have inherited the
  * lock that setenv takes. */
+
+/* Nothing is freed, since another thread may be reading. A value of NULL removes the variable. */
+void set_own_variable(const char *name, const char *value, size_t size)
+{
+    char **entry = (char **)find_entry(environ, "", name, strlen(name)), *text, **longer;
+    const char *present = value_at(entry);
+    size_t count = 0;
+    for (; !value && entry && *entry; entry++)
+        entry[0] = entry[1];
+    if (!value || (present && !strncmp(present, value, size) && !present[size])
+        || asprintf(&text, "%s=%.*s", name, (int)size, value) < 0)
+        return;
+    while (environ && environ[count])
+        count++;
+    if (entry) {
+        *entry = text;
+    } else if ((longer = calloc(count + 2, sizeof *longer))) {
+        *(char **)mempcpy(longer, environ, count * sizeof *longer) = text;
+        __atomic_store_n(&environ, longer, __ATOMIC_RELEASE);
+    }
+}
+
+/* Before main, the new count can stand as the given one. Returns false if the count is the program's own. */
+bool publish_all_counts(int count)
+{
+    static char text[12];
+    if (!is_as_given(environ, OMP_NUM_THREADS))
+        return false;
+    snprintf(text, sizeof text, "%d", count);
+    for (Variable *given = plan.given; given < plan.given + plan.given_count; given++)
+        if (IS_ONE_OF(given->name, counts) && is_as_given(environ, given->name))
+            set_own_variable(given->name, given->value = text, strlen(text));
+    return true;
+}
 
 static void withdraw(const char *name, bool restores_users)
 {

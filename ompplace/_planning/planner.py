@@ -51,6 +51,8 @@ def _binding(draft: Draft) -> str:
         return "none"
     if options.bind != "auto":
         return options.bind
+    if options.keeps_counts:  # A team of unknown size fits no list of places.
+        return "worker"
     # Under a quota the CPUs are shared with strangers, who would all pin to the same first few.
     return "worker" if draft.budget and options.map is None and not options.claim else "threads"
 

@@ -71,7 +71,9 @@ def _divided(draft: Draft, zones: Sequence[CpuSet]) -> tuple[list[CpuSet], CpuSe
         domains = divider.domains(draft.pool, options.strategy, draft.warnings)
         shares = divider.divide_domains(domains, options.workers or len(domains))
     if zones or len(shares) > draft.table.count(draft.pool):
-        _warn_of_shared_cores(draft, shares, "use fewer workers (-n) to give each a core of its own")
+        _warn_of_shared_cores(
+            draft, shares, f"use fewer workers ({options.workers_source}) to give each a core of its own"
+        )
     return shares, reserved
 
 

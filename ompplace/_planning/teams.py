@@ -18,10 +18,10 @@ def choose_teams(draft: Draft, shares: list[CpuSet]) -> list[CpuSet]:
     smt = ALL_SIBLINGS if options.map is not None else options.smt or draft.topology.default_smt
     teams = [pick(share, smt, 65536) for share in shares]
     sizes = list(map(len, teams))
-    if options.threads is not None and options.threads > min(sizes):
-        _allow_siblings(draft, options.threads, shares, sizes)
+    if options.team_size is not None and options.team_size > min(sizes):
+        _allow_siblings(draft, options.team_size, shares, sizes)
         smt = ALL_SIBLINGS
-        teams = [pick(share, smt, max(options.threads, sizes[at])) for at, share in enumerate(shares)]
+        teams = [pick(share, smt, max(options.team_size, sizes[at])) for at, share in enumerate(shares)]
     draft.keep(CpuSet().union(*teams), Reason.SIBLING)
     wanted, reason = _final_sizes(draft, sizes)
     if wanted != sizes:
@@ -48,17 +48,19 @@ def _final_sizes(draft: Draft, sizes: list[int]) -> tuple[list[int], str]:
     """Each team's size, and the reason for any trimming."""
     options, budget = draft.options, draft.budget
     reason = Reason.EQUAL
-    if options.threads is not None:
-        sizes, reason = [options.threads] * len(sizes), Reason.THREADS
+    if options.team_size is not None:
+        sizes, reason = [options.team_size] * len(sizes), Reason.THREADS
     if budget and sum(sizes) > budget:
         quota = f"the cgroup quota of {draft.topology.quota:g} CPUs"
-        if options.threads is not None or options.map is not None:
-            flag = options.map_source if options.threads is None else "--threads"
+        if options.team_size is not None or options.map is not None:
+            flag = options.map_source if options.team_size is None else "--threads"
             draft.warnings.append(f"{flag} asks for {sum(sizes)} threads, which {quota} will throttle")
         else:
             sizes, reason = _level_down(sizes, budget), Reason.QUOTA
             if len(sizes) > budget:
-                draft.warnings.append(f"{len(sizes)} workers are more than {quota} can run; lower -n")
+                draft.warnings.append(
+                    f"{len(sizes)} workers are more than {quota} can run; lower {options.workers_source}"
+                )
     return [min(sizes)] * len(sizes) if options.equal else sizes, reason
 
 

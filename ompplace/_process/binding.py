@@ -15,8 +15,14 @@ if TYPE_CHECKING:
 
     from ompplace._plan import Placement
 
-_MODES = {"prefer": 1, "bind": 2, "interleave": 3}
+_MODES = {"none": 0, "prefer": 1, "bind": 2, "interleave": 3}
 _PREFER_MANY = 5  # since Linux 5.15
+
+
+def kernel_mode(placement: Placement) -> int:
+    """The number that set_mempolicy has for the placement's policy."""
+    is_many = placement.memory == "prefer" and len(placement.memory_nodes) > 1
+    return _PREFER_MANY if is_many else _MODES[placement.memory]
 
 
 def set_mask(cpus: CpuSet, thread: int = 0) -> None:
@@ -37,6 +43,21 @@ def set_mask(cpus: CpuSet, thread: int = 0) -> None:
         )
 
 
+def set_policy(placement: Placement, report: Callable[[str], None]) -> tuple[int, CpuSet] | None:
+    """For the calling thread. Gives the policy from before, or None if the kernel refuses."""
+    try:
+        before = get_memory_policy()
+        set_memory_policy(kernel_mode(placement), CpuSet(placement.memory_nodes))
+    except OSError as error:
+        hint = " (in Docker, add --cap-add SYS_NICE)" if isinstance(error, PermissionError) else ""
+        report(
+            f"the kernel refuses the memory policy '{placement.memory}': {error.strerror}{hint}; "
+            "the CPU binding holds, and --memory none silences this"
+        )
+        return None
+    return before
+
+
 class Bound:
     """While entered, the calling thread is where a worker should be. What fails softly goes to `report`."""
 
@@ -52,25 +73,13 @@ class Bound:
                 self.mask = os.sched_getaffinity(0)
                 set_mask(placement.cpus)
             if placement.memory != "none":
-                self._set_policy(placement.memory, CpuSet(placement.memory_nodes))
+                self.policy = set_policy(placement, self.report)
+            elif placement.children and placement.children[0].memory != "none":
+                with Bound(placement.children[0], self.report):  # A worker could not say that it was refused.
+                    pass
         except BaseException:
             self.__exit__()
             raise
-
-    def _set_policy(self, memory: str, nodes: CpuSet) -> None:
-        try:
-            before = get_memory_policy()
-            set_memory_policy(
-                _PREFER_MANY if memory == "prefer" and len(nodes) > 1 else _MODES[memory], nodes
-            )
-        except OSError as error:
-            hint = " (in Docker, add --cap-add SYS_NICE)" if isinstance(error, PermissionError) else ""
-            self.report(
-                f"the kernel refuses the memory policy '{memory}': {error.strerror}{hint}; "
-                "the CPU binding holds, and --memory none silences this"
-            )
-        else:
-            self.policy = before
 
     def __exit__(self, *exception: object) -> None:
         if self.mask is not None:

@@ -25,6 +25,10 @@ _WRAPPERS = {
 }
 
 
+# `NAME run COMMAND` runs the command in an environment of NAME's choosing.
+_RUNNERS = ("uv", "poetry", "pipenv", "pdm", "hatch", "pixi", "conda")
+
+
 class Program(Record):
     """`kind` is "python", "native" or "opaque". `environ` is what the program will find."""
 
@@ -35,6 +39,8 @@ class Program(Record):
     flags: str = ""  # Python's one-letter options
     folders: tuple[str, ...] = ()  # what Python puts on sys.path besides its packages
     script: str = ""  # the name of the script or module that Python runs
+    words: tuple[str, ...] = ()  # the bare name of what the user means to run, and its arguments
+    is_indirect: bool = False  # `path` only leads to that, as a shell script or `uv run` does
 
 
 def find_executable(name: str, environ: Mapping[str, str], cwd: str = "") -> str | None:
@@ -65,8 +71,19 @@ def this_interpreter(environ: Mapping[str, str]) -> Program:
 
 
 def identify(command: Sequence[str], environ: Mapping[str, str], cwd: str = "") -> Program:
+    program = _follow(command, environ, cwd)
+    words = program.words
+    if words[1:2] != ("run",) or words[0] not in _RUNNERS or not words[2:]:
+        return program
+    name, *arguments = words[2:]
+    inner = _python(name, arguments, environ, cwd).words if _is_python(name) else words[2:]
+    return program._replace(words=inner, is_indirect=True)
+
+
+def _follow(command: Sequence[str], environ: Mapping[str, str], cwd: str) -> Program:
     words, elves = list(command), []
     path = words[0]
+    script: tuple[str, ...] = ()  # the first one on the way, with its arguments
     for _ in range(16):
         found = find_executable(words[0], environ, cwd)
         path = os.path.abspath(found) if found else words[0]
@@ -77,6 +94,7 @@ def identify(command: Sequence[str], environ: Mapping[str, str], cwd: str = "") 
             break
         name = os.path.basename(path)
         if inner:
+            script = script or (name, *words[1:])
             words = [*inner, path, *words[1:]]
             continue
         if elf is None:
@@ -85,7 +103,8 @@ def identify(command: Sequence[str], environ: Mapping[str, str], cwd: str = "") 
         if _is_python(name) or _is_python(os.path.basename(os.path.realpath(path))):
             return _python(path, words[1:], environ, cwd)._replace(elves=tuple(elves))
         if name not in _WRAPPERS:
-            return Program(kind="native", path=path, environ=environ, elves=tuple(elves))
+            native = Program(kind="native", path=path, environ=environ, elves=tuple(elves))
+            return native._replace(words=script or (name, *words[1:]), is_indirect=bool(script))
         words, environ = _unwrap(name, words[1:], environ)
         if not words:
             break
@@ -155,4 +174,5 @@ def _python(path: str, words: list[str], environ: Mapping[str, str], cwd: str) -
         flags=flags,
         folders=() if "I" in flags or "P" in flags else (folder,),
         script=os.path.basename(script),
+        words=(os.path.basename(script), *words),
     )

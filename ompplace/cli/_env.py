@@ -58,9 +58,10 @@ def main(arguments: Arguments) -> int:
     job = make_job(arguments, environ)
     if len(job.plan) > 1:
         raise Error(f"env prints one worker of the {len(job.plan)}; add --rank 0 to {len(job.plan) - 1}")
-    placement, launch = job.plan[0], job.prepare(arguments.operands, environ)
+    launch = job.prepare(arguments.operands, environ)
+    placement = launch.plan[0]
     text = _FORMATS[style](launch.changes(placement), placement)
-    for message in (*job.plan.warnings, *launch.choice.warnings):
+    for message in (*launch.plan.warnings, *launch.choice.warnings):
         warn(message)
     if job.options.memory not in ("auto", "none"):
         warn(f"no variable can carry --memory {job.options.memory}; use `ompplace run` for that")

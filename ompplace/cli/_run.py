@@ -52,15 +52,19 @@ def main(arguments: Arguments) -> int:
 
 
 def _workers(job: Job, command: list[str], environ: dict[str, str], substitute: bool) -> list[Worker]:
-    workers, warnings = [], list(job.plan.warnings)
+    workers: list[Worker] = []
+    warnings: list[str] = []
     launches: dict[tuple[str, ...], Launch] = {}
-    for placement in job.plan:
-        argv = [word.replace("{rank}", str(placement.rank)) for word in command] if substitute else command
+    for rank in (placement.rank for placement in job.plan):
+        argv = [word.replace("{rank}", str(rank)) for word in command] if substitute else command
         path = resolve(argv[0], environ)
         key = tuple(argv)
         if key not in launches:
-            launches[key] = job.prepare(argv, environ)
-            warnings += filter(None, [*launches[key].choice.warnings, describe_overrides(launches[key])])
+            launch = launches[key] = job.prepare(argv, environ)
+            warnings += filter(
+                None, [*launch.plan.warnings, *launch.choice.warnings, describe_overrides(launch)]
+            )
+        placement = launches[key].plan.for_rank(rank)
         env = changed(environ, launches[key].changes(placement, job.id))
         workers.append(Worker(placement=placement, path=path, argv=argv, env=env))
     if not job.launcher or job.launcher.rank == 0:  # Every rank would say the same.

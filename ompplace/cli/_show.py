@@ -9,10 +9,11 @@ from ompplace._cpuset import CpuSet
 from ompplace._launch.command import resolve
 from ompplace._launch.job import Job
 from ompplace._launch.launch import Launch
-from ompplace._plan import Plan
+from ompplace._plan import Placement, Plan
 from ompplace._process.locks import describe_holder, holders
 from ompplace._runtime.choice import Choice
-from ompplace._text import brief, printable
+from ompplace._text import brief, counted, printable
+from ompplace._topology import Topology
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._env import variables_json
 from ompplace.cli._output import BOLD, DIM, GREEN, WIDTH, YELLOW, Painter, emit, table, warn, wrapped
@@ -31,7 +32,7 @@ def main(arguments: Arguments) -> int:
         resolve(arguments.operands[0], environ)
     job = make_job(arguments, environ)
     launch = job.prepare(arguments.operands, environ)
-    plan, topology = job.plan, job.topology
+    plan, topology = launch.plan, job.topology
     claims = holders(topology) if topology.is_this_machine and topology.can_pin else {}
     if "json" in arguments.flags:
         machine = topology.to_json()
@@ -42,16 +43,24 @@ def main(arguments: Arguments) -> int:
             "left_out": {reason: str(cpus) for reason, cpus in plan.left_out.items()},
             "warnings": list(plan.warnings),
         }
-        whole = {"format": 1, "machine": machine, "plan": described, "runtime": launch.choice.to_json()}
+        known = launch.known and launch.known.name
+        whole = {
+            "format": 1,
+            "machine": machine,
+            "plan": described,
+            "runtime": launch.choice.to_json(),
+            "known": known,
+        }
         emit(json.dumps(whole, indent=1))
     else:
         paint = Painter()
         blocks = [
             [paint(summary(topology), BOLD)],
-            _map(job, claims, paint),
-            _workers(plan, paint),
+            _map(plan, topology, claims, paint),
+            _workers(plan, launch.options.keeps_counts, paint),
             [
-                *_limits(job, claims),
+                *_limits(job, plan, claims),
+                *_section("known", _known(launch)),
                 *_section("children", [_children(launch)]),
                 *_runtime(launch.choice, paint),
             ],
@@ -66,8 +75,23 @@ def _mark(rank: int) -> tuple[str, str]:
     return _LETTERS[rank % len(_LETTERS)], _COLOURS[rank % len(_COLOURS)]
 
 
-def _map(job: Job, claims: dict[int, CpuSet], paint: Painter) -> list[str]:
-    plan, topology = job.plan, job.topology
+def _named_workers(plan: Plan) -> list[tuple[int, str, Placement]]:
+    """Each worker's number on the map, and its name. With several parents that is COMMAND.WORKER."""
+    if not plan[0].children:
+        return [(each.rank, str(each.rank), each) for each in plan]
+    return [
+        (
+            each.rank * len(each.children) + child.rank,
+            f"{each.rank}." * (plan.workers > 1) + str(child.rank),
+            child,
+        )
+        for each in plan
+        for child in each.children
+    ]
+
+
+def _map(plan: Plan, topology: Topology, claims: dict[int, CpuSet], paint: Painter) -> list[str]:
+    workers = _named_workers(plan)
     teams = CpuSet().union(*(placement.team for placement in plan))
     claimed = CpuSet().union(*claims.values())
     kinds = [
@@ -77,26 +101,29 @@ def _map(job: Job, claims: dict[int, CpuSet], paint: Painter) -> list[str]:
         ("#", YELLOW, "is claimed", claimed),
     ]
     marks = {cpu: (letter, style) for letter, style, _, cpus in kinds for cpu in cpus}
-    marks.update({cpu: _mark(placement.rank) for placement in plan for cpu in placement.team - claimed})
+    marks.update({cpu: _mark(number) for number, _, each in workers for cpu in each.team - claimed})
     shown = {letter for letter, _ in marks.values()}
     legend = [
-        f"{_mark(plan[0].rank)[0]} runs a thread of worker {plan[0].rank}" + ", and so on" * (len(plan) > 1)
+        f"{_mark(workers[0][0])[0]} runs a thread of worker {workers[0][1]}"
+        + ", and so on" * (len(workers) > 1)
     ]
     legend += [f"{letter} {meaning}" for letter, _, meaning, _ in kinds if letter in shown]
     return draw(topology, marks.__getitem__, legend, paint)
 
 
-def _workers(plan: Plan, paint: Painter) -> list[str]:
+def _workers(plan: Plan, keeps_counts: bool, paint: Painter) -> list[str]:
     rows = [["worker", "threads", "bind", "memory", "CPUs"]]
-    for each in plan[:_MOST_ROWS]:
-        name = str(each.rank) + f" ({_mark(each.rank)[0]})" * (each.rank > 9)
+    workers = _named_workers(plan)
+    for number, name, each in workers[:_MOST_ROWS]:
+        name += f" ({_mark(number)[0]})" * (name != _mark(number)[0])
         memory = "-" if each.memory == "none" else f"{each.memory} {brief(CpuSet(each.memory_nodes), 12)}"
-        rows.append([name, str(each.threads), each.bind, memory, ""])
+        rows.append([name, "keep" if keeps_counts else str(each.threads), each.bind, memory, ""])
     lines = table(rows)
     column = len(lines[0]) - len(rows[0][-1])  # where the last column starts
-    for at, each in enumerate(plan[:_MOST_ROWS], 1):
+    for at, (_, _, each) in enumerate(workers[:_MOST_ROWS], 1):
         lines[at] = lines[at].ljust(column) + brief(each.cpus, WIDTH - column)
-    more = [f"and {len(plan) - _MOST_ROWS:,} more; --json lists them all"] if len(plan) > _MOST_ROWS else []
+    hidden = len(workers) - _MOST_ROWS
+    more = [f"and {hidden:,} more; --json lists them all"] if hidden > 0 else []
     return [paint(lines[0], BOLD), *lines[1:], *more]
 
 
@@ -108,7 +135,7 @@ def _section(heading: str, entries: list[str]) -> list[str]:
     ]
 
 
-def _limits(job: Job, claims: dict[int, CpuSet]) -> list[str]:
+def _limits(job: Job, plan: Plan, claims: dict[int, CpuSet]) -> list[str]:
     topology = job.topology
     limits = [f"CPUs {brief(topology.allowed, 40)} allowed" if topology.allowed != topology.online else ""]
     limits += [f"a quota of {topology.quota:g} CPUs" if topology.quota else ""]
@@ -123,15 +150,33 @@ def _limits(job: Job, claims: dict[int, CpuSet]) -> list[str]:
             "launcher", [f"{launcher.name}, rank {launcher.rank} of {launcher.size}"] if launcher else []
         ),
         *_section("claimed", [f"{brief(cpus, 30)}: {describe_holder(pid)}" for pid, cpus in claims.items()]),
-        *_section("left out", [f"{brief(cpus, 24)}: {reason}" for reason, cpus in job.plan.left_out.items()]),
+        *_section("left out", [f"{brief(cpus, 24)}: {reason}" for reason, cpus in plan.left_out.items()]),
+    ]
+
+
+def _known(launch: Launch) -> list[str]:
+    row, options = launch.known, launch.options
+    if not row:
+        return []
+    if options.children:
+        return [f"{row.name}, which starts {counted(options.children, 'worker')}"]
+    if options.keeps_counts:
+        return [f"{row.name}, which keeps its own thread count"]
+    return [
+        f"{row.name}, " + (f"whose pool obeys {row.pool_setting}" if row.pool_setting else "as the worker")
     ]
 
 
 def _children(launch: Launch) -> str:
-    placement = launch.job.plan[0]
+    placement = launch.plan[0]
     if not launch.preloads:
         return "inherit the worker's mask and all its variables"
-    if launch.job.options.inherit:
+    if launch.options.children:
+        fate = "each takes a placement above" if placement.children else "they float"
+        return f"the command is a parent of {counted(launch.options.children, 'worker')}; {fate}"
+    if launch.options.keeps_counts:
+        return "forks and programs get the mask and your own variables"
+    if launch.options.inherit:
         return "inherit the worker's mask, places, counts and preload"
     if len(placement.cpus) > placement.threads:
         return "forks share the team; programs get the mask, with the count as a cap"

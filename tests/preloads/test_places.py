@@ -99,7 +99,9 @@ def test_a_mask_set_before_the_imports_stands_and_limits_the_team(worker, throug
 
 def test_xargs_pins_one_of_its_programs(native, start):
     jobs = ["xargs", "-P4", "-n1", native.program()]
-    root = start("sh", "-c", 'echo idle idle idle idle | "$@"', "sh", *OMPPLACE, "run", "--", *jobs, ready=4)
+    root = start(
+        "sh", "-c", 'echo idle idle idle idle | "$@"', "sh", *OMPPLACE, "run", "--children=0", *jobs, ready=4
+    )
     threads = [thread.id for child in psutil.Process(root.pid).children(True) for thread in child.threads()]
     pinned = [min(mask) for mask in map(os.sched_getaffinity, threads) if len(mask) == 1]
     assert sorted(pinned) == list(PLACEMENT.cpus)[1:] and len(threads) >= 4 * PLACEMENT.threads

@@ -8,7 +8,9 @@ import sysconfig
 
 
 def load(family):
-    library = ctypes.CDLL(f"{sysconfig.get_path('purelib')}/on_{family}/libteam.so")
+    """A package of this venv, or else the path of a library."""
+    path = family if "/" in family else f"{sysconfig.get_path('purelib')}/on_{family}/libteam.so"
+    library = ctypes.CDLL(path)
     library.team_masks.restype = ctypes.c_char_p
     library.team_count.restype = ctypes.c_long
     library.team_sum.restype = ctypes.c_double

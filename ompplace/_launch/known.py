@@ -1,0 +1,127 @@
+"""The programs that ompplace knows: those that start workers, and those with a thread count of their own."""
+
+from __future__ import annotations
+
+from ompplace import _protocol as protocol
+from ompplace._record import Record
+
+
+class Known(Record):
+    """One row. Each text is a list with spaces between its items."""
+
+    name: str
+    commands: str  # the names of its scripts and modules
+    verb: str = ""  # the first argument, if the command has several uses
+
+    # Its number of workers, from the first of these that is there.
+    flags: str = ""
+    argument_variable: str = ""  # holds more arguments
+    settings_flags: str = ""  # name a file of settings, which is not read
+    settings_file: str = ""
+    variables: str = ""
+    default: int = 0
+
+    # How to walk its arguments.
+    valued_letters: str = ""  # short options that take a value
+    # Set if its options end at the first operand. Of its long options, either these have a value, or all do
+    # but these.
+    valued_words: str | None = None
+    switch_words: str | None = None
+
+    zero_is_unlimited: bool = False
+    alone_unless: str | None = None  # With one worker it works in its own process, but for these flags.
+    alone_with: str = ""  # flags under which it does so with any number
+    tasks_flag: str = ""  # how many threads of a worker compute at once
+    limits_threads: bool = False  # It gives its workers one thread each if no count is set.
+
+    pool_setting: str = ""  # the variable that limits its own pool
+    own_count_flags: str = ""  # With one of these it must get no count from us.
+
+
+KNOWN = (
+    Known(
+        name="gunicorn",
+        commands="gunicorn gunicorn.app.wsgiapp",
+        flags="-w --workers",
+        argument_variable="GUNICORN_CMD_ARGS",
+        settings_flags="-c --config",
+        settings_file="gunicorn.conf.py",
+        variables="WEB_CONCURRENCY",
+        default=1,
+        valued_letters="bcegkmnptu",
+    ),
+    Known(
+        name="uvicorn",
+        commands="uvicorn",
+        flags="--workers",
+        variables="UVICORN_WORKERS WEB_CONCURRENCY",
+        default=1,
+        alone_unless="--reload",
+    ),
+    Known(
+        name="torchrun",
+        commands="torchrun torch.distributed.run torch.distributed.launch",
+        flags="--nproc-per-node --nproc_per_node",
+        variables="PET_NPROC_PER_NODE",
+        default=1,
+        valued_letters="rt",
+        switch_words="--standalone --module --no-python --run-path --virtual-local-rank --use-env",
+        limits_threads=True,
+    ),
+    Known(
+        name="xargs",
+        commands="xargs",
+        flags="-P --max-procs",
+        default=1,
+        valued_letters="EILadns",
+        valued_words="--arg-file --delimiter --max-args --max-chars --process-slot-var",
+        zero_is_unlimited=True,
+        alone_unless="",
+    ),
+    Known(
+        name="make",
+        commands="make gmake",
+        flags="-j --jobs",
+        argument_variable="MAKEFLAGS",
+        default=1,
+        valued_letters="CEIWfo",
+        alone_unless="",
+    ),
+    Known(
+        name="pytest",
+        commands="pytest py.test",
+        flags="-n --numprocesses",
+        argument_variable="PYTEST_ADDOPTS",
+        valued_letters="Wckmopr",
+        alone_with="--collect-only --co",
+    ),
+    *(
+        Known(
+            name="dask worker",
+            commands=commands,
+            verb=verb,
+            flags="--nworkers",
+            default=1,
+            alone_with="--no-nanny",
+            tasks_flag="--nthreads",
+            limits_threads=True,
+        )
+        for commands, verb in (("dask", "worker"), ("dask-worker distributed.cli.dask_worker", ""))
+    ),
+    Known(name="llama.cpp's server", commands="llama-server", pool_setting=protocol.LLAMA_THREADS),
+    Known(
+        name="gmx mdrun",
+        commands="gmx gmx_d gmx_mpi gmx_mpi_d",
+        verb="mdrun",
+        own_count_flags="-nt -ntmpi -ntomp -ntomp_pme",
+    ),
+)
+
+
+def known_program(words: tuple[str, ...]) -> Known | None:
+    """`words` begin with the program's bare name."""
+    for row in KNOWN if words else ():
+        operands = [word for word in words[1:] if not word.startswith("-")]
+        if words[0] in row.commands.split() and (not row.verb or operands[:1] == [row.verb]):
+            return row
+    return None

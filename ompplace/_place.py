@@ -1,0 +1,126 @@
+"""Places the calling process itself, after its imports."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from ompplace import _protocol as protocol
+from ompplace._cpuset import CpuSet
+from ompplace._errors import PlanError, warn
+from ompplace._launch.claims import Claim
+from ompplace._launch.environment import users_variables
+from ompplace._launch.job import Job
+from ompplace._launch.launchers import LAUNCHERS, TORCHRUN, detect_launcher
+from ompplace._launch.pools import limit_later_pools, limit_loaded_pools
+from ompplace._mask import parse_mask
+from ompplace._options import Options, parse_options
+from ompplace._plan import Placement
+from ompplace._process import procfs
+from ompplace._process.binding import set_policy
+from ompplace._process.threads import MovedThreads
+from ompplace._topology import Topology
+
+_lock = threading.Lock()
+_claim: Claim | None = None
+
+
+def place(rank: int | None = None, workers: int | None = None, **options: Any) -> Placement:
+    """Move every thread of this process to a worker's CPUs, and set its memory policy and thread counts.
+
+    Without `rank` and `workers` a launcher's are used, or else this is the only worker. The keywords are the
+    plan options. What cannot be changed so late gives a PlacementWarning.
+    """
+    global _claim
+    wanted = parse_options({"rank": rank, "workers": workers, **options})
+    if wanted.children or wanted.inherit:
+        raise PlanError("children and inherit need a new start; use `ompplace run` or an OMPProcessManager")
+    with _lock:
+        now = Topology.read()
+        wanted = _with_rank(wanted)
+        own_rank = wanted.rank
+        if _is_placed_already(wanted):
+            wanted = wanted._replace(rank=None, workers=1)
+        before = _machine_before(now, wanted)
+        if _claim and wanted.claim:
+            _claim.release()
+        job = Job(before, wanted, os.environ)
+        if len(job.plan) > 1:
+            raise PlanError(f"this process can be one of the {len(job.plan)} workers; say which with rank=")
+        placement = job.plan[0]._replace(rank=own_rank or job.plan[0].rank)
+        if _claim:
+            _claim.release()
+        _claim = job.claim
+        messages = [*job.plan.warnings, *_too_late(wanted, placement)]
+        messages += _move(placement, resets_policy=now.has_memory_policy and not before.has_memory_policy)
+        if not wanted.keeps_counts:
+            limit_later_pools(placement)
+            messages += limit_loaded_pools(placement)
+        os.environ[protocol.BEFORE_PLACE] = (
+            f"{os.getpid()}/{job.plan.workers}/{placement.cpus}/{before.allowed}/{before.has_memory_policy:d}"
+        )
+    for message in messages:
+        warn(message)
+    return placement if placement.bind == "none" else placement._replace(bind="worker")
+
+
+def _is_placed_already(options: Options) -> bool:
+    """Whether `ompplace run` has made this process one of that many workers. It then keeps its share."""
+    size = os.environ.get(protocol.CHILDREN if protocol.CHILD in os.environ else protocol.WORKERS)
+    is_planned = protocol.role_in(os.environ) in protocol.PLANNED_ROLES
+    return is_planned and str(options.workers) == size and (options.rank or 0) < (options.workers or 1)
+
+
+def _with_rank(options: Options) -> Options:
+    """A layout says how many workers there are, and leaves the rank to a launcher."""
+    if options.claim or not options.has_layout or options.rank is not None or options.workers == 1:
+        return options
+    # Lightning sets the rank without a size.
+    lone_rank = os.environ.get(LAUNCHERS[TORCHRUN].rank_variable, "").strip()
+    if lone_rank.isdecimal() and LAUNCHERS[TORCHRUN].size_variable not in os.environ:
+        return options._replace(rank=int(lone_rank))
+    launcher = detect_launcher()
+    return options._replace(rank=launcher.rank) if launcher else options
+
+
+def _machine_before(now: Topology, options: Options) -> Topology:
+    """The machine without the limits that an earlier `place` set in this process, or in another rank of the
+    same job that started this one. Any other child divides what it has inherited."""
+    try:
+        pid, workers, cpus, allowed, had_policy = os.environ.get(protocol.BEFORE_PLACE, "").split("/")
+        given, earlier = parse_mask(cpus), parse_mask(allowed)
+    except ValueError:
+        return now
+    launcher = None if options.has_layout or protocol.role_in(os.environ) else detect_launcher()
+    size = launcher.size if launcher else options.workers
+    is_same_job = pid == str(os.getpid()) or (workers == str(size) != "1" and not options.claim)
+    if not is_same_job or now.allowed != given:
+        return now
+    return now._replace(allowed=earlier & now.online, has_memory_policy=had_policy == "1")
+
+
+def _move(placement: Placement, resets_policy: bool) -> list[str]:
+    messages: list[str] = []
+    # Under `ompplace run` the process may be there already, and its threads then stay pinned.
+    is_there = os.environ.get(protocol.CPUS) == str(placement.cpus) == str(CpuSet(os.sched_getaffinity(0)))
+    if placement.bind != "none" and not is_there:
+        MovedThreads().move(placement.cpus)
+    if placement.memory != "none" or resets_policy:
+        set_policy(placement, messages.append)
+    return messages
+
+
+def _too_late(options: Options, placement: Placement) -> Iterator[str]:
+    restart = "start the program with `ompplace run` for that"
+    if options.bind in ("threads", "strict") and placement.bind != "none":
+        yield f"bind={options.bind!r} comes too late, so the threads float inside the mask; {restart}"
+    if options.runtime not in ("auto", "none"):
+        yield f"runtime={options.runtime!r} comes too late, since nothing can be preloaded now; {restart}"
+    if options.memory not in ("auto", "none") and placement.memory != "none":
+        others = ", nor for other threads that are running" if len(procfs.thread_ids("self")) > 1 else ""
+        yield f"memory={options.memory!r} does not hold for memory that is in use{others}; {restart}"
+    binding = " and ".join(protocol.binding_in(users_variables(os.environ)))
+    if binding and placement.bind != "none":
+        yield f"{binding} lets an OpenMP runtime pin new threads outside CPUs {placement.cpus}; unset it"

@@ -1,0 +1,104 @@
+"""What the workers in tests/parents do. As a script it is one worker: family.py [stay | busy]"""
+
+import json
+import os
+import sys
+import time
+
+from teams import load
+
+FAMILY = os.environ.get("TEST_FAMILY", "gnu")
+PATIENCE = 60
+SAY_MASK = [
+    "/bin/sh",
+    "-c",
+    r"echo \"$(grep Cpus_allowed_list /proc/self/status | cut -f 2)$OMPPLACE_CHILD\"",
+]
+
+
+def say(value):
+    os.write(1, json.dumps(value).encode() + b"\n")
+
+
+def team():
+    return load(FAMILY).team_masks().decode()
+
+
+def memory_policy():
+    if not os.path.exists("/proc/thread-self/numa_maps"):
+        return "default"
+    with open("/proc/thread-self/numa_maps") as maps:
+        return maps.readline().split()[1]
+
+
+def where():
+    return {
+        "pid": os.getpid(),
+        "child": os.environ.get("OMPPLACE_CHILD"),
+        "children": os.environ.get("OMPPLACE_CHILDREN"),
+        "rank": os.environ.get("OMPPLACE_RANK"),
+        "cpus": os.environ.get("OMPPLACE_CPUS"),
+        "mask": sorted(os.sched_getaffinity(0)),
+        "policy": memory_policy(),
+        "team": team(),
+    }
+
+
+def compute_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        sum(range(10_000))
+        time.sleep(0)
+
+
+def meet(folder, count):
+    """Keeps a pool from giving two tasks to one worker."""
+    os.makedirs(folder, exist_ok=True)
+    open(f"{folder}/{os.getpid()}", "w").close()
+    compute_until(lambda: len(os.listdir(folder)) >= count)
+
+
+def task(folder, count):
+    first = where()
+    meet(folder, count)
+    return first
+
+
+def long_task(folder, count):
+    """Computes until every worker of the pool has a placement at the same time."""
+    os.makedirs(folder, exist_ok=True)
+
+    def all_are_placed():
+        with open(f"{folder}/{os.getpid()}.new", "w") as file:
+            file.write(os.environ["OMPPLACE_CPUS"] if "OMPPLACE_CHILD" in os.environ else "")
+        os.rename(f"{folder}/{os.getpid()}.new", f"{folder}/{os.getpid()}")
+        masks = set()
+        for name in filter(str.isdecimal, os.listdir(folder)):
+            with open(f"{folder}/{name}") as file:
+                masks.add(file.read())
+        return len(masks - {"", os.environ["TEST_POOL"]}) == count
+
+    team()
+    compute_until(all_are_placed)
+    return task(f"{folder}-done", count)
+
+
+def run_pool(method, work=task, folder="round", **keywords):
+    import multiprocessing
+
+    count = int(os.environ["OMPPLACE_CHILDREN"])
+    with multiprocessing.get_context(method).Pool(count, **keywords) as pool:
+        for report in pool.starmap(work, [(f"{os.environ['TEST_FOLDER']}/{folder}", count)] * count, 1):
+            say(report)
+
+
+def stay(is_busy=False):
+    say(where())
+    while is_busy:
+        pass
+    time.sleep(10 * PATIENCE)
+
+
+if __name__ == "__main__":
+    stay(sys.argv[1] == "busy") if sys.argv[1:] else say(task(f"{os.environ['TEST_FOLDER']}/script", 2))
