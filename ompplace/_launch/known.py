@@ -23,6 +23,7 @@ class Known(Record):
 
     # How to walk its arguments.
     valued_letters: str = ""  # short options that take a value
+    attached_letters: str = ""  # those that take one only in the same word
     # Set if its options end at the first operand. Of its long options, either these have a value, or all do
     # but these.
     valued_words: str | None = None
@@ -74,6 +75,7 @@ KNOWN = (
         flags="-P --max-procs",
         default=1,
         valued_letters="EILadns",
+        attached_letters="eil",
         valued_words="--arg-file --delimiter --max-args --max-chars --process-slot-var",
         zero_is_unlimited=True,
         alone_unless="",

@@ -136,10 +136,9 @@ def _options_in(row: Known, words: Sequence[str]) -> Iterator[tuple[str, str]]:
             is_count = _is_one_of(option, row.flags)
             has_value = is_count or _long_has_value(row, option)
         elif word.startswith("-"):
-            valued = (at for at, each in enumerate(word) if each in row.valued_letters or f"-{each}" in flags)
-            at = next(valued, 0)
-            option, value = f"-{word[at]}" if at else word, word[at + 1 :].removeprefix("=") if at else ""
-            is_count, has_value, equals = option in flags, at > 0, value
+            option, value = _short_option(row, word)
+            is_count, equals = option in flags, value
+            has_value = is_count or (len(option) == 2 and option[1] in row.valued_letters)
         elif ends_at_operand:
             return
         else:
@@ -148,6 +147,14 @@ def _options_in(row: Known, words: Sequence[str]) -> Iterator[tuple[str, str]]:
         if has_value and not equals and rest and not (is_count and rest[0][:1] == "-" and rest[0][1:2] > "9"):
             value = rest.pop(0)
         yield flags[0] if is_count else option, value
+
+
+def _short_option(row: Known, word: str) -> tuple[str, str]:
+    """The option that ends a group such as -kj4, and the rest of the word."""
+    for at, letter in enumerate(word[1:], 1):
+        if letter in row.valued_letters + row.attached_letters or f"-{letter}" in row.flags.split():
+            return f"-{letter}", word[at + 1 :].removeprefix("=")
+    return word, ""
 
 
 def _is_one_of(option: str, names: str) -> bool:

@@ -151,7 +151,7 @@ void change_to(int number, int locks)
     __atomic_add_fetch(&late_moves, 1, __ATOMIC_RELEASE);
     if (getpid() == family.pid)
         publish_placement();
-    tell_python();
+    tell_python_when_ready();
 }
 
 /* A fork has its worker's CPUs, but not the lock. */

@@ -11,7 +11,7 @@ static struct {
     void (*Py_DecRef)(void *), (*PyErr_Clear)(void);
     const unsigned long *Py_Version; /* from 3.11 */
 } python;
-static bool is_reachable;
+static bool is_reachable, is_behind;
 
 /* The interpreter itself hands its command line to Py_BytesMain. gdb and perf only link the library. */
 bool is_python(void)
@@ -77,6 +77,17 @@ static bool is_running(void)
 bool tell_python(void)
 {
     return is_running() && !python.Py_AddPendingCall(catch_up, NULL);
+}
+
+/* A Python that is still starting may have copied its variables already, and takes no calls yet. */
+void tell_python_when_ready(void)
+{
+    is_behind = is_reachable && !tell_python();
+}
+
+bool is_python_behind(void)
+{
+    return is_behind;
 }
 
 /* From 3.12 os.fork counts the process's threads afterwards, and warns if there are two. */

@@ -129,6 +129,8 @@ static void tick(void)
     if (watch.has_moved) /* A thread that was being born, or on its way home, may have been missed. */
         move_threads(family.pid, &watch.moved_from, &plan.cpus);
     watch.has_moved = false;
+    if (is_python_behind())
+        tell_python_when_ready();
     if (watch.turn && !watch.turn_ticks--)
         drop(&watch.turn);
     int locks = open_locks();
@@ -153,7 +155,7 @@ static void *run_watcher(void *unused)
     pthread_setname_np(pthread_self(), WATCHER_NAME);
     pthread_mutex_lock(&places_lock);
     watch.thread = this_thread();
-    while (!watch.must_stop && (has_work() || watch.has_moved)) {
+    while (!watch.must_stop && (has_work() || watch.has_moved || is_python_behind())) {
         int64_t due = watch.last_tick + TICK;
         struct timespec time = {due / (1000 * MILLISECOND), due % (1000 * MILLISECOND)};
         if (pthread_cond_timedwait(&watch.alarm, &places_lock, &time))

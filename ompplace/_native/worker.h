@@ -208,6 +208,8 @@ void note_children_starting(int change);
 bool is_python(void);
 void find_python(void);
 bool tell_python(void);
+void tell_python_when_ready(void);
+bool is_python_behind(void);
 bool python_warns_of_threads(void);
 
 #endif

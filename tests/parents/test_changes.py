@@ -66,7 +66,6 @@ def test_workers_outlive_a_killed_parent_in_their_placements(family):
 def test_the_parent_is_on_the_reserved_cores_while_it_has_workers(family):
     job = family(
         """
-        mask = ["sh", "-c", 'echo \\\\"$(grep _list /proc/self/status | head -n 1 | cut -f 2)\\\\"']
         reserved = lambda: str(min(os.sched_getaffinity(0))) == os.environ["RESERVED"]
         say(sorted(os.sched_getaffinity(0)))
         worker = os.fork() or stay()

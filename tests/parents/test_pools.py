@@ -110,7 +110,7 @@ def test_a_workers_own_children_stay_in_its_share(family):
 def test_only_programs_that_may_compute_are_placed(family, start):
     job = family(f"""
         import shlex
-        COMMAND = ["/bin/sh", "-c", 'echo \\\\"$(grep _list /proc/self/status | head -n 1 | cut -f 2)$OMPPLACE_CHILD\\\\"']
+        COMMAND = SAY_MASK
         {start}
         COMMAND = [sys.executable, "-c", "from family import *; say(where())"]
         {start}

@@ -12,7 +12,7 @@ PATIENCE = 60
 SAY_MASK = [
     "/bin/sh",
     "-c",
-    r"echo \"$(grep Cpus_allowed_list /proc/self/status | cut -f 2)$OMPPLACE_CHILD\"",
+    r"echo \"$(grep Cpus.*list /proc/$$/status | cut -f 2)$OMPPLACE_CHILD\"",
 ]
 
 
