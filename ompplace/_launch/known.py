@@ -36,7 +36,7 @@ class Known(Record):
     limits_threads: bool = False  # It gives its workers one thread each if no count is set.
 
     pool_setting: str = ""  # the variable that limits its own pool
-    own_count_flags: str = ""  # With one of these it must get no count from us.
+    has_own_count: bool = False  # It must get none from us.
 
 
 KNOWN = (
@@ -111,12 +111,8 @@ KNOWN = (
         for commands, verb in (("dask", "worker"), ("dask-worker distributed.cli.dask_worker", ""))
     ),
     Known(name="llama.cpp's server", commands="llama-server", pool_setting=protocol.LLAMA_THREADS),
-    Known(
-        name="gmx mdrun",
-        commands="gmx gmx_d gmx_mpi gmx_mpi_d",
-        verb="mdrun",
-        own_count_flags="-nt -ntmpi -ntomp -ntomp_pme",
-    ),
+    # A count in its variables is fatal beside -nt or -ntomp, and otherwise applies to each of its own ranks.
+    Known(name="gmx mdrun", commands="gmx gmx_d gmx_mpi gmx_mpi_d", verb="mdrun", has_own_count=True),
 )
 
 

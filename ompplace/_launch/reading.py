@@ -30,14 +30,13 @@ class Reading(Record):
     workers: int | None = 0
     source: str = ""
     tasks: int | None = 1  # threads of one worker that compute at once; None for one a CPU
-    has_own_count: bool = False
 
 
 def adapt(job: Job, row: Known, program: Program, cwd: str) -> tuple[Options, Plan]:
     """The options and the plan for this command. What is read from it never refuses a launch."""
     options, plan = job.options, job.plan
     reading = read_command(row, program.words[1:], program.environ, cwd)
-    has_its_way = reading.has_own_count and options.threads is None
+    has_its_way = row.has_own_count and options.threads is None
     if options.children is not None or options.inherit:
         reading = reading._replace(workers=0)
     if reading.workers is None:
@@ -87,7 +86,7 @@ def _shared_by_tasks(plan: Plan, tasks: int | None) -> Plan:
 
 def read_command(row: Known, words: Sequence[str], environ: Mapping[str, str], cwd: str = "") -> Reading:
     if not row.flags:
-        return Reading(has_own_count=not set(words).isdisjoint(row.own_count_flags.split()))
+        return Reading()
     given = dict(
         [*_options_in(row, environ.get(row.argument_variable, "").split()), *_options_in(row, words)]
     )

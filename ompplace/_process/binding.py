@@ -47,7 +47,8 @@ def set_policy(placement: Placement, report: Callable[[str], None]) -> tuple[int
     """For the calling thread. Gives the policy from before, or None if the kernel refuses."""
     try:
         before = get_memory_policy()
-        set_memory_policy(kernel_mode(placement), CpuSet(placement.memory_nodes))
+        mode = kernel_mode(placement)
+        set_memory_policy(mode, CpuSet(placement.memory_nodes if mode else ()))
     except OSError as error:
         hint = " (in Docker, add --cap-add SYS_NICE)" if isinstance(error, PermissionError) else ""
         report(

@@ -60,6 +60,7 @@ VERBS = {
         ),
         examples=(
             "ompplace run -n 2 -- python worker.py",
+            "ompplace run --children 2 -- python script_with_a_pool.py",
             "ompplace run -n 2 --tag --substitute -- echo 'I am {rank}'",
             "ompplace run --claim 1 --wait -- python worker.py",
         ),

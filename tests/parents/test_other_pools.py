@@ -78,7 +78,7 @@ def water(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("flags", ["-nt 1", "-ntmpi 2", "-ntmpi 1 -ntomp 1", "-ntomp 2 -ntmpi 1"])
+@pytest.mark.parametrize("flags", ["", "-nt 1", "-ntmpi 2", "-ntmpi 1 -ntomp 1"])
 def test_gromacs_runs_as_it_does_alone(water, flags):
     need_cores(2)
 
