@@ -1,5 +1,6 @@
 """The work of the `parents` suite: a model for gunicorn to serve, and as a script a job with a pool."""
 
+import functools
 import multiprocessing
 import sys
 import time
@@ -8,15 +9,17 @@ import numpy
 import torch
 from sklearn.ensemble import HistGradientBoostingRegressor
 
-torch.manual_seed(0)
-layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
-network = torch.nn.TransformerEncoder(layer, 4).eval()
-tokens = torch.rand(1, 128, 256)
+
+@functools.cache  # in each worker, since without ompplace a fork hangs once its parent has computed
+def network() -> torch.nn.Module:
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    return torch.nn.TransformerEncoder(layer, 4).eval()
 
 
 def infer(_: object = None) -> float:
+    model = network()
     with torch.inference_mode():
-        return float(network(tokens).sum())
+        return float(model(torch.ones(1, 128, 256)).sum())
 
 
 def boost(_: object = None) -> None:
@@ -29,7 +32,7 @@ def app(environ: dict[str, str], start_response: object) -> list[bytes]:
     return [str(infer()).encode()]
 
 
-JOBS = {"transformer": (infer, 20), "boosting": (boost, 4)}  # with the tasks for each worker
+JOBS = {"transformer": (infer, 10), "boosting": (boost, 2)}  # with the tasks for each worker
 
 if __name__ == "__main__":
     method, workers = sys.argv[1], int(sys.argv[2])

@@ -16,7 +16,7 @@ from ompplace import OMPProcessManager
 
 HERE = Path(__file__).parent
 RUN = [sys.executable, "-m", "ompplace", "run"]
-WORKERS, ROUNDS, REQUESTS = 2, 15, 200
+WORKERS, ROUNDS, REQUESTS = 2, 15, 100
 START = """
 import multiprocessing, sys, time
 context, times = multiprocessing.get_context(sys.argv[1]), []

@@ -36,6 +36,7 @@ class Known(Record):
     limits_threads: bool = False  # It gives its workers one thread each if no count is set.
 
     pool_setting: str = ""  # the variable that limits its own pool
+    pool_flags: str = ""  # These do the same, and it complains if it gets both.
     has_own_count: bool = False  # It must get none from us.
 
 
@@ -110,7 +111,12 @@ KNOWN = (
         )
         for commands, verb in (("dask", "worker"), ("dask-worker distributed.cli.dask_worker", ""))
     ),
-    Known(name="llama.cpp's server", commands="llama-server", pool_setting=protocol.LLAMA_THREADS),
+    Known(
+        name="llama.cpp",
+        commands="llama-server llama-cli llama-completion",
+        pool_setting=protocol.LLAMA_THREADS,
+        pool_flags="-t --threads",
+    ),
     # A count in its variables is fatal beside -nt or -ntomp, and otherwise applies to each of its own ranks.
     Known(name="gmx mdrun", commands="gmx gmx_d gmx_mpi gmx_mpi_d", verb="mdrun", has_own_count=True),
 )

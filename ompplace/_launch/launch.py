@@ -81,6 +81,8 @@ class Launch:
 
     def _given(self, placement: Placement) -> dict[str, str]:
         choice, given = self.choice, {} if self.options.keeps_counts else count_variables(placement)
+        if self.known and not {*self.program.words}.isdisjoint(self.known.pool_flags.split()):
+            given.pop(self.known.pool_setting, None)
         if self.pins:
             given |= place_variables(placement, choice.family)
         if placement.children and self.preloads:

@@ -63,6 +63,7 @@ def test_llama_cpps_server(start, tmp_path):
     placement = OMPProcessManager(2).plan[1]
     assert cpus_of(server.pid) == placement.cpus
     assert f"n_threads = {placement.threads} " in (tmp_path / "log").read_text(errors="replace")
+    assert "LLAMA_ARG" not in ompplace("run", "--", "llama-server", "-t", 1, "--version").stderr
 
 
 @pytest.fixture(scope="module")
