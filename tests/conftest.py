@@ -19,14 +19,23 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The tests set what they need; the caller's own tuning would change their results.
-for name in list(os.environ):
-    tuning = name.startswith(("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "SLURM_", "VLLM_", "LOCAL_"))
-    if tuning or name in ("LD_PRELOAD", "NO_COLOR", "FORCE_COLOR"):
-        del os.environ[name]
+# These need the venv that .ci/vllm makes.
+collect_ignore = [] if os.environ.get("OMPPLACE_TEST_VLLM") else ["engines/test_served.py"]
+
+
+def forget_tuning():
+    """The tests set what they need. The caller's tuning, or joblib's on import, would change results."""
+    for name in list(os.environ):
+        tuning = name.startswith(("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "SLURM_", "VLLM_", "LOCAL_"))
+        if tuning or name in ("LD_PRELOAD", "NO_COLOR", "FORCE_COLOR"):
+            del os.environ[name]
+
+
+forget_tuning()
 
 
 def pytest_runtest_setup(item):
+    forget_tuning()
     if item.get_closest_marker("guest") and not IN_GUEST:
         pytest.skip("changes cgroups or CPUs, so it runs only in a throwaway guest")
 

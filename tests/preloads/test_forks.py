@@ -1,6 +1,5 @@
 """A fork starts afresh, and forks share their parent's team."""
 
-import os
 import subprocess
 
 import pytest
@@ -117,6 +116,5 @@ for _ in range(2):
 else:
     print(round(library.team_sum(), 9))
 """
-    env = {name: value for name, value in os.environ.items() if name != "KMP_INIT_AT_FORK"}
     command = [*OMPPLACE, "run", "--", native.python("llvm"), "-c", code]
-    assert subprocess.check_output(command, env=env, cwd=PROGRAMS, text=True) == "8.178368104\n"
+    assert subprocess.check_output(command, cwd=PROGRAMS, text=True) == "8.178368104\n"

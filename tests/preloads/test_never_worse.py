@@ -39,9 +39,8 @@ QUIET = {"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0"}
 
 
 @pytest.fixture(autouse=True)
-def two_cores_and_libomps_defaults(monkeypatch):
+def two_cores():
     need_cores(2)
-    monkeypatch.delenv("KMP_INIT_AT_FORK", raising=False)  # which importing joblib sets
 
 
 @pytest.fixture(autouse=True)
