@@ -41,8 +41,8 @@ if TYPE_CHECKING:
 class Manager:
     """Starts each worker of a job with its mask, memory policy, variables and preload."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, warn: Callable[[str], None] = warn) -> None:
+        self._job, self._warn = job, warn
         self.topology: Topology = job.topology
         self.plan: Plan = job.plan
         self._roster = Roster(job.plan)
@@ -61,7 +61,7 @@ class Manager:
             if message in self._said:
                 return
             self._said.add(message)
-        warn(message)
+        self._warn(message)
 
     def _prepare(
         self, rank: int, command: Sequence[str] | None, base: dict[str, str], cwd: str = ""

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 ALL_SIBLINGS = 65536
 KEEP = "keep"
-JOBLIB, RAY = "joblib", "ray"
+JOBLIB, RAY, VLLM = "joblib", "ray", "vllm"
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0", "")
 
 
@@ -83,7 +83,7 @@ def _devices(flag: str, value: Any) -> tuple[str, ...]:
     return devices
 
 
-def _truth(name: str, value: Any) -> bool:
+def truth(name: str, value: Any) -> bool:
     """Text, as from a settings file or a variable, counts by what it says."""
     if not isinstance(value, str):
         return bool(value)
@@ -98,7 +98,7 @@ def _valued(flag: str, value: str, convert: Convert, help: str, **more: Any) -> 
 
 
 def _switch(flag: str, help: str, default: bool = False, **more: Any) -> Any:
-    return Option(flag=flag, convert=_truth, help=help, default=default, **more)
+    return Option(flag=flag, convert=truth, help=help, default=default, **more)
 
 
 def _choice(flag: str, words: str, suffix: str = "", **more: Any) -> Any:
@@ -113,7 +113,8 @@ def _choice(flag: str, words: str, suffix: str = "", **more: Any) -> Any:
     return _valued(flag, flag[2].upper(), convert, either(choices) + suffix, **more)
 
 
-_BOTH = (JOBLIB, RAY)
+_ALL = (JOBLIB, RAY, VLLM)
+_POOLS = (JOBLIB, RAY)
 
 
 class Options(Record):
@@ -134,10 +135,10 @@ class Options(Record):
         "N|all",
         _number(1, {"all": ALL_SIBLINGS}),
         "threads a core (1; up to 4 on POWER)",
-        integrations=_BOTH,
+        integrations=_ALL,
     )
     cpus: CpuSet | None = _valued(
-        "--cpus", "MASK", _mask, "the pool to plan from, such as 0-15,32-47", integrations=_BOTH
+        "--cpus", "MASK", _mask, "the pool to plan from, such as 0-15,32-47", integrations=_POOLS
     )
     map: tuple[CpuSet, ...] | None = _valued(
         "--map", "'A|B'", parse_map, "each worker's exact CPUs, in rank order"
@@ -147,29 +148,31 @@ class Options(Record):
         "N|keep",
         _number(1, {KEEP: KEEP}),
         "team size (the whole share); keep sets no count",
-        integrations=_BOTH,
+        integrations=_ALL,
     )
-    equal: bool = _switch("--equal", "trim every team to the smallest", integrations=(JOBLIB,))
-    reserve: int = _valued(
-        "--reserve", "N", _number(0), "whole cores to leave free", default=0, integrations=(JOBLIB,)
+    equal: bool = _switch("--equal", "trim every team to the smallest", integrations=(JOBLIB, VLLM))
+    reserve: int | None = _valued(
+        "--reserve", "N", _number(0), "whole cores to leave free", integrations=(JOBLIB, VLLM)
     )
-    kind: str = _choice("--kind", "all performance efficiency", " cores", default="all", integrations=_BOTH)
+    kind: str = _choice("--kind", "all performance efficiency", " cores", default="all", integrations=_POOLS)
     near: tuple[str, ...] | None = _valued(
         "--near", "DEV,...", _devices, "put rank i by device i: a PCI address, an interface or gpu:N"
     )
-    bind: str = _choice("--bind", "auto threads strict worker none", default="auto", integrations=_BOTH)
-    memory: str = _choice("--memory", "auto bind prefer interleave none", default="auto", integrations=_BOTH)
+    bind: str = _choice("--bind", "auto threads strict worker none", default="auto", integrations=_ALL)
+    memory: str = _choice("--memory", "auto bind prefer interleave none", default="auto", integrations=_ALL)
     runtime: str = _valued(
         "--runtime",
         "R",
         lambda flag, value: str(value),
         f"the preload: auto, {', '.join(FAMILIES)}, a path or none",
         default="auto",
-        integrations=_BOTH,
+        integrations=_ALL,
     )
     claim: int | None = _valued("--claim", "N", _number(1), "take N cores that no other ompplace job holds")
     wait: bool = _switch("--wait", "with --claim, wait for free cores", needs_run=True)
-    home: bool = _switch("--no-home", "do not keep the first thread on its home CPU", default=True)
+    home: bool = _switch(
+        "--no-home", "do not keep the first thread on its home CPU", default=True, integrations=(VLLM,)
+    )
     inherit: bool = _switch("--inherit", "pass places, counts and preload on to the worker's children")
 
     # What messages call the map and the number of workers, which need not come from those flags.
@@ -198,6 +201,12 @@ for _name, _option in DECLARED.items():
 
 def keywords_of(integration: str) -> list[str]:
     return [name for name, option in DECLARED.items() if integration in option.integrations]
+
+
+def given_for(integration: str, options: Options) -> dict[str, Any]:
+    """Those of its keywords that are not at their defaults."""
+    values = {name: getattr(options, name) for name in keywords_of(integration)}
+    return {name: value for name, value in values.items() if value != DECLARED[name].default}
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:

@@ -21,7 +21,7 @@ LAYERS = [
     "_launch _check",
     "_manager _place",
 ]
-LAYERS.append("cli joblib ray vllm __init__ __main__")
+LAYERS += ["_vllm", "cli joblib ray vllm __init__ __main__"]
 LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in parts.split()}
 # For Topology.read and Topology.devices, and for `python -m ompplace`.
 EXCEPTIONS = {("_topology", "_machine"), ("__main__", "cli")}

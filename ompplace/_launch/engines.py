@@ -10,7 +10,7 @@ from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._launch.job import Job
 from ompplace._options import Options, parse_map
-from ompplace._plan import Plan, with_reserved
+from ompplace._plan import Placement, Plan, with_reserved
 from ompplace._planning.divider import Divider
 from ompplace._planning.planner import make_plan, usable_cpus
 from ompplace._record import Record
@@ -23,48 +23,92 @@ _BIND_VARIABLES = {
     "sglang": (protocol.SGLANG_BIND, "all"),
 }
 _RESERVED = "VLLM_CPU_NUM_OF_RESERVED_CPU"
-_VISIBLE = "CPU_VISIBLE_MEMORY_NODES"
 _SIMULATE = "VLLM_CPU_SIM_MULTI_NUMA"
-_VLLM_TUNING = {protocol.KMP_BLOCKTIME: "5", protocol.KMP_TPAUSE: "0"}
+VLLM_TUNING = {protocol.KMP_BLOCKTIME: "5", protocol.KMP_TPAUSE: "0"}
 
 
 class Deployment(Record):
-    """What vLLM's configuration adds to its variables. Each data-parallel rank is an engine."""
+    """What vLLM's configuration adds to its variables. Each data-parallel rank is an engine.
 
-    engine_rank: int | None = None
+    The host's CPUs are divided among `engines` engines. vLLM numbers them from `first`.
+    """
+
+    size: int | None = None  # ranks an engine
     engines: int = 1
-    nodes: tuple[int, ...] | None = None
+    first: int = 0
+    nodes: tuple[int, ...] = ()
     transfers_kv: bool = False
+    uses_whole_pool: bool = False  # and not just a node a rank
 
 
-def engine_job(
-    engine: str,
-    topology: Topology,
-    options: Options,
-    environ: Mapping[str, str],
-    deployment: Deployment | None = None,
-) -> Job:
-    """vLLM's `nobind` gives a job whose options have `bind="none"`."""
-    engine, deployment = engine.strip().lower(), deployment or Deployment()
-    if engine not in _BIND_VARIABLES:
-        raise PlanError(f"--from {engine!r:.40}: use one of {', '.join(_BIND_VARIABLES)}")
+def engine_job(engine: str, topology: Topology, options: Options, environ: Mapping[str, str]) -> Job:
+    """For --from. vLLM's `nobind` gives a job whose options have `bind="none"`."""
+    engine = engine_named(engine)
     for name in ("map", "strategy", "near", "claim", "reserve"):
         if getattr(options, name):
             raise PlanError(f"--from {engine} and --{name} both say where workers go; drop one of them")
-    name, automatic = _BIND_VARIABLES[engine]
-    setting = _setting(environ, name) or automatic
     if engine == "vllm" and not vllm_binds(environ):
         options = options._replace(bind="none")
         return Job(topology, options, environ, plan=make_plan(topology, options))
-    if setting.lower() == automatic:
-        plan = _Automatic(topology, options, environ if engine == "vllm" else None, deployment).plan()
-    else:
-        plan = _as_written(topology, options, name, setting, deployment.engine_rank)
+    plan = engine_plan(engine, topology, options, environ, Deployment(size=options.workers))
+    job = Job(topology, options, environ, plan=plan)
+    job.kmp_defaults = VLLM_TUNING if engine == "vllm" else {}
+    return job
+
+
+def engine_named(text: str) -> str:
+    engine = text.strip().lower()
+    if engine not in _BIND_VARIABLES:
+        raise PlanError(f"--from {engine!r:.40}: use one of {', '.join(_BIND_VARIABLES)}")
+    return engine
+
+
+def engine_plan(
+    engine: str, topology: Topology, options: Options, environ: Mapping[str, str], deployment: Deployment
+) -> Plan:
+    """The ranks of all engines together, engine by engine."""
+    name, automatic = _BIND_VARIABLES[engine]
+    setting = _setting(environ, name) or automatic
+    ranks = deployment.size and deployment.size * deployment.engines
+    options = options._replace(workers=ranks)
+    if setting.lower() != automatic:
+        if options.map or options.strategy or options.near:
+            raise PlanError(f"{name} and the plan options both say where workers go; drop one of them")
+        lists = _own_lists(name, setting, deployment)
+        plan = make_plan(topology, options._replace(map=parse_map(name, lists), map_source=name))
         if engine == "vllm" and environ.get(_SIMULATE, "0") != "0":
             plan = plan._replace(warnings=(*plan.warnings, f"{_SIMULATE} has no effect on lists in {name}"))
-    job = Job(topology, options, environ, plan=plan)
-    job.kmp_defaults = _VLLM_TUNING if engine == "vllm" else {}
-    return job
+    elif options.map:
+        plan = make_plan(topology, options)
+    else:
+        plan = _Automatic(topology, options, environ if engine == "vllm" else None, deployment).plan()
+    return _with_memory_bound(plan, topology, engine) if options.memory == "auto" else plan
+
+
+def _with_memory_bound(plan: Plan, topology: Topology, engine: str) -> Plan:
+    """SGLang binds a rank's memory to all its nodes. vLLM's worker binds its own, but only to one node."""
+    if len(topology.nodes) < 2 or topology.has_memory_policy or plan[0].bind == "none":
+        return plan
+    fewest = 1 if engine == "sglang" else 2
+    bound = [each._replace(memory="bind") if len(each.memory_nodes) >= fewest else each for each in plan]
+    return plan._replace(placements=tuple(bound))
+
+
+def within(topology: Topology, options: Options, pool: CpuSet, commands: int) -> tuple[Topology, Options]:
+    """For planning inside the share of one of several commands, with its part of any quota."""
+    topology = topology._replace(quota=topology.quota and topology.quota / commands)
+    if pool == usable_cpus(topology, Options()):  # Lists may then still name isolated CPUs.
+        return topology, options
+    return topology._replace(allowed=pool), options._replace(cpus=pool)
+
+
+def first_nodes(placements: Sequence[Placement]) -> list[int]:
+    """A memory node for each rank, as vLLM wants them."""
+    return [min(placement.memory_nodes, default=0) for placement in placements]
+
+
+def has_lists(environ: Mapping[str, str]) -> bool:
+    return _setting(environ, protocol.VLLM_BIND).lower() not in ("", "auto", "nobind")
 
 
 def vllm_binds(environ: Mapping[str, str]) -> bool:
@@ -75,16 +119,17 @@ def _setting(environ: Mapping[str, str], name: str) -> str:
     return environ.get(name, "").strip().strip("'\"")
 
 
-def _as_written(topology: Topology, options: Options, name: str, setting: str, engine: int | None) -> Plan:
+def _own_lists(name: str, setting: str, deployment: Deployment) -> list[str]:
+    """Both engines allow spare lists."""
     lists = setting.split("|")
-    size = options.workers or len(lists)
-    own = lists if engine is None else lists[engine * size : (engine + 1) * size]
-    if len(own) != size:
+    size = deployment.size or len(lists)
+    start, stop = deployment.first * size, (deployment.first + deployment.engines) * size
+    if len(lists) < stop:
         raise PlanError(
-            f"{name}={setting!r:.60} has {counted(len(lists), 'list')}, but {size * ((engine or 0) + 1)} are "
-            "needed; give one for each rank, with | between them"
+            f"{name}={setting!r:.60} has {counted(len(lists), 'list')}, but {stop} are needed; "
+            "give one for each rank, with | between them"
         )
-    return make_plan(topology, options._replace(map=parse_map(name, own), map_source=name))
+    return lists[start:stop]
 
 
 class _Automatic:
@@ -97,86 +142,103 @@ class _Automatic:
         variables: Mapping[str, str] | None,
         deployment: Deployment,
     ) -> None:
-        self.topology, self.options, self.deployment = topology, options, deployment
+        self.topology, self.deployment, self.is_sglang = topology, deployment, variables is None
+        self.options, self.reserve = options._replace(reserve=None), options.reserve
         self.variables = {_RESERVED: "0"} if variables is None else variables
-        self.size = options.workers or 1
+        self.size = deployment.size or 1
+        self.ranks = self.size * deployment.engines
         self.pool = usable_cpus(topology, options)
         self.divider = Divider(topology, self.pool)
         self.warnings: list[str] = []
 
     def plan(self) -> Plan:
         shares = self._shares()
-        reserved = self._reserve(shares)
-        plan = make_plan(self.topology, self.options, [share - reserved for share in shares])
+        reserved = self._reserved(shares)
+        options = self.options._replace(strategy=None, near=None)
+        plan = make_plan(self.topology, options, [share - reserved for share in shares])
         return with_reserved(plan, reserved)._replace(warnings=(*plan.warnings, *self.warnings))
 
     def _shares(self) -> list[CpuSet]:
-        engine = self.deployment.engine_rank or 0
-        nodes = None if self.variables.get(_SIMULATE, "0") != "0" else self._visible_nodes()
-        if not nodes:
-            ranks = self.size * max(self.deployment.engines, engine + 1)
-            # Evenly whatever the nodes, but by whole cores while there are enough.
-            cores = [core for node in self.divider.parts(self.pool) for core in self._cores(node)]
-            if ranks > len(cores):
-                return self.divider.divide(self.pool, ranks)[engine * self.size :][: self.size]
-            each = len(cores) // ranks
-            firsts = range(engine * self.size * each, (engine + 1) * self.size * each, each)
-            return [CpuSet().union(*cores[first : first + each]) for first in firsts]
-        if self.size <= len(nodes):
-            return nodes[: self.size]
-        shares = self.divider.divide(CpuSet().union(*nodes), self.size)
-        return [share for node in nodes for share in shares if share <= node]
+        if self.variables.get(_SIMULATE, "0") != "0":
+            return self._even_shares()
+        named = self._named_nodes()
+        if self.options.strategy or self.options.near or (self.deployment.uses_whole_pool and not named):
+            plan = make_plan(self.topology, self.options._replace(workers=self.ranks, threads=None))
+            return [placement.share for placement in plan]
+        domains = named or self._domains()
+        if self.ranks <= len(domains):
+            return domains[: self.ranks]
+        shares = self.divider.divide_domains(domains, self.ranks)
+        return [share for domain in domains for share in shares if share <= domain]
+
+    def _even_shares(self) -> list[CpuSet]:
+        """Whatever the nodes, but by whole cores while there are enough."""
+        cores = [core for node in self.divider.parts(self.pool) for core in self._cores(node)]
+        each = len(cores) // self.ranks
+        if not each:
+            return self.divider.divide(self.pool, self.ranks)
+        return [CpuSet().union(*cores[rank * each :][:each]) for rank in range(self.ranks)]
 
     def _cores(self, region: CpuSet) -> list[CpuSet]:
         return [core & region for core in self.topology.cores if not core.isdisjoint(region)]
 
-    def _visible_nodes(self) -> list[CpuSet]:
-        """The usable CPUs of each node, in rank order. Nodes without any are passed over."""
-        topology, source, wanted = self.topology, "assigned_physical_gpu_ids", self.deployment.nodes
-        text = _setting(self.variables, _VISIBLE)
-        if not wanted and text:
-            words = [word.strip() for word in text.split(",") if word.strip()]
-            if not all(word.isdecimal() and len(word) < 6 for word in words):
-                raise PlanError(f"{_VISIBLE}={text!r:.40}: use node numbers with commas between, as in 0,1")
-            source, wanted = _VISIBLE, tuple(map(int, words))
-        apart = f"; to keep data-parallel engines apart, give each its own nodes, or set {_SIMULATE}=1"
-        usable = {node.id: node.cpus & self.pool for node in topology.nodes if node.cpus & self.pool}
-        if wanted:
-            absent = [number for number in wanted if number not in usable]
-            if absent:
-                self.warnings.append(
-                    f"{source} names node {', '.join(map(str, absent))}, which has no CPU that may be used"
-                    + (apart if self.deployment.engine_rank else "")
-                )
-            return [usable[number] for number in dict.fromkeys(wanted) if number in usable]
-        if self.deployment.engine_rank:
-            self.warnings.append(f"every engine starts from the first node{apart}")
+    def _domains(self) -> list[CpuSet]:
+        topology = self.topology
+        if self.is_sglang:
+            has_more_caches = len(topology.l3) > sum(bool(node.cpus) for node in topology.nodes)
+            return self.divider.domains(self.pool, "l3" if has_more_caches else "nodes", [])
+        if topology.books:  # on s390x
+            return self.divider.domains(self.pool, "books" if len(topology.books) > 1 else "sockets", [])
         # vLLM sees only the nodes whose memory it may use, so those come first.
         mems = topology.allowed_nodes
-        seen = [cpus for number, cpus in usable.items() if mems is None or number in mems]
+        seen = [cpus for number, cpus in self._usable_nodes().items() if mems is None or number in mems]
         return seen + [part for part in self.divider.parts(self.pool) if part not in seen]
 
-    def _reserved_count(self) -> int:
+    def _usable_nodes(self) -> dict[int, CpuSet]:
+        return {node.id: node.cpus & self.pool for node in self.topology.nodes if node.cpus & self.pool}
+
+    def _named_nodes(self) -> list[CpuSet]:
+        """The usable CPUs of each node that the user names, in rank order. On s390x vLLM ignores them."""
+        source, wanted = "--device-ids", self.deployment.nodes
+        text = _setting(self.variables, protocol.VLLM_NODES)
+        if not wanted and text:
+            source, words = protocol.VLLM_NODES, [word.strip() for word in text.split(",") if word.strip()]
+            if not all(word.isdecimal() and len(word) < 6 for word in words):
+                raise PlanError(f"{source}={text!r:.40}: use node numbers with commas between, as in 0,1")
+            wanted = tuple(map(int, words))
+        if self.topology.books:
+            return []
+        usable = self._usable_nodes()
+        if absent := ", ".join(str(number) for number in wanted if number not in usable):
+            self.warnings.append(f"{source} names node {absent}, which has no CPU that may be used")
+        return [usable[number] for number in dict.fromkeys(wanted) if number in usable]
+
+    def _reserved(self, shares: Sequence[CpuSet]) -> CpuSet:
+        """--reserve counts for all the engines together, and vLLM's variable for each."""
+        if self.reserve is not None:
+            return self._take(shares, self.reserve, "--reserve ")
         text = self.variables.get(_RESERVED, "").strip()
-        if text:
-            if not text.isdecimal() or len(text) > 5:
-                raise PlanError(f"{_RESERVED}={text!r:.40}: use a whole number, such as 0 or 1")
-            return int(text)
+        if text and (not text.isdecimal() or len(text) > 5):
+            raise PlanError(f"{_RESERVED}={text!r:.40}: use a whole number, such as 0 or 1")
+        count, setting = (int(text), f"{_RESERVED}=") if text else (self._default_reserve(), "")
+        engines = [shares[at : at + self.size] for at in range(0, self.ranks, self.size)]
+        return CpuSet().union(*(self._take(own, count, setting) for own in engines))
+
+    def _default_reserve(self) -> int:
         topology = self.topology
         machine = os.uname().machine if topology.is_this_machine and hasattr(os, "uname") else ""
         just_one = topology.default_smt > 1 or topology.books or machine.startswith(("s390", "loong"))
         return (1 if just_one else self.size) + self.size * self.deployment.transfers_kv
 
-    def _reserve(self, shares: Sequence[CpuSet]) -> CpuSet:
+    def _take(self, shares: Sequence[CpuSet], wanted: int, setting: str) -> CpuSet:
         """Whole cores from the ends of the shares, the last rank's first. Each rank keeps at least one."""
         cores = [self._cores(share) for share in shares]
-        wanted = self._reserved_count()
         taken: list[CpuSet] = []
         while len(taken) < wanted and any(own[1:] for own in cores):
             taken += [own.pop() for own in [own for own in reversed(cores) if own[1:]][: wanted - len(taken)]]
-        if len(taken) < wanted:
+        if len(taken) < wanted and setting:
             self.warnings.append(
                 f"only {len(taken)} of {counted(wanted, 'core')} could be reserved, since each rank "
-                f"needs one; set {_RESERVED}={len(taken)} to confirm"
+                f"needs one; use {setting}{len(taken)} to confirm"
             )
         return CpuSet().union(*taken)

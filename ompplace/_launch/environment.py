@@ -67,7 +67,8 @@ def worker_changes(
     Its children get the user's values back for the `given` variables. The `facts` are ompplace's own.
     """
     users = users_variables(base)
-    for name in (protocol.CHILD, protocol.CHILDREN):  # They number an outer command's workers.
+    # These are about an outer command.
+    for name in (protocol.CHILD, protocol.CHILDREN, protocol.OPTIONS, protocol.SHARE):
         users.pop(name, None)
     displaced = set(given)
     if protocol.OMP_NUM_THREADS in given:

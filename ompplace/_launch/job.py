@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from ompplace import _protocol as protocol
+from ompplace._launch.known import may_be_a_server
 from ompplace._launch.launch import Launch
 from ompplace._launch.launchers import detect_launcher
 from ompplace._planning.planner import make_plan
@@ -36,6 +37,9 @@ class Job:
         self.topology, self.options = topology, options
         self.claim: Claim | None = None
         self.kmp_defaults: Mapping[str, str] = {}  # for libomp and libiomp5, unless the user has set them
+        # Where the command is a server: the options that describe its ranks, and what to say about them.
+        self.layout_of_ranks: dict[str, object] = {}
+        self.notes: list[str] = []
         self.id = os.urandom(6).hex()
         self._has_rank_masks = False
         own_layout = plan or options.has_layout
@@ -68,6 +72,12 @@ class Job:
         """Whether there are several workers, and no launcher has given them masks of their own."""
         return self.plan.workers > 1 and not self._has_rank_masks
 
+    @property
+    def has_chosen_cpus(self) -> bool:
+        """Whether a command has only a part of what it would have had without ompplace."""
+        options = self.options
+        return self.plan.workers > 1 or bool(options.cpus or options.claim or options.map or options.near)
+
     def _plan_for_launcher(self, launcher: Launcher, environ: Mapping[str, str]) -> Plan:
         from ompplace._launch.ranks import rank_masks
 
@@ -81,4 +91,10 @@ class Job:
 
     def prepare(self, command: Sequence[str] | None, base: Mapping[str, str], cwd: str = "") -> Launch:
         """Choose the runtime for a command, or with None for this interpreter."""
-        return Launch(self, identify(command, base, cwd) if command else this_interpreter(base), base, cwd)
+        program = identify(command, base, cwd) if command else this_interpreter(base)
+        if self.options.children != 0 and may_be_a_server(program):
+            from ompplace._launch.servers import ServerLaunch, find_server
+
+            if server := find_server(program, self.options):
+                return ServerLaunch(self, program, base, server)
+        return Launch(self, program, base, cwd)

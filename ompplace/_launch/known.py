@@ -5,6 +5,10 @@ from __future__ import annotations
 from ompplace import _protocol as protocol
 from ompplace._record import Record
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ompplace._runtime.program import Program
+
 
 class Known(Record):
     """One row. Each text is a list with spaces between its items."""
@@ -39,8 +43,20 @@ class Known(Record):
     pool_flags: str = ""  # These do the same, and it complains if it gets both.
     has_own_count: bool = False  # It must get none from us.
 
+    engine: str = ""  # Set for an inference server, which binds its own workers: its name for --from.
+
+
+VLLM_ROW = Known(
+    name="vLLM",
+    commands="vllm vllm.entrypoints.cli.main vllm.entrypoints.openai.api_server "
+    "vllm.entrypoints.launchers.api_server.entry vllm.entrypoints.grpc_server "
+    "vllm.entrypoints.openai.run_batch",
+    engine="vllm",
+)
 
 KNOWN = (
+    VLLM_ROW,
+    Known(name="SGLang", commands="sglang sglang.launch_server", engine="sglang"),
     Known(
         name="gunicorn",
         commands="gunicorn gunicorn.app.wsgiapp",
@@ -129,3 +145,20 @@ def known_program(words: tuple[str, ...]) -> Known | None:
         if words[0] in row.commands.split() and (not row.verb or operands[:1] == [row.verb]):
             return row
     return None
+
+
+def may_be_a_server(program: Program) -> bool:
+    """A quick look, ahead of `servers.find_server`."""
+    row = known_program(program.words)
+    return bool(row.engine) if row else b"vllm" in script_text(program)
+
+
+def script_text(program: Program) -> bytes:
+    """The start of a Python script, or nothing."""
+    if program.kind != "python" or not program.script.endswith(".py") or not program.folders:
+        return b""
+    try:
+        with open(f"{program.folders[0]}/{program.script}", "rb", buffering=0) as file:
+            return file.read(1 << 18)
+    except OSError:
+        return b""

@@ -6,11 +6,13 @@ from ompplace import _protocol as protocol
 from ompplace._launch.environment import count_variables, place_variables, users_variables, worker_changes
 from ompplace._launch.known import known_program
 from ompplace._launch.preloads import choose_preloads
+from ompplace._options import VLLM, given_for
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping
 
+    from ompplace._cpuset import CpuSet
     from ompplace._launch.environment import Changes
     from ompplace._launch.job import Job
     from ompplace._plan import Placement
@@ -27,6 +29,10 @@ class Launch:
         self.job, self.program, self.base, self.users = job, program, base, users_variables(base)
         self.options, self.plan = job.options, job.plan
         self.known = known_program(program.words)
+        self._choose(cwd)
+
+    def _choose(self, cwd: str) -> None:
+        job, program = self.job, self.program
         if self.known:
             from ompplace._launch.reading import adapt
 
@@ -73,11 +79,36 @@ class Launch:
             facts[protocol.INHERIT] = protocol.ON if self.options.inherit else protocol.OFF
             if job_id:
                 facts[protocol.JOB] = job_id
+        facts |= self._facts_for_vllm(placement)
         if self.options.children:
             from ompplace._launch.parent import parent_facts
 
             facts |= parent_facts(self, placement)
         return worker_changes(placement, self._given(placement), facts, self.preloads, self.base)
+
+    def _facts_for_vllm(self, placement: Placement) -> dict[str, str]:
+        """Any script may turn out to start a vLLM, whose plugin then plans afresh in the command's share."""
+        facts, given = {}, self.passed_options()
+        if given or self.job.has_chosen_cpus:
+            from ompplace._launch.passed import options_facts
+
+            facts = options_facts(given, self.job.has_chosen_cpus)
+        share = self.share_of(placement)
+        if share != placement.cpus and placement.bind != "none" and not self.options.children:
+            facts[protocol.SHARE] = str(share)
+        return facts
+
+    def share_of(self, placement: Placement) -> CpuSet:
+        """Reserved cores are a lone command's to use. Among several they are nobody's."""
+        return placement.share | self.plan.reserved if self.plan.workers == 1 else placement.share
+
+    def passed_options(self) -> dict[str, object]:
+        given = given_for(VLLM, self.job.options)
+        if self.plan.workers > 1:
+            given.pop("reserve", None)
+        if self.job.options.claim and self.job.topology.quota:  # Claimed cores are not shared with strangers.
+            given.setdefault("bind", "threads")
+        return given
 
     def _given(self, placement: Placement) -> dict[str, str]:
         choice, given = self.choice, {} if self.options.keeps_counts else count_variables(placement)

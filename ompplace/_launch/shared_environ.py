@@ -21,7 +21,7 @@ def original_environment() -> dict[str, str]:
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def _write(values: Mapping[str, str | None]) -> None:
+def write(values: Mapping[str, str | None]) -> None:
     for name, value in values.items():
         if value is None:
             os.environ.pop(name, None)
@@ -40,11 +40,11 @@ def installed(changes: Mapping[str, str | None]) -> Iterator[None]:
             _originals.append({name: os.environ.get(name) for name in changes})
         try:
             with _state:
-                _write(changes)
+                write(changes)
             yield
         finally:
             with _state:
-                _write(_originals.pop())
+                write(_originals.pop())
 
 
 def _reset_locks() -> None:

@@ -54,6 +54,7 @@ class Installation:
         self.installed: dict[str, str] = {}
         self.loose: dict[str, str] = {}
         self.blind_spot: str | None = None
+        self.distributions: list[str] = []  # the paths of their .dist-info and .egg-info folders
         self._scanned: set[str] = set()
         self._budget = MAX_WALK
         environ = {} if "E" in program.flags or "I" in program.flags else program.environ
@@ -110,6 +111,8 @@ class Installation:
         names = _names(folder)
         recorded = {"__pycache__"}
         for name in names:
+            if name.endswith("-info"):
+                self.distributions.append(f"{folder}/{name}")
             record = _content(f"{folder}/{name}/RECORD") if name.endswith(".dist-info") else None
             if record is not None:
                 libraries, tops = scan_record(record)

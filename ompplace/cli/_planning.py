@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 
 from ompplace._launch.job import Job
+from ompplace._launch.known import known_program
 from ompplace._options import DECLARED, parse_options
+from ompplace._runtime.program import identify
 from ompplace._topology import Topology
 
 TYPE_CHECKING = False
@@ -44,8 +46,19 @@ def make_job(
         given[keyword] = not option.default if name in arguments.flags else arguments.values.get(name)
     options = parse_options(given)
     topology = Topology.read(arguments.values.get("sysroot"))
-    if "from" in arguments.values:
+    engine = arguments.values.get("from")
+    has_shares = engine is not None or options.map or options.strategy or options.near
+    if has_shares and arguments.operands and options.children != 0:
+        program = identify(arguments.operands, environ)
+        if (row := known_program(program.words)) and row.engine:
+            from ompplace._launch.servers import split_options
+
+            options, layout, notes = split_options(program, options, engine, "substitute" in arguments.flags)
+            job = Job(topology, options, environ, hold_claim, report)
+            job.layout_of_ranks, job.notes = layout, notes
+            return job
+    if engine is not None:
         from ompplace._launch.engines import engine_job
 
-        return engine_job(arguments.values["from"], topology, options, environ)
+        return engine_job(engine, topology, options, environ)
     return Job(topology, options, environ, hold_claim, report)

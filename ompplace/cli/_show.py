@@ -9,6 +9,7 @@ from ompplace._cpuset import CpuSet
 from ompplace._launch.command import resolve
 from ompplace._launch.job import Job
 from ompplace._launch.launch import Launch
+from ompplace._launch.servers import ServerLaunch
 from ompplace._plan import Placement, Plan
 from ompplace._process.locks import describe_holder, holders
 from ompplace._runtime.choice import Choice
@@ -57,7 +58,7 @@ def main(arguments: Arguments) -> int:
         blocks = [
             [paint(summary(topology), BOLD)],
             _map(plan, topology, claims, paint),
-            _workers(plan, launch.options.keeps_counts, paint),
+            _workers(plan, _keeps_counts(launch), paint),
             [
                 *_limits(job, plan, claims),
                 *_section("known", _known(launch)),
@@ -69,6 +70,10 @@ def main(arguments: Arguments) -> int:
     for message in (*plan.warnings, *launch.choice.warnings):
         warn(message)
     return 0
+
+
+def _keeps_counts(launch: Launch) -> bool:
+    return (launch.job.options if launch.plan[0].children else launch.options).keeps_counts
 
 
 def _mark(rank: int) -> tuple[str, str]:
@@ -158,6 +163,8 @@ def _known(launch: Launch) -> list[str]:
     row, options = launch.known, launch.options
     if not row:
         return []
+    if isinstance(launch, ServerLaunch):
+        return [launch.describe()]
     if options.children:
         return [f"{row.name}, which starts {counted(options.children, 'worker')}"]
     if options.keeps_counts:
@@ -169,6 +176,8 @@ def _known(launch: Launch) -> list[str]:
 
 def _children(launch: Launch) -> str:
     placement = launch.plan[0]
+    if isinstance(launch, ServerLaunch):
+        return "the command is a parent, and gets only its CPUs"
     if not launch.preloads:
         return "inherit the worker's mask and all its variables"
     if launch.options.children:

@@ -48,6 +48,7 @@ def summary(manager):
         ("allowed 4-5", config(2), {}, "4|5 + "),
         ("nodes |0-7,16-23||8-15,24-31", config(2), {}, "0-6|8-14 + 7,15"),
         ("quota 4", config(2), {}, "0-1|4-5 + 3,7"),
+        ("", config(1), {BIND: "0-1|2-3"}, "0-1 + "),
     ],
 )
 def test_plans(machine, monkeypatch, description, settings, variables, expected):
@@ -64,6 +65,41 @@ def test_bad_variables_are_named(machine, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(PlanError, match=name):
         OMPProcessManager(config(2), machine(FOUR_NODES))
+
+
+@pytest.mark.parametrize("servers", [1, 2, 5])
+@pytest.mark.parametrize(
+    "variables", [{}, {"VLLM_CPU_SIM_MULTI_NUMA": "1"}, {"CPU_VISIBLE_MEMORY_NODES": "0,0"}]
+)
+def test_engines_on_one_node_do_not_overlap(machine, monkeypatch, servers, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    topology, lists = machine("cores 16 x 1 apart\n"), []
+    for engine in range(2):
+        settings = config(1, engine, servers, [0 if "CPU_VISIBLE_MEMORY_NODES" in variables else engine])
+        settings.parallel_config.data_parallel_size_local = 2
+        lists += OMPProcessManager(settings, topology).cpu_lists
+    assert lists == [[*range(7)], [*range(8, 15)]]
+
+
+def test_a_rank_has_a_book_on_s390x(machine):
+    topology = machine("cores 8 x 1 apart\nsockets 4\n")
+    two_books = topology._replace(books=(parse_mask("0-3"), parse_mask("4-7")))
+    assert summary(OMPProcessManager(config(1), two_books)) == "0-2 + 3"
+    assert summary(OMPProcessManager(config(2), topology._replace(books=(topology.online,)))) == "0-1|2 + 3"
+
+
+def test_sglang_has_cache_groups_spare_lists_and_bound_memory(tree):
+    root = tree("cores 16 x 1 apart\nsockets 2\nnodes 2\nl3 4\n")
+
+    def workers(count, lists="all"):
+        plan = show(
+            "--sysroot", root, "--from", "sglang", "-n", count, env={"SGLANG_CPU_OMP_THREADS_BIND": lists}
+        )
+        return [(each["cpus"], each["memory"], each["memory_nodes"]) for each in plan["plan"]["workers"]]
+
+    assert workers(3) == [("0-3", "bind", [0]), ("4-7", "bind", [0]), ("8-11", "bind", [1])]
+    assert workers(1, "6-9|10-11") == [("6-9", "bind", [0, 1])]
 
 
 @pytest.mark.live

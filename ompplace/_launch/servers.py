@@ -1,0 +1,204 @@
+"""Starts an inference server, which starts and binds workers of its own.
+
+The server gets its share as a mask and nothing else: a count, a place or a preload of ours would change what
+it does for its workers. vLLM's plan goes to our plugin, or else into vLLM's own variables.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from ompplace import _protocol as protocol
+from ompplace._cpuset import CpuSet
+from ompplace._errors import PlanError
+from ompplace._launch.engines import (
+    Deployment,
+    engine_named,
+    engine_plan,
+    first_nodes,
+    has_lists,
+    vllm_binds,
+    within,
+)
+from ompplace._launch.environment import Changes, worker_changes
+from ompplace._launch.job import Job
+from ompplace._launch.known import VLLM_ROW, Known, known_program, script_text
+from ompplace._launch.launch import Launch
+from ompplace._launch.passed import options_facts
+from ompplace._launch.vllm_command import read_deployment
+from ompplace._launch.vllm_installation import VllmInstallation, find_vllm, is_switched_off
+from ompplace._options import DECLARED, KEEP, Options, parse_options
+from ompplace._plan import LeftOut, Placement, Plan, with_reserved
+from ompplace._record import Record
+from ompplace._runtime.choice import Choice, choose_runtime
+from ompplace._runtime.program import Program
+from ompplace._text import counted
+
+_LAYOUTS = ("map", "strategy", "near")
+
+
+class Server(Record):
+    row: Known
+    vllm: VllmInstallation | None = None  # None if the server is left to bind its workers by itself
+    deployment: Deployment | None = None
+
+
+def find_server(program: Program, options: Options) -> Server | None:
+    """A script counts only where the plugin cannot look after it."""
+    row = known_program(program.words)
+    if row and (row is not VLLM_ROW or is_switched_off(program)):
+        return Server(row=row)
+    if not row and (options.children or not _starts_an_engine(program)):
+        return None
+    vllm = find_vllm(program)
+    if not row and not (vllm.is_found and (vllm.no_plugin or is_switched_off(program))):
+        return None
+    deployment = read_deployment(program.words[1:]) if row else None
+    if options.children and not deployment:
+        deployment = Deployment(size=options.children)
+    is_ours = vllm.is_for_cpu and not is_switched_off(program)
+    return Server(row=VLLM_ROW, vllm=vllm if is_ours else None, deployment=deployment)
+
+
+def _starts_an_engine(script: Program) -> bool:
+    text, switch = script_text(script), "VLLM_ENABLE_V1_MULTIPROCESSING"
+    lines = (line.replace(b".", b" ").replace(b",", b" ").split() for line in text.splitlines())
+    imports = any(words[:2] in ([b"import", b"vllm"], [b"from", b"vllm"]) for words in lines)
+    return imports and switch.encode() not in text and script.environ.get(switch) != "0"
+
+
+def split_options(
+    program: Program, options: Options, engine: str | None, substitutes: bool
+) -> tuple[Options, dict[str, object], list[str]]:
+    """For a server's own command: the options for the command, the layout of its ranks, and warnings."""
+    row = known_program(program.words)
+    assert row
+    warnings = []
+    if engine is not None:
+        warnings.append(
+            f"--from {engine_named(engine)} is not needed: {row.name} starts its own workers and obeys its "
+            "variables, so no server is started for each list"
+        )
+    layout = {name: getattr(options, name) for name in _LAYOUTS if getattr(options, name)}
+    if not layout or options.workers or options.rank is not None or substitutes:
+        return options, {}, warnings
+    deployment = read_deployment(program.words[1:]) if row is VLLM_ROW else None
+    ranks = (deployment.size or 1) * deployment.engines if deployment else 0
+    entries = len(options.map or options.near or ())
+    if row is VLLM_ROW and (entries == ranks if entries and ranks else ranks != 1):
+        texts = {"map": "|".join(map(str, options.map or ())), "near": ",".join(options.near or ())}
+        for_ranks: dict[str, object] = {name: texts.get(name, value) for name, value in layout.items()}
+        return options._replace(**dict.fromkeys(layout)), for_ranks, warnings
+    if entries != 1:
+        warnings.append(
+            f"--{next(iter(layout))} starts a {row.name} server for each share; "
+            "give each its own port with --substitute and {rank}"
+        )
+    return options, {}, warnings
+
+
+class ServerLaunch(Launch):
+    def __init__(self, job: Job, program: Program, base: Mapping[str, str], server: Server) -> None:
+        self.server = server
+        super().__init__(job, program, base)
+
+    def _choose(self, cwd: str) -> None:
+        job, server = self.job, self.server
+        self.known, self.preloads, self.runtime_preloads = server.row, (), ()
+        self._passed = self.passed_options() | job.layout_of_ranks
+        self.choice = Choice(reason=f"{server.row.name} chooses its own", program=self.program.path)
+        is_explicit = job.options.runtime not in ("auto", "none")
+        if server.vllm and (is_explicit or not server.vllm.no_plugin):
+            self.choice = choose_runtime(self.program, job.options.runtime)
+        warnings: list[str] = [*job.topology.warnings, *job.notes]
+        ranks = [self._plan_ranks(placement, warnings) for placement in job.plan]
+        parents = [self._as_parent(placement, own) for placement, own in zip(job.plan, ranks, strict=True)]
+        self.plan = job.plan._replace(placements=tuple(parents))
+        if ranks[0] and job.plan.workers == 1:
+            self.plan = self.plan._replace(reserved=ranks[0].reserved, unused=self._unused(ranks[0]))
+        elif reserved := CpuSet().union(*(own.reserved for own in ranks if own)):
+            self.plan = with_reserved(self.plan, reserved | job.plan.reserved)
+        self.options = job.options._replace(children=len(parents[0].children), threads=KEEP, inherit=False)
+        if server.vllm and not server.vllm.no_plugin:  # The plugin puts these in vLLM's log.
+            self.choice = self.choice._replace(warnings=())
+        self.plan = self.plan._replace(warnings=tuple(dict.fromkeys([*warnings, *self._shortfalls()])))
+
+    def _unused(self, ranks: Plan) -> tuple[LeftOut, ...]:
+        pool = self.share_of(self.job.plan[0])
+        outside = [each._replace(cpus=each.cpus - pool) for each in self.job.plan.unused]
+        inside = [each._replace(cpus=each.cpus & pool) for each in ranks.unused]
+        return tuple(each for each in (*outside, *inside) if each.cpus)
+
+    def _plan_ranks(self, placement: Placement, warnings: list[str]) -> Plan | None:
+        """What the plugin will plan, if the command tells enough."""
+        job, vllm, deployment = self.job, self.server.vllm, self.server.deployment
+        if not vllm or not deployment or not vllm_binds(self.users):
+            return None
+        pool = self.share_of(placement)
+        topology, options = within(job.topology, parse_options(self._passed), pool, job.plan.workers)
+        try:
+            deployment = deployment._replace(uses_whole_pool=job.has_chosen_cpus)
+            plan = engine_plan("vllm", topology, options, self.users, deployment)
+        except PlanError:
+            if self._passed or job.has_chosen_cpus:
+                raise
+            return None  # vLLM, or the plugin, says what is wrong.
+        warnings += plan.warnings if vllm.no_plugin else ()
+        return plan
+
+    def _as_parent(self, placement: Placement, ranks: Plan | None) -> Placement:
+        is_bound = placement.bind != "none"
+        children = ranks.placements if ranks else ()
+        return placement._replace(
+            cpus=self.share_of(placement) if is_bound else placement.cpus,
+            bind="worker" if is_bound else "none",
+            team=CpuSet().union(*(child.team for child in children)) or placement.share,
+            children=children,
+            # A policy here would pass for the user's, and keep the plugin from setting each rank's.
+            memory="none" if self.server.vllm else placement.memory,
+        )
+
+    def _shortfalls(self) -> Iterator[str]:
+        name, vllm = self.server.row.name, self.server.vllm
+        if not vllm:
+            if flags := [DECLARED[each].flag for each in self._passed if each != "memory"]:
+                yield f"{name} binds its own workers here, so {' and '.join(flags)} cannot be applied"
+        elif vllm.no_plugin and vllm_binds(self.users) and self.job.options.bind != "none":
+            how = f"gets the plan through {protocol.VLLM_BIND}"
+            if has_lists(self.users) or not self.plan[0].children:
+                how = "plans by itself inside its CPUs"
+            yield (
+                f"{vllm.no_plugin}. Without the plugin vLLM {how}, keeps most threads of a worker on one "
+                "CPU, leaves its API server and engines unplaced, and ignores --bind and --memory; "
+                f"{vllm.remedy}"
+            )
+
+    def changes(self, placement: Placement, job_id: str | None = None) -> Changes:
+        facts = {protocol.WORKERS: str(self.plan.workers), protocol.ROLE: protocol.PARENT}
+        facts |= options_facts(self._passed, self.job.has_chosen_cpus)
+        vllm = self.server.vllm
+        if not vllm or not vllm.no_plugin:
+            return worker_changes(placement, {}, facts, (), self.base)
+        preloads = [self.choice.preload] if self.choice.preload and not self.choice.is_users else []
+        if preloads:
+            facts[protocol.PRELOAD] = preloads[0]
+        return worker_changes(placement, self._handed_over(placement), facts, preloads, self.base)
+
+    def _handed_over(self, parent: Placement) -> dict[str, str]:
+        if parent.bind == "none":
+            return {protocol.VLLM_BIND: "nobind"}
+        given = {}
+        if parent.children and not has_lists(self.users):
+            given[protocol.VLLM_BIND] = "|".join(str(child.team) for child in parent.children)
+        # Left to itself vLLM starts from node 0 whatever the mask, and counts its engines past the nodes.
+        nodes = first_nodes(parent.children) if parent.children else parent.memory_nodes
+        if nodes and (parent.children or not self.users.get(protocol.VLLM_NODES)):
+            given[protocol.VLLM_NODES] = ",".join(map(str, nodes))
+        return given
+
+    def describe(self) -> str:
+        name, vllm, ranks = self.server.row.name, self.server.vllm, len(self.plan[0].children)
+        if not vllm:
+            return f"{name}, which binds its own workers"
+        workers = counted(ranks, "worker") if ranks else "workers"
+        return f"{name}, whose {workers} " + ("it binds itself" if vllm.no_plugin else "the plugin places")

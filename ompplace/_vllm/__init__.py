@@ -1,0 +1,16 @@
+"""What runs inside vLLM. vLLM loads `register` in every process, whether or not ompplace is wanted."""
+
+from __future__ import annotations
+
+import os
+
+from ompplace import _protocol as protocol
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point."""
+    switch = os.environ.get(protocol.VLLM, "").strip()
+    if switch or protocol.role_in(os.environ):
+        from ompplace._vllm.plugin import plug_in
+
+        plug_in(switch or protocol.ON)

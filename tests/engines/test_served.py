@@ -1,0 +1,156 @@
+"""A real vLLM, unedited. .ci/vllm runs these."""
+
+import json
+import os
+import re
+
+import pytest
+from support.running import CORES, HOST, PROGRAMS, need_cores, run, wait_for
+from support.vllm_server import MODEL, PROMPT, SETTINGS, Server, Tree
+
+from ompplace import CpuSet, check, parse_mask
+
+pytestmark = pytest.mark.timeout(1800)
+VENV = os.environ["OMPPLACE_TEST_VLLM"]
+EAGER = "--enforce-eager"
+
+
+def masks(process):
+    return {thread.id: CpuSet(os.sched_getaffinity(thread.id)) for thread in process.threads()}
+
+
+def planned(*words):
+    done = run(f"{VENV}/bin/ompplace", "show", "--json", *words, env={"PATH": f"{VENV}/bin:/usr/bin:/bin"})
+    plan = json.loads(done.stdout)["plan"]
+    ranks = [parse_mask(child["cpus"]) for child in plan["workers"][0]["children"]]
+    return ranks, parse_mask(plan["reserved"]) if plan["reserved"] else HOST.allowed
+
+
+def is_pinned_to(worker, cpus):
+    """The main thread has the whole mask, as has any other, but each team mate has a CPU of its own."""
+    found = masks(worker)
+    narrow = sorted(list(mask) for mask in found.values() if mask != cpus)
+    return found[worker.pid] == cpus and narrow == [[cpu] for cpu in list(cpus)[1:]]
+
+
+def runtimes_in_use(worker):
+    [process] = check([worker.pid], interval=0.1).to_json()["processes"]
+    return [os.path.basename(each["path"]) for each in process["runtimes"] if each["in_use"]]
+
+
+def assert_placed(tree, ranks, rest, runtime="libgomp"):
+    workers = tree.members("VLLM::Worker")
+    workers.sort(key=lambda worker: (worker.parent().cmdline(), worker.cmdline()))
+    assert len(workers) == len(ranks)
+    for worker, cpus in zip(workers, ranks, strict=True):
+        wait_for(lambda worker=worker, cpus=cpus: is_pinned_to(worker, cpus))
+        used = runtimes_in_use(worker)
+        assert len(used) == 1 and used[0].startswith(runtime)
+    engines = tree.members("VLLM::EngineC")
+    front = tree.members("vllm") + tree.members("VLLM::APIServer")
+    assert engines and (front or not isinstance(tree, Server))
+    for process in engines + front:
+        assert set(masks(process).values()) == {rest}, process.name()
+    [ours] = re.findall(".*(?:ompplace: |PlacementWarning).*", tree.log.read_text())
+    assert re.search("INFO.*ompplace: .*rank 0 on CPUs", ours)
+
+
+@pytest.fixture
+def started(tmp_path):
+    need_cores(2)
+    trees = []
+
+    def start(kind, *arguments, **keywords):
+        trees.append(kind(VENV, tmp_path / f"log{len(trees)}", *arguments, **keywords))
+        return trees[-1]
+
+    yield start
+    for tree in trees:
+        tree.stop()
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    """What vLLM does with ompplace installed, but not asked for."""
+    server = Server(VENV, tmp_path_factory.mktemp("stock") / "log", env={"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"})
+    try:
+        tokens = server.tokens()
+        [worker] = server.members("VLLM::Worker")
+        files = [each.path for each in worker.memory_maps()]
+        return {"tokens": tokens, "main": masks(worker)[worker.pid], "files": files, "log": server.log}
+    finally:
+        server.stop()
+
+
+def test_installing_ompplace_changes_nothing(stock):
+    assert len(stock["tokens"]) == 12 and len(stock["main"]) == 1
+    assert not any("ompplace-" in os.path.basename(path) for path in stock["files"])
+    log = stock["log"].read_text()
+    assert "OpenMP thread binding info" in log and "ompplace: " not in log
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "runtime"),
+    [
+        pytest.param([], [EAGER], "libgomp", id="default"),
+        pytest.param([], [EAGER, "-tp", 2], "libgomp", id="tensor parallel"),
+        pytest.param([], [EAGER, "-dp", 2, "--api-server-count", 1], "libgomp", id="data parallel"),
+        pytest.param(["--reserve", 0, "--inherit"], [], "libgomp", id="compiled"),
+        pytest.param(["--reserve", 0, "--runtime", "intel"], [EAGER], "libiomp5", id="intel"),
+    ],
+)
+def test_serve(started, stock, ours, theirs, runtime):
+    server = started(Server, ["ompplace", "run", *ours, "--"], theirs)
+    assert server.tokens() == stock["tokens"]
+    assert_placed(server, *planned(*ours, "--", "vllm", "serve", MODEL, *theirs), runtime)
+
+
+def test_several_api_servers_run_on_the_reserved_cores(started, stock):
+    options = [EAGER, "--api-server-count", 2]
+    server = started(Server, ["ompplace", "run", "--"], options)
+    assert server.tokens() == stock["tokens"]
+    (rank,), reserved = planned("--", "vllm", "serve", MODEL)
+    assert len(server.members("VLLM::APIServer")) == 2
+    for process in server.members("VLLM::APIServer") + server.members("VLLM::EngineC"):
+        assert set(masks(process).values()) == {reserved}
+    assert is_pinned_to(server.members("VLLM::Worker")[0], rank)
+
+
+def test_two_servers_with_claims(started, stock):
+    servers = [started(Server, ["ompplace", "run", "--claim", len(CORES) // 2, "--"]) for _ in range(2)]
+    assert [server.tokens() for server in servers] == [stock["tokens"]] * 2
+    used = [
+        CpuSet().union(*(mask for each in server.members("VLLM::") for mask in masks(each).values()))
+        for server in servers
+    ]
+    assert [sum(not core.isdisjoint(cpus) for core in CORES) for cpus in used] == [len(CORES) // 2] * 2
+    assert not any(core & used[0] and core & used[1] for core in CORES)
+    assert not any(re.search("(WARNING.*|^)ompplace: ", server.log.read_text(), re.M) for server in servers)
+
+
+def test_behind_a_shell_script(started, stock):
+    shell = ["sh", "-c", '"$@" & trap "kill $!" TERM; wait; wait', "sh"]
+    server = started(Server, ["ompplace", "run", "--reserve", 1, "--inherit", "--", *shell])
+    assert server.tokens() == stock["tokens"]
+    assert_placed(server, *planned("--reserve", 1, "--", "vllm", "serve", MODEL))
+
+
+@pytest.mark.parametrize(
+    ("prefix", "options"),
+    [(["env", "OMPPLACE_VLLM=1"], []), (["ompplace", "run", "--reserve", 0, "--"], ["--reserve", 0])],
+    ids=["variable", "run"],
+)
+def test_offline(started, stock, prefix, options):
+    script = started(Tree, [*prefix, "python", PROGRAMS / "offline.py", MODEL, PROMPT, json.dumps(SETTINGS)])
+    script.wait_until(lambda: "\ntokens " in script.log.read_text())
+    assert f"\ntokens {stock['tokens']}" in script.log.read_text()
+    assert_placed(script, *planned(*options, "--", "vllm", "serve", MODEL))
+
+
+def test_without_the_plugin_the_plan_is_handed_over(started, stock):
+    server = started(Server, ["ompplace", "run", "--"], [EAGER, "-dp", 2], {"VLLM_PLUGINS": ""})
+    assert server.tokens() == stock["tokens"]
+    ranks, _ = planned("--", "vllm", "serve", MODEL, "-dp", 2)
+    found = [CpuSet().union(*masks(worker).values()) for worker in server.members("VLLM::Worker")]
+    assert sorted(map(list, found)) == sorted(map(list, ranks))
+    assert "gets the plan through VLLM_CPU_OMP_THREADS_BIND" in server.log.read_text()
