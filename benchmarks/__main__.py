@@ -10,7 +10,7 @@ from pathlib import Path
 import ompplace
 from benchmarks.measure import Settings
 
-SUITES = ("topology", "masks", "startup", "checking", "home", "children", "parents", "work")
+SUITES = ("topology", "masks", "startup", "checking", "home", "children", "parents", "serving", "work")
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     )
     parser.add_argument("--launches", type=int, default=2, help="fresh sets of workers for `work` (2)")
     parser.add_argument(
-        "--only", default="", help="for `work`, `children` and `parents`, the parts with this in their name"
+        "--only", default="", help="in the long suites, only the parts with this in their name"
     )
     parser.add_argument("--chart", type=Path, help="draw the results of `work` in this SVG file")
     parser.add_argument("--against", type=Path, help="also compare with the release built in this clone")
