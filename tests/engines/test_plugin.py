@@ -5,9 +5,12 @@ from support.running import BY_A_SHELL, CORES, HOST, need_cores, planned_masks
 
 from ompplace import CpuSet, OMPProcessManager, parse_mask
 
-pytestmark = pytest.mark.live
 NODES = [node for node in HOST.nodes if node.cpus & HOST.allowed]
-two_nodes = pytest.mark.skipif(len(NODES) < 2, reason="needs two nodes")
+
+
+def two_nodes(test):
+    """Only these are live: in the guest, each start of vLLM's code takes many seconds."""
+    return pytest.mark.live(pytest.mark.skipif(len(NODES) < 2, reason="needs two nodes")(test))
 
 
 @pytest.fixture(autouse=True)
