@@ -223,7 +223,7 @@ class OMPProcessManager(Manager):
     ) -> None:
         parsed = parse_options({"workers": workers, **options})
         machine = topology if isinstance(topology, Topology) else Topology.read(topology)
-        super().__init__(Job(machine, parsed, {} if parsed.has_layout else original_environment()))
+        super().__init__(Job(machine, parsed, original_environment()))
 
 
 def _words(command: Word | Sequence[Word] | None) -> list[str] | None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 ALL_SIBLINGS = 65536
 KEEP = "keep"
+EACH_GPU = "gpu"
 JOBLIB, RAY, VLLM = "joblib", "ray", "vllm"
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0", "")
 
@@ -52,7 +53,23 @@ def _number(lowest: int, words: Mapping[str, Any] = {}) -> Convert:
     return convert
 
 
+def _is_a_list_of_masks(text: str) -> bool:
+    """The kernel and hwloc write one mask in lower-case words of 8 digits, and hwloc shortens only a zero."""
+    first, *rest = (word.strip() for word in text.strip("\ufeff \t\r\n'\"[]()").split(","))
+    if not first.lower().startswith("0x"):
+        return False
+    digits = [word.lower().removeprefix("0x") for word in rest]
+    is_capitals = all(word.startswith("0x") for word in rest) and text != text.lower()
+    return any(len(each) != 8 and each not in ("", "0") for each in digits) or (is_capitals and bool(rest))
+
+
 def _mask(flag: str, value: Any) -> CpuSet:
+    if isinstance(value, str) and _is_a_list_of_masks(value):
+        raise PlanError(
+            f"{flag} {value!r:.60} is ambiguous: Slurm means a mask for each task, and the kernel one "
+            f"wide mask; for the first write --map {value.replace(',', '|')!r:.60}, "
+            "and for the second one hex number"
+        )
     try:
         cpus = parse_mask(value) if isinstance(value, str) else CpuSet(value)
     except (ValueError, TypeError) as error:
@@ -77,7 +94,10 @@ def parse_map(flag: str, value: Any) -> tuple[CpuSet, ...]:
 
 
 def _devices(flag: str, value: Any) -> tuple[str, ...]:
-    devices = tuple(item.strip() for item in (value.split(",") if isinstance(value, str) else value))
+    words = (item.strip() for item in (value.split(",") if isinstance(value, str) else value))
+    devices = tuple(
+        word.lower() if word.lower().partition(":")[0] in ("gpu", "cuda") else word for word in words
+    )
     if not devices or not all(devices):
         raise PlanError(f"{flag} {value!r}: name a device for each worker, as in gpu:0,gpu:1")
     return devices
@@ -156,7 +176,7 @@ class Options(Record):
     )
     kind: str = _choice("--kind", "all performance efficiency", " cores", default="all", integrations=_POOLS)
     near: tuple[str, ...] | None = _valued(
-        "--near", "DEV,...", _devices, "put rank i by device i: a PCI address, an interface or gpu:N"
+        "--near", "DEV,...", _devices, "gpu puts each rank by its GPU; or list cuda:N, gpu:N, eth0, ..."
     )
     bind: str = _choice("--bind", "auto threads strict worker none", default="auto", integrations=_ALL)
     memory: str = _choice("--memory", "auto bind prefer interleave none", default="auto", integrations=_ALL)
@@ -186,6 +206,10 @@ class Options(Record):
     @property
     def team_size(self) -> int | None:
         return self.threads if isinstance(self.threads, int) else None
+
+    @property
+    def follows_gpus(self) -> bool:
+        return self.near == (EACH_GPU,)
 
     @property
     def has_layout(self) -> bool:

@@ -13,11 +13,12 @@ from ompplace._errors import PlanError, warn
 from ompplace._launch.claims import Claim
 from ompplace._launch.environment import users_variables
 from ompplace._launch.job import Job
-from ompplace._launch.launchers import LAUNCHERS, TORCHRUN, detect_launcher
+from ompplace._launch.launchers import own_ranks, ranks_in
 from ompplace._launch.pools import limit_later_pools, limit_loaded_pools
 from ompplace._mask import parse_mask
 from ompplace._options import Options, parse_options
 from ompplace._plan import Placement
+from ompplace._planning.planner import stacking_warnings
 from ompplace._process import procfs
 from ompplace._process.binding import set_policy
 from ompplace._process.threads import MovedThreads
@@ -54,14 +55,15 @@ def place(rank: int | None = None, workers: int | None = None, **options: Any) -
             _claim.release()
         _claim = job.claim
         messages = [*job.plan.warnings, *_too_late(wanted, placement)]
+        messages += stacking_warnings(before, [placement.cpus] if placement.bind != "none" else [])
         messages += _move(placement, resets_policy=now.has_memory_policy and not before.has_memory_policy)
-        if not wanted.keeps_counts:
+        if not job.options.keeps_counts:
             limit_later_pools(placement)
             messages += limit_loaded_pools(placement)
         os.environ[protocol.BEFORE_PLACE] = (
             f"{os.getpid()}/{job.plan.workers}/{placement.cpus}/{before.allowed}/{before.has_memory_policy:d}"
         )
-    for message in messages:
+    for message in dict.fromkeys(messages):
         warn(message)
     return placement if placement.bind == "none" else placement._replace(bind="worker")
 
@@ -77,12 +79,8 @@ def _with_rank(options: Options) -> Options:
     """A layout says how many workers there are, and leaves the rank to a launcher."""
     if options.claim or not options.has_layout or options.rank is not None or options.workers == 1:
         return options
-    # Lightning sets the rank without a size.
-    lone_rank = os.environ.get(LAUNCHERS[TORCHRUN].rank_variable, "").strip()
-    if lone_rank.isdecimal() and LAUNCHERS[TORCHRUN].size_variable not in os.environ:
-        return options._replace(rank=int(lone_rank))
-    launcher = detect_launcher()
-    return options._replace(rank=launcher.rank) if launcher else options
+    ranks = ranks_in(os.environ)
+    return options._replace(rank=ranks.rank) if ranks else options
 
 
 def _machine_before(now: Topology, options: Options) -> Topology:
@@ -93,8 +91,8 @@ def _machine_before(now: Topology, options: Options) -> Topology:
         given, earlier = parse_mask(cpus), parse_mask(allowed)
     except ValueError:
         return now
-    launcher = None if options.has_layout or protocol.role_in(os.environ) else detect_launcher()
-    size = launcher.size if launcher else options.workers
+    ranks = None if options.has_layout else own_ranks(os.environ)
+    size = ranks.size if ranks else options.workers
     is_same_job = pid == str(os.getpid()) or (workers == str(size) != "1" and not options.claim)
     if not is_same_job or now.allowed != given:
         return now

@@ -77,6 +77,7 @@ class Reason:
     EQUAL = "equal"
     THREADS = "threads"
     QUOTA = "quota"
+    GRANT = "grant"
     AS_STORED = "as stored"  # Pickles from 3046706 hold only the finished text.
 
 
@@ -96,6 +97,7 @@ _WORDING = {
     Reason.EQUAL: "trimmed by --equal",
     Reason.THREADS: "beyond --threads",
     Reason.QUOTA: "beyond the cgroup quota of {:g} CPUs",
+    Reason.GRANT: "beyond {}",
     Reason.AS_STORED: "{}",
 }
 

@@ -47,7 +47,9 @@ class Topology(Record):
     # The devices, or a folder to read them from on demand: a server has hundreds, and few plans need them.
     device_source: str | tuple[Device, ...] = ()
 
-    _incidental = ("is_this_machine", "device_source")
+    quota_source: str = ""  # the scheduler's variable, if `quota` is its grant and not a cgroup's
+
+    _incidental = ("is_this_machine", "device_source", "quota_source")
 
     @staticmethod
     def read(root: str | os.PathLike[str] | None = None) -> Topology:

@@ -13,6 +13,18 @@ from ompplace._options import ALL_SIBLINGS, DECLARED, RAY, keywords_of, parse_op
 __all__ = ["options"]
 
 
+def _actors_python(runtime_env: Mapping[str, Any], python: str) -> str:
+    """Ray lets py_executable replace an environment's interpreter, but still puts that first on PATH."""
+    ray = sys.modules.get("ray")
+    inherited = ray.get_runtime_context().runtime_env if ray and ray.is_initialized() else {}
+    keys = {key for key, value in {**inherited, **runtime_env}.items() if value}
+    if image := keys & {"container", "image_uri"}:
+        raise PlanError(
+            f"runtime_env has {min(image)}, which py_executable would undo; call ompplace.place()"
+        )
+    return "python" if keys & {"pip", "uv", "conda"} else python
+
+
 def options(
     cores: int, *, python: str | None = None, runtime_env: Mapping[str, Any] | None = None, **plan: Any
 ) -> dict[str, Any]:
@@ -33,7 +45,8 @@ def options(
         f"{DECLARED[name].flag}={'all' if value == ALL_SIBLINGS else value}" for name, value in values.items()
     ]
     python = python or sys.executable
-    words = [python, "-m", "ompplace", "run", f"--claim={parsed.claim}", "--wait", *flags, "--", python]
+    words = [python, "-m", "ompplace", "run", f"--claim={parsed.claim}", "--wait", *flags]
+    words += ["--", _actors_python(runtime_env or {}, python)]
     return {
         "num_cpus": parsed.claim,
         "runtime_env": {**(runtime_env or {}), "py_executable": shlex.join(words)},

@@ -27,7 +27,7 @@ def forget_tuning():
     """The tests set what they need. The caller's tuning, or joblib's on import, would change results."""
     for name in list(os.environ):
         tuning = name.startswith(("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "SLURM_", "VLLM_", "LOCAL_"))
-        if tuning or name in ("LD_PRELOAD", "NO_COLOR", "FORCE_COLOR"):
+        if tuning or name.endswith("_VISIBLE_DEVICES") or name in ("LD_PRELOAD", "NO_COLOR", "FORCE_COLOR"):
             del os.environ[name]
 
 

@@ -28,7 +28,7 @@ EXCEPTIONS = {("_topology", "_machine"), ("__main__", "cli")}
 
 IMPORTED_BY_RUN = """
     _core _cpuset _elf _errors _linux _mask _options _plan _protocol _record _sysfs _text _topology _tree
-    _launch _launch.environment _launch.job _launch.launch _launch.launchers _launch.overrides
+    _launch _launch.environment _launch.grants _launch.job _launch.launch _launch.launchers _launch.overrides
     _launch.command _launch.known _launch.preloads
     _launchers _machine _machine.cgroup _machine.host _machine.sysfs
     _planning _planning.divider _planning.draft _planning.memory _planning.planner _planning.shares

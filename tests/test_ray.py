@@ -50,3 +50,31 @@ def test_actors_on_a_local_cluster():
         [core for core in CORES if core & parse_mask(str(place[0]))] for place in (first, second, successor)
     ]
     assert all(len(own) == 1 for own in cores) and cores[0] != cores[1] != cores[2]
+
+
+@pytest.mark.parametrize("key", ["pip", "uv", "conda"])
+def test_the_actors_own_environment_chooses_the_python(key):
+    assert ompplace.ray.options(1, runtime_env={key: ["six"]})["runtime_env"]["py_executable"].endswith(" -- python")
+
+
+IN_A_VENV = """
+import ray, ompplace.ray
+wanted = {"pip": {"packages": ["pip"], "pip_install_options": ["--no-index"]}}
+ray.init(num_cpus=1, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=100 << 20,
+         runtime_env=wanted)
+
+@ray.remote
+class Model:
+    def where(self):
+        import os, sys
+        return sys.prefix, os.environ["OMPPLACE_RANK"]
+
+print(*ray.get(Model.options(**ompplace.ray.options(1)).remote().where.remote()))
+"""
+
+
+@pytest.mark.skipif(not (find_spec("ray") and find_spec("virtualenv")), reason="needs ray and virtualenv")
+def test_an_actor_runs_its_environments_python():
+    env = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
+    prefix, rank = run(sys.executable, "-c", IN_A_VENV, env=env).stdout.splitlines()[-1].split()
+    assert "runtime_resources/pip" in prefix and rank == "0"

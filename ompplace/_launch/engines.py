@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
+from ompplace._launch.grants import with_grant
 from ompplace._launch.job import Job
 from ompplace._options import Options, parse_map
 from ompplace._plan import Placement, Plan, with_reserved
@@ -43,7 +44,7 @@ class Deployment(Record):
 
 def engine_job(engine: str, topology: Topology, options: Options, environ: Mapping[str, str]) -> Job:
     """For --from. vLLM's `nobind` gives a job whose options have `bind="none"`."""
-    engine = engine_named(engine)
+    engine, topology = engine_named(engine), with_grant(topology, environ)
     for name in ("map", "strategy", "near", "claim", "reserve"):
         if getattr(options, name):
             raise PlanError(f"--from {engine} and --{name} both say where workers go; drop one of them")

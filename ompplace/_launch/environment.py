@@ -6,6 +6,7 @@ import sys
 
 from ompplace import _protocol as protocol
 from ompplace._errors import PlanError
+from ompplace._launch.launchers import launcher_marks
 from ompplace._runtime.choice import users_preloads
 
 TYPE_CHECKING = False
@@ -68,7 +69,7 @@ def worker_changes(
     """
     users = users_variables(base)
     # These are about an outer command.
-    for name in (protocol.CHILD, protocol.CHILDREN, protocol.OPTIONS, protocol.SHARE):
+    for name in (protocol.CHILD, protocol.CHILDREN, protocol.OPTIONS, protocol.SHARE, protocol.LAUNCHERS):
         users.pop(name, None)
     displaced = set(given)
     if protocol.OMP_NUM_THREADS in given:
@@ -97,6 +98,8 @@ def worker_changes(
     changes[protocol.THREADS] = str(placement.threads)
     changes[protocol.RANK] = str(placement.rank)
     changes[protocol.CPUS] = str(placement.cpus)
+    if marks := launcher_marks(base):
+        changes[protocol.LAUNCHERS] = ":".join(marks.values())
     changes |= facts
     for name, value in changes.items():
         if value and len(name) + 1 + len(value) > _MAX_STRING:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 
-from ompplace import _protocol as protocol
+from ompplace._launch.grants import with_grant
 from ompplace._launch.known import may_be_a_server
 from ompplace._launch.launch import Launch
-from ompplace._launch.launchers import detect_launcher
+from ompplace._launch.launchers import LAUNCHERS, own_ranks
+from ompplace._options import KEEP, Options
+from ompplace._plan import narrow_to_rank
 from ompplace._planning.planner import make_plan
 from ompplace._runtime.program import identify, this_interpreter
 
@@ -15,10 +17,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
 
+    from ompplace._cpuset import CpuSet
     from ompplace._launch.claims import Claim
+    from ompplace._launch.launchers import Ranks
+    from ompplace._launch.near import Near
+    from ompplace._launch.ranks import Neighbourhood
     from ompplace._launchers import Launcher
-    from ompplace._options import Options
-    from ompplace._plan import Plan
+    from ompplace._plan import Placement, Plan
     from ompplace._topology import Topology
 
 
@@ -34,43 +39,126 @@ class Job:
         report: Callable[[str], None] | None = None,
         plan: Plan | None = None,
     ) -> None:
-        self.topology, self.options = topology, options
+        self.topology, self.options, self.environ = topology, options, environ
         self.claim: Claim | None = None
+        self.launcher: Launcher | None = None
+        self.near: Near | None = None
         self.kmp_defaults: Mapping[str, str] = {}  # for libomp and libiomp5, unless the user has set them
         # Where the command is a server: the options that describe its ranks, and what to say about them.
         self.layout_of_ranks: dict[str, object] = {}
         self.notes: list[str] = []
         self.id = os.urandom(6).hex()
-        self._has_rank_masks = False
-        own_layout = plan or options.has_layout
-        self.launcher = None if own_layout or protocol.role_in(environ) else detect_launcher(environ)
-        if plan:
-            self.plan = plan
-        elif self.launcher:
-            self.plan = self._plan_for_launcher(self.launcher, environ)
-        elif options.claim:
-            from ompplace._launch.claims import plan_claim
-
-            self.plan, self.claim = plan_claim(topology, options, hold_claim, report)
-        else:
-            self.plan = make_plan(topology, options)
-        if options.children:
-            self._make_parents(options.children)
-
-    def _make_parents(self, children: int) -> None:
-        from ompplace._planning.children import with_children
-
+        self._masks: tuple[CpuSet, ...] = ()
+        self._neighbours: Neighbourhood | None = None
+        self._own_warnings = topology.warnings
+        # The machine with the other ranks' CPUs, and which worker of the whole plan this is, if just one.
+        self._shared, self._seat = topology, options.rank
+        self.plan = plan or self._make_plan(hold_claim, report)
         try:
-            self.plan = with_children(self.topology, self.options, self.plan, children)
+            if options.children:
+                self.plan = self.with_children(self.options, self.plan, options.children)
         except BaseException:
             if self.claim:
                 self.claim.release()
             raise
 
+    def _make_plan(self, hold_claim: bool, report: Callable[[str], None] | None) -> Plan:
+        if self.options.near:
+            from ompplace._launch.near import Near
+
+            self.topology = self.topology._replace(device_source=self.topology.devices)
+            self.near = Near(self.topology, self.options.near, self.environ)
+            if self.options.follows_gpus and self.options.bind == "auto":  # Loaders need the whole share.
+                self.options = self.options._replace(bind="worker")
+        ranks = None if self.options.has_layout else own_ranks(self.environ)
+        if ranks and not ranks.size:
+            ranks = self._without_a_size(ranks)
+        if ranks:
+            return self._plan_for_launcher(ranks)
+        self.topology = self._shared = with_grant(self.topology, self.environ)
+        topology, options = self._resolved(self.options)
+        if not options.claim:
+            return make_plan(topology, options)
+        from ompplace._launch.claims import plan_claim
+
+        plan, self.claim = plan_claim(topology, options, hold_claim, report)
+        return plan
+
+    def _resolved(self, options: Options, children: int = 1) -> tuple[Topology, Options]:
+        """What the planner needs: a device's address for each worker."""
+        if not self.near:
+            return self._shared, options
+        addresses = self.near.addresses(options.workers, children)
+        warnings = (*self._shared.warnings, *self.near.warnings(addresses))
+        return self._shared._replace(warnings=warnings), options._replace(near=addresses)
+
+    def _without_a_size(self, ranks: Ranks) -> Ranks | None:
+        if self.near and self.options.follows_gpus and ranks.rank < self.near.likely_ranks:
+            return ranks._replace(size=self.near.likely_ranks)
+        options, rank = self.options, ranks.rank
+        self.options = options._replace(
+            bind="none" if options.bind == "auto" else options.bind,
+            threads=options.threads or KEEP,
+            rank=None,
+        )
+        self.topology = _warned(
+            self.topology,
+            f"{LAUNCHERS[ranks.levels[0].name].rank_variable} is {rank}, but nothing says how many ranks "
+            f"this host has, so the CPUs are not divided; add -n N --rank {rank}",
+        )
+        return None
+
+    def _plan_for_launcher(self, ranks: Ranks) -> Plan:
+        from ompplace._launch.ranks import Neighbourhood, Peers
+
+        topology, near, self.launcher = self.topology, self.near, ranks.launcher
+        view = near.view if near and near.may_differ_among(ranks.size) else ()
+        peers = Peers(allowed=topology.allowed)
+        if topology.is_this_machine and topology.can_pin:
+            self._neighbours = Neighbourhood(topology, ranks, self.environ)
+            peers = self._neighbours.peers(view)
+        self._masks, self._own_warnings = peers.masks, (*topology.warnings, *peers.own_warnings)
+        shared = _warned(topology, *peers.own_warnings, *peers.common_warnings)._replace(
+            allowed=peers.allowed
+        )
+        self._shared = shared = with_grant(shared, self.environ, ranks)
+        self.topology = topology._replace(quota=shared.quota, quota_source=shared.quota_source)
+        rank = self._seat = ranks.rank if self.options.rank is None else self.options.rank
+        options = self.options._replace(workers=ranks.size, rank=None)
+        if peers.keeps_mask:
+            options = options._replace(workers=1, bind="worker" if options.bind == "auto" else options.bind)
+            self._seat = 0
+        elif near and view:
+            near.views = list(peers.views)
+            self._seat = rank if peers.views else near.seat(rank, ranks.size)
+        whole = make_plan(*self._resolved(options), peers.masks)
+        plan = narrow_to_rank(self.warned_of_far_ranks(whole, whole.placements, self._seat), self._seat)
+        return plan._replace(placements=(plan[0]._replace(rank=rank),), workers=ranks.size)
+
+    def warned_of_far_ranks(self, plan: Plan, ranks: Sequence[Placement], own: int | None = None) -> Plan:
+        if self.near or len(self.topology.nodes) < 2:
+            return plan
+        from ompplace._launch.near import far_ranks
+
+        return plan._replace(warnings=(*plan.warnings, *far_ranks(self.topology, ranks, own, self.environ)))
+
+    def with_children(self, options: Options, plan: Plan, count: int) -> Plan:
+        """Each placement becomes a parent's. Under --near gpu it is their children that have a GPU each."""
+        from ompplace._planning.children import grouped_as_parents, with_children
+
+        if not options.follows_gpus:
+            return with_children(self.topology, options, plan, count)
+        topology, options = self._resolved(options._replace(workers=plan.workers), count)
+        whole = grouped_as_parents(topology, options, count, self.claim.cpus if self.claim else None)
+        if self._seat is None:
+            return whole
+        own = narrow_to_rank(whole, self._seat)
+        return own._replace(placements=(own[0]._replace(rank=plan[0].rank),))
+
     @property
     def workers_start_alike(self) -> bool:
         """Whether there are several workers, and no launcher has given them masks of their own."""
-        return self.plan.workers > 1 and not self._has_rank_masks
+        return self.plan.workers > 1 and not self._masks
 
     @property
     def has_chosen_cpus(self) -> bool:
@@ -78,16 +166,14 @@ class Job:
         options = self.options
         return self.plan.workers > 1 or bool(options.cpus or options.claim or options.map or options.near)
 
-    def _plan_for_launcher(self, launcher: Launcher, environ: Mapping[str, str]) -> Plan:
-        from ompplace._launch.ranks import rank_masks
-
-        topology, options = self.topology, self.options
-        warnings = list(topology.warnings)
-        masks = rank_masks(topology, launcher, environ, warnings)
-        self._has_rank_masks = bool(masks)
-        topology = topology._replace(allowed=topology.allowed.union(*masks), warnings=tuple(warnings))
-        rank = launcher.rank if options.rank is None else options.rank
-        return make_plan(topology, options._replace(workers=launcher.size, rank=rank), masks)
+    def to_print(self, warnings: Sequence[str]) -> Sequence[str]:
+        """Under a launcher, each warning is printed by one of the ranks that have it."""
+        if not self.launcher or not self._neighbours:
+            return warnings
+        # Without options all ranks have the same plan, and so need not ask each other about that.
+        common = {*self.plan.warnings} - {*self._own_warnings} if self.options == Options() else set()
+        first = [each for each in warnings if each in common and self.launcher.rank == 0]
+        return first + self._neighbours.to_print([each for each in warnings if each not in common])
 
     def prepare(self, command: Sequence[str] | None, base: Mapping[str, str], cwd: str = "") -> Launch:
         """Choose the runtime for a command, or with None for this interpreter."""
@@ -98,3 +184,7 @@ class Job:
             if server := find_server(program, self.options):
                 return ServerLaunch(self, program, base, server)
         return Launch(self, program, base, cwd)
+
+
+def _warned(topology: Topology, *messages: str) -> Topology:
+    return topology._replace(warnings=(*topology.warnings, *messages))

@@ -33,6 +33,7 @@ class Known(Record):
     valued_words: str | None = None
     switch_words: str | None = None
 
+    gpu_words: str = ""  # in place of a number, these mean a worker for each GPU
     zero_is_unlimited: bool = False
     alone_unless: str | None = None  # With one worker it works in its own process, but for these flags.
     alone_with: str = ""  # flags under which it does so with any number
@@ -83,6 +84,7 @@ KNOWN = (
         variables="PET_NPROC_PER_NODE",
         default=1,
         valued_letters="rt",
+        gpu_words="gpu auto",
         switch_words="--standalone --module --no-python --run-path --virtual-local-rank --use-env",
         limits_threads=True,
     ),

@@ -53,4 +53,4 @@ def _is_torchruns_default(launch: Launch) -> bool:
         return False
     from ompplace._launch.ranks import launchers_variables
 
-    return protocol.OMP_NUM_THREADS not in launchers_variables(launcher)
+    return protocol.OMP_NUM_THREADS not in launchers_variables(TORCHRUN)

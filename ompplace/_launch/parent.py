@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
-from ompplace._launch.launchers import LAUNCHERS, SLURM
+from ompplace._launch.launchers import LAUNCHERS, whole_number
 from ompplace._process.binding import kernel_mode
 
 TYPE_CHECKING = False
@@ -25,9 +25,9 @@ def parent_facts(launch: Launch, parent: Placement) -> dict[str, str]:
         facts[protocol.RESERVED] = str(launch.plan.reserved)
     if _is_the_parent_itself(launch):
         facts[protocol.PROGRAM] = launch.program.path
-    # A rank that is set already is an outer launcher's. Slurm's tasks are no descendants of srun.
-    ranks = dict.fromkeys(each.rank_variable for name, each in LAUNCHERS.items() if name != SLURM)
-    facts[protocol.RANK_SOURCES] = ":".join(name for name in ranks if name not in launch.base)
+    # A rank that is set already is an outer launcher's. A scheduler's tasks are no descendants.
+    ranks = dict.fromkeys(each.rank_variable for each in LAUNCHERS.values() if not each.is_scheduler)
+    facts[protocol.RANK_SOURCES] = ":".join(name for name in ranks if whole_number(launch.base, name) is None)
     return facts
 
 

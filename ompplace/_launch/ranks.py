@@ -1,159 +1,177 @@
-"""The mask that a launcher gave each rank on this host.
+"""What a launcher gave the other ranks on this host: their masks, and the GPUs that they see.
 
-A launcher may have bound its ranks apart, together, or in pairs, and no variable says which. So bound
-ranks meet once, at an abstract Unix socket that leaves nothing behind, and tell each other.
+A launcher may have bound its ranks apart, together, or in pairs, and no variable says which. So ranks that
+it may have treated differently meet once, and tell each other.
 """
 
 from __future__ import annotations
 
 import os
 
+from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
-from ompplace._launch.launchers import LAUNCHERS, SLURM, slurm_count
+from ompplace._launch.launchers import LAUNCHERS, SLURM, ranks_in, whole_number
 from ompplace._mask import parse_mask
 from ompplace._process import procfs
+from ompplace._record import Record
 from ompplace._text import brief, counted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import socket
-    from collections.abc import Mapping
+    from collections.abc import Iterator, Mapping, Sequence
 
-    from ompplace._launchers import Launcher
+    from ompplace._launch.launchers import Ranks
     from ompplace._topology import Topology
 
 MEETING_SECONDS = 10.0
-_JOB_VARIABLES = ("PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_RESTART_COUNT")
+_UNSEEN_SECONDS = 3.0  # Ranks in containers of their own may have no socket in common.
+_COURTESY_SECONDS = 1.0
 # The other ranks come only once, however many managers this process makes.
-_met: dict[tuple[int, Launcher], list[CpuSet] | None] = {}
+_met: dict[tuple[str, int, bool], list[str] | None] = {}
 
 
-def rank_masks(
-    topology: Topology, launcher: Launcher, environ: Mapping[str, str], warnings: list[str]
-) -> list[CpuSet]:
-    """One mask per local rank, or none at all if every rank has this process's."""
-    mask = topology.allowed
-    if not topology.is_this_machine or not topology.can_pin:
-        return []
-    parent, outer = _find_launcher(LAUNCHERS[launcher.name].rank_variable)
-    outer = (outer & topology.online) | mask
-    if outer == mask:
-        return []
-    key = (parent, launcher)
-    if key not in _met:
-        name = "/".join([str(os.getuid()), str(parent), *(environ.get(n, "")[:24] for n in _JOB_VARIABLES)])
-        _met[key] = _meet(f"\0ompplace/{name}"[:100], launcher, mask) if launcher.size > 1 else [mask]
-    masks = _met[key]
-    if masks is None:
-        warnings.append(
-            f"the other ranks did not answer within {MEETING_SECONDS:g} s, so who else has CPUs "
-            f"{brief(mask)} is a guess; start every rank through ompplace, or for {launcher.name}, "
-            f"{LAUNCHERS[launcher.name].unbind}"
-        )
-        return []
-    used = CpuSet().union(*masks)
-    idle = sum(not core.isdisjoint(outer) and core.isdisjoint(used) for core in topology.cores)
-    if launcher.name == SLURM:  # slurmstepd may run anywhere; the job has only its allocation
-        name = "SLURM_JOB_CPUS_PER_NODE"
-        spare = slurm_count(environ, name) - len(used) if name in environ else 0
-        idle = min(idle, max(0, spare) * len(topology.cores) // len(topology.online))
-    if idle:
-        warnings.append(
-            f"{launcher.name}'s binding leaves {counted(idle, 'core')} idle; "
-            f"{LAUNCHERS[launcher.name].unbind}"
-        )
-    return masks
+class Peers(Record):
+    """Without `masks`, the ranks divide `allowed`. `views` has each rank's GPUs, if they were asked for."""
+
+    allowed: CpuSet
+    masks: tuple[CpuSet, ...] = ()
+    views: tuple[tuple[str, ...], ...] = ()
+    keeps_mask: bool = False  # It is a guess that the mask is this rank's alone.
+    common_warnings: tuple[str, ...] = ()
+    own_warnings: tuple[str, ...] = ()
 
 
-def launchers_variables(launcher: Launcher) -> dict[str, str]:
+def _variables(pid: int) -> dict[str, str]:
+    try:
+        return procfs.environment(pid)
+    except OSError:
+        return {}  # Another user's, as slurmstepd is.
+
+
+def _mask_of(pid: int) -> CpuSet:
+    text = procfs.status(pid, "Cpus_allowed_list")[0]
+    return parse_mask(text) if text else CpuSet()
+
+
+def _launcher_of(names: Sequence[str]) -> int:
+    """The nearest ancestor that is no part of a rank, or 0 if that is outside this PID namespace."""
+    own = {name: os.environ.get(name) for name in (LAUNCHERS[each].rank_variable for each in names)}
+    for pid in procfs.ancestors():
+        theirs = _variables(pid)
+        if not any(value is not None and theirs.get(name) == value for name, value in own.items()):
+            return pid
+    return 0
+
+
+def launchers_variables(name: str) -> dict[str, str]:
     """Those that the launcher itself was started with, as far as they can be read."""
-    try:
-        return procfs.environment(_find_launcher(LAUNCHERS[launcher.name].rank_variable)[0])
-    except OSError:
-        return {}
+    return _variables(_launcher_of([name]))
 
 
-def _find_launcher(rank_variable: str) -> tuple[int, CpuSet]:
-    """The nearest ancestor that is not itself part of a rank, and its mask."""
-    pid = os.getppid()
-    try:
-        # A Slurm batch script has rank 0's SLURM_LOCALID too, but is no ancestor of a task.
-        while pid > 1 and rank_variable in os.environ and (stat := procfs.stat(pid)):
-            if procfs.environment(pid).get(rank_variable) != os.environ[rank_variable]:
-                break
-            pid = stat.parent
-    except OSError:
-        pass  # Another user's, as slurmstepd is.
-    try:
-        # With no parent in sight, as in a container of one's own, pid 0 gives this process's mask.
-        return pid, CpuSet(os.sched_getaffinity(pid))
-    except OSError:
-        return pid, CpuSet()
+class Neighbourhood:
+    """One rank's way to the others."""
 
+    def __init__(self, topology: Topology, ranks: Ranks, environ: Mapping[str, str]) -> None:
+        self.topology, self.ranks, self.environ = topology, ranks, environ
+        self.name = ranks.levels[-1].name  # of the launcher that binds
+        self.pid = _launcher_of([level.name for level in ranks.levels])
+        # torchrun's own variables differ among several under one mpirun, and by rank.
+        variables = [each for each in LAUNCHERS[self.name].job_variables if not each.endswith("_FILE")]
+        self.job = "/".join([str(self.pid), str(ranks.size), *(environ.get(each, "") for each in variables)])
+        self.whole = _mask_of(self.pid) & topology.online if self.pid else topology.online
 
-def _meet(address: str, launcher: Launcher, mask: CpuSet) -> list[CpuSet] | None:
-    """Whoever comes first collects the masks and hands them round. None if not all come in time."""
-    import socket
-    import time
+    def peers(self, view: tuple[str, ...] = ()) -> Peers:
+        """With a `view` of the GPUs, every rank comes to the meeting."""
+        mask, size = self.topology.allowed, self.ranks.size
+        is_bound = not self.whole <= mask
+        is_its_own = is_bound and self._cores(mask) * size <= self._cores(self.whole)
+        if is_its_own and not self.pid and not view and self._cores(mask) < size:
+            return Peers(allowed=mask, keeps_mask=True)
+        key = (self.job, self.ranks.rank, bool(view))
+        if key not in _met:
+            _met[key] = self._meet(" ".join([str(mask), *view]), is_needed=is_bound or bool(view))
+        texts = _met[key]
+        if texts is None:
+            warnings = [self._silence(mask if is_bound else None)] if is_bound or view else []
+            return Peers(allowed=mask, keeps_mask=is_its_own and not view, own_warnings=tuple(warnings))
+        masks = tuple(parse_mask(text.split()[0]) for text in texts)
+        views = tuple(tuple(text.split()[1:]) or view for text in texts) if view else ()
+        used = CpuSet().union(*masks)
+        # Open MPI 4 binds without regard to its own mask, which here is a worker's.
+        if not used <= self.whole and protocol.role_in(_variables(self.pid)):
+            return Peers(allowed=self.whole, views=views)
+        masks = masks if any(not self.whole <= each for each in masks) else ()
+        return Peers(allowed=used, masks=masks, views=views, common_warnings=tuple(self._idleness(used)))
 
-    deadline = time.monotonic() + MEETING_SECONDS
-    while (left := deadline - time.monotonic()) > 0:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door:
-            door.settimeout(left)
-            try:
-                door.bind(address)
-            except OSError:
-                try:
-                    door.connect(address)
-                    if not _is_own_user(door):
-                        return None
-                    door.send(f"{launcher.rank} {mask}".encode())
-                    answer = door.recv(1 << 20).decode()
-                except OSError:
-                    answer = ""
-                if not answer:  # The host is not listening yet, or gave up; this rank still has time.
-                    time.sleep(0.01)
-                    continue
-            else:
-                answer = _host(door, launcher, mask, deadline)
-        if answer.startswith("!"):
-            raise PlanError(
-                f"two processes are both local rank {answer[1:]}; give each its own --rank and -n"
-            )
-        return [parse_mask(text) for text in answer.split("|")] if answer else None
-    return None
+    def _cores(self, cpus: CpuSet) -> int:
+        return sum(not core.isdisjoint(cpus) for core in self.topology.cores)
 
+    def _meet(self, text: str, is_needed: bool) -> list[str] | None:
+        if self.ranks.size == 1:
+            return [text]
+        if not is_needed and not self._is_expected():
+            return None
+        from ompplace._launch.meeting import Meeting
 
-def _host(door: socket.socket, launcher: Launcher, mask: CpuSet, deadline: float) -> str:
-    import time
+        seconds = MEETING_SECONDS if self.pid else _UNSEEN_SECONDS
+        meeting = Meeting(self.job, self.ranks.rank, self.ranks.size, text, seconds)
+        return (
+            meeting.attend(self._placed)
+            if is_needed
+            else meeting.drop_in(self._is_expected, _COURTESY_SECONDS)
+        )
 
-    masks, guests, answer = {str(launcher.rank): str(mask)}, [], ""
-    door.listen(launcher.size)
-    try:
-        while len(masks) < launcher.size and not answer:
-            door.settimeout(max(0.001, deadline - time.monotonic()))
-            guest = door.accept()[0]
-            if not _is_own_user(guest):
-                guest.close()
-                continue
-            guests.append(guest)
-            guest.settimeout(MEETING_SECONDS)
-            rank, _, text = guest.recv(1 << 20).decode().partition(" ")
-            answer = f"!{rank}" if rank in masks else ""
-            masks[rank] = text
-        answer = answer or "|".join(masks[str(rank)] for rank in range(launcher.size))
-        for guest in guests:
-            guest.send(answer.encode())
-    except (OSError, KeyError):
-        pass
-    for guest in guests:
-        guest.close()
-    return answer
+    def _rank_of(self, variables: Mapping[str, str]) -> int | None:
+        """For a process of another rank of this launch."""
+        try:
+            theirs = ranks_in(variables)
+        except PlanError:
+            return None
+        return theirs.rank if theirs and theirs.size == self.ranks.size and theirs != self.ranks else None
 
+    def _is_placed(self, variables: Mapping[str, str]) -> bool:
+        return variables.get(protocol.DEPTH) != self.environ.get(protocol.DEPTH)
 
-def _is_own_user(connection: socket.socket) -> bool:
-    import socket
+    def _is_expected(self) -> bool:
+        """Whether another rank has a narrower mask, and so will wait for this one."""
+        narrow = (
+            pid for pid in procfs.descendants(self.pid) if not self.whole <= (_mask_of(pid) or self.whole)
+        )
+        return any(
+            self._rank_of(variables) is not None and not self._is_placed(variables)
+            for variables in map(_variables, narrow)
+        )
 
-    credentials = memoryview(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)).cast("I")
-    return credentials[1] == os.geteuid()
+    def _placed(self) -> dict[int, str]:
+        """A rank that is at work without having come had the launcher's whole mask."""
+        placed = filter(self._is_placed, map(_variables, procfs.descendants(self.pid)))
+        return {rank: str(self.whole) for rank in map(self._rank_of, placed) if rank is not None}
+
+    def _silence(self, mask: CpuSet | None) -> str:
+        unknown = f"who else has CPUs {brief(mask)}" if mask else "which GPUs they use"
+        unbind = f", or for {self.name}, {LAUNCHERS[self.name].unbind}" if mask else ""
+        return (
+            f"the other ranks did not answer in time, so {unknown} is a guess; "
+            f"start every rank through ompplace{unbind}"
+        )
+
+    def _idleness(self, used: CpuSet) -> Iterator[str]:
+        topology = self.topology
+        idle = self._cores(self.whole | used) - self._cores(used) if self.pid else 0
+        if self.name == SLURM:  # slurmstepd may run anywhere; the job has only its allocation
+            spare = (whole_number(self.environ, "SLURM_CPUS_ON_NODE") or 0) - len(used)
+            idle = min(idle, max(0, spare) * len(topology.cores) // len(topology.online))
+        elif LAUNCHERS[self.name].is_scheduler:
+            idle = 0
+        if idle:
+            yield f"{self.name}'s binding leaves {counted(idle, 'core')} idle; {LAUNCHERS[self.name].unbind}"
+
+    def to_print(self, messages: Sequence[str]) -> list[str]:
+        """Of this rank's warnings, those that no other prints. One that not all have names the rank."""
+        if not messages or self.ranks.size == 1:
+            return list(messages)
+        from ompplace._launch.meeting import share_out
+
+        mine = share_out(self.job, self.ranks.size, [*dict.fromkeys(messages)], _COURTESY_SECONDS)
+        return [each if is_common else f"rank {self.ranks.rank}: {each}" for each, is_common in mine.items()]

@@ -7,7 +7,8 @@ import os
 from ompplace._errors import PlanError
 from ompplace._options import KEEP
 from ompplace._plan import unpinned
-from ompplace._planning.children import as_parent, with_children
+from ompplace._planning.children import as_parent
+from ompplace._planning.visibility import visible_gpus
 from ompplace._record import Record
 from ompplace._text import counted
 
@@ -29,6 +30,7 @@ class Reading(Record):
 
     workers: int | None = 0
     source: str = ""
+    has_one_a_gpu: bool = False
     tasks: int | None = 1  # threads of one worker that compute at once; None for one a CPU
 
 
@@ -36,6 +38,10 @@ def adapt(job: Job, row: Known, program: Program, cwd: str) -> tuple[Options, Pl
     """The options and the plan for this command. What is read from it never refuses a launch."""
     options, plan = job.options, job.plan
     reading = read_command(row, program.words[1:], program.environ, cwd)
+    if reading.has_one_a_gpu:
+        reading = reading._replace(
+            workers=len(visible_gpus(job.topology.devices, program.environ).devices) or None
+        )
     has_its_way = row.has_own_count and options.threads is None
     if options.children is not None or options.inherit:
         reading = reading._replace(workers=0)
@@ -54,6 +60,8 @@ def adapt(job: Job, row: Known, program: Program, cwd: str) -> tuple[Options, Pl
     if reading.workers:
         options = options._replace(children=reading.workers)
         plan = _with_workers(job, options, plan, f"{row.name}'s {counted(reading.workers, 'worker')}")
+        if row.gpu_words and plan.workers == 1 and plan[0].children:
+            plan = job.warned_of_far_ranks(plan, plan[0].children)
     if reading.tasks != 1 and options.threads is None:
         plan = _shared_by_tasks(plan, reading.tasks)
     return options, plan
@@ -66,7 +74,7 @@ def _warned(plan: Plan, message: str) -> Plan:
 def _with_workers(job: Job, options: Options, plan: Plan, workers: str) -> Plan:
     count, threads = options.children or 1, options.team_size or 1
     try:
-        return with_children(job.topology, options, plan, count)
+        return job.with_children(options, plan, count)
     except PlanError:
         cpus = counted(min(len(each.share) for each in plan), "CPU")
         plan = plan._replace(placements=tuple(as_parent(each, threads) for each in plan))
@@ -100,7 +108,7 @@ def read_command(row: Known, words: Sequence[str], environ: Mapping[str, str], c
     )
     if starts_none or given.keys() & row.alone_with.split():
         workers = 0
-    return Reading(workers=workers, source=source, tasks=tasks)
+    return Reading(workers=workers, source=source, tasks=tasks, has_one_a_gpu=text in row.gpu_words.split())
 
 
 def _source_of_count(

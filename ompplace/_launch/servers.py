@@ -24,6 +24,7 @@ from ompplace._launch.environment import Changes, worker_changes
 from ompplace._launch.job import Job
 from ompplace._launch.known import VLLM_ROW, Known, known_program, script_text
 from ompplace._launch.launch import Launch
+from ompplace._launch.near import is_relative
 from ompplace._launch.passed import options_facts
 from ompplace._launch.vllm_command import read_deployment
 from ompplace._launch.vllm_installation import VllmInstallation, find_vllm, is_switched_off
@@ -80,7 +81,8 @@ def split_options(
             "variables, so no server is started for each list"
         )
     layout = {name: getattr(options, name) for name in _LAYOUTS if getattr(options, name)}
-    if not layout or options.workers or options.rank is not None or substitutes:
+    is_for_gpus = any(map(is_relative, options.near or ())) and len(options.near or ()) == 1
+    if not layout or options.workers or options.rank is not None or substitutes or is_for_gpus:
         return options, {}, warnings
     deployment = read_deployment(program.words[1:]) if row is VLLM_ROW else None
     ranks = (deployment.size or 1) * deployment.engines if deployment else 0
@@ -111,9 +113,17 @@ class ServerLaunch(Launch):
         if server.vllm and (is_explicit or not server.vllm.no_plugin):
             self.choice = choose_runtime(self.program, job.options.runtime)
         warnings: list[str] = [*job.topology.warnings, *job.notes]
-        ranks = [self._plan_ranks(placement, warnings) for placement in job.plan]
-        parents = [self._as_parent(placement, own) for placement, own in zip(job.plan, ranks, strict=True)]
-        self.plan = job.plan._replace(placements=tuple(parents))
+        if (
+            job.near and job.options.follows_gpus and not job.options.children
+        ):  # It needs all its ranks' nodes.
+            each = server.deployment and (server.deployment.size or 1) * server.deployment.engines
+            self.plan = job.with_children(
+                job.options, job.plan, each or -(-len(job.near.view) // job.plan.workers)
+            )
+        commands = self.plan
+        ranks = [self._plan_ranks(placement, warnings) for placement in commands]
+        parents = [self._as_parent(placement, own) for placement, own in zip(commands, ranks, strict=True)]
+        self.plan = commands._replace(placements=tuple(parents))
         if ranks[0] and job.plan.workers == 1:
             self.plan = self.plan._replace(reserved=ranks[0].reserved, unused=self._unused(ranks[0]))
         elif reserved := CpuSet().union(*(own.reserved for own in ranks if own)):

@@ -1,7 +1,8 @@
 """Saves a machine as a small archive, and restores the facts in it that no kernel file holds.
 
 Hardware files are saved as they were read, so a capture reproduces a reader's bug too. Files under
-proc/ and the cgroups name users, jobs and mounts, so they are written afresh from the limits found.
+proc/ and the cgroups name users, jobs and mounts, so they are written afresh from the limits found. So are
+the GPU drivers' files, which hold UUIDs.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ import tempfile
 from fractions import Fraction
 
 from ompplace._errors import Error, TopologyError
-from ompplace._machine.devices import NET, NVIDIA, PCI, read_devices
+from ompplace._machine.devices import NET, PCI, read_devices
+from ompplace._machine.gpus import driver_files
 from ompplace._machine.host import read_host
 from ompplace._machine.sysfs import open_tree, replay
 from ompplace._topology import Topology
@@ -23,7 +25,7 @@ from ompplace._tree import Folder, Tree
 
 FORMAT = 1
 MANIFEST = "ompplace-capture.json"
-_HARDWARE = ("sys/devices/", PCI, NVIDIA)
+_HARDWARE = ("sys/devices/system/", "sys/devices/cpu", PCI)
 
 
 class _Recorder(Tree):
@@ -96,9 +98,11 @@ def _pack(source: str | None) -> bytes:
         "a cgroup's quota file is damaged or unreadable" if any(path in text for path in private) else text
         for text in topology.warnings
     )
+    read_devices(recorder)
+    devices = read_devices(recorder.source)  # Only a real folder can tell which GPUs may be opened.
     links = {
         f"{NET}/{name}": f"../../bus/pci/devices/{device.address}"
-        for device in read_devices(recorder)
+        for device in devices
         for name in device.names
         if not name.startswith(("gpu:", "enx", "wlx"))  # the last two spell out a MAC address
     }
@@ -106,7 +110,7 @@ def _pack(source: str | None) -> bytes:
     for path, content in files.items():
         if path.endswith("/meminfo"):
             files[path] = b"".join(line for line in content.splitlines(True) if b"MemTotal" in line)
-    for path, text in _limit_files(topology._replace(warnings=warnings)).items():
+    for path, text in (_limit_files(topology._replace(warnings=warnings)) | driver_files(devices)).items():
         files[path] = text.encode() + b"\n"
     folders = {path for path in recorder.folders if path.startswith(_HARDWARE)}
     plain = io.BytesIO()

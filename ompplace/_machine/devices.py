@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ompplace._cpuset import CpuSet
-from ompplace._devices import Device
+from ompplace._devices import AMD, HABANA, INTEL, NVIDIA, Device
+from ompplace._machine.gpus import NVIDIA_FOLDER, read_gpus
 from ompplace._sysfs import Reader
 
 TYPE_CHECKING = False
@@ -12,29 +13,30 @@ if TYPE_CHECKING:
 
 PCI = "sys/bus/pci/devices"
 NET = "sys/class/net"
-NVIDIA = "proc/driver/nvidia/gpus"
-# NVIDIA, AMD, Habana, Intel. The first that is present owns the gpu:N names, which keeps
+# The first that is present owns the gpu:N names, which keeps
 # management consoles and integrated graphics out of the count.
-_GPU_VENDORS = ("0x10de", "0x1002", "0x1da3", "0x8086")
+_GPU_VENDORS = (NVIDIA, AMD, HABANA, INTEL)
 _GPU_CLASSES = ("0x03", "0x12")  # display controllers and accelerators
 
 
-def _gpus(tree: Tree, addresses: list[str]) -> list[str]:
-    driven = {name.lower() for name in tree.names(NVIDIA) or ()}
+def _gpus(tree: Tree, addresses: list[str]) -> tuple[list[str], str]:
+    """Their addresses, and their vendor."""
+    driven = {name.lower() for name in tree.names(NVIDIA_FOLDER) or ()}
     if not driven.isdisjoint(addresses):
-        return [address for address in addresses if address in driven]
+        return [address for address in addresses if address in driven], NVIDIA
     by_vendor: dict[str, list[str]] = {}
     for address in addresses:
         if tree.text(f"{PCI}/{address}/class").startswith(_GPU_CLASSES):
             by_vendor.setdefault(tree.text(f"{PCI}/{address}/vendor"), []).append(address)
-    return next((by_vendor[vendor] for vendor in _GPU_VENDORS if vendor in by_vendor), [])
+    return next(((by_vendor[vendor], vendor) for vendor in _GPU_VENDORS if vendor in by_vendor), ([], ""))
 
 
 def read_devices(tree: Tree) -> tuple[Device, ...]:
     reader = Reader(tree)
     addresses = sorted(tree.names(PCI) or (), key=lambda address: (len(address), address))
     names: dict[str, list[str]] = {address: [] for address in addresses}
-    for number, address in enumerate(_gpus(tree, addresses)):
+    gpus = read_gpus(tree, *_gpus(tree, addresses))
+    for number, address in enumerate(gpus):
         names[address].append(f"gpu:{number}")
     for interface in sorted(tree.names(NET) or ()):
         # The nearest PCI ancestor: virtio and USB put devices of their own in between.
@@ -52,6 +54,7 @@ def read_devices(tree: Tree) -> tuple[Device, ...]:
                 names=tuple(names[address]),
                 cpus=cpus or CpuSet(),
                 node=int(node) if node.isdecimal() and len(node) < 6 else None,
+                gpus=gpus.get(address, ()),
             )
         )
     return tuple(devices)

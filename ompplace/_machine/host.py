@@ -6,9 +6,11 @@ import os
 
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
+from ompplace._errors import TopologyError
 from ompplace._linux import get_memory_policy
 from ompplace._machine.sysfs import read_tree
 from ompplace._mask import parse_mask
+from ompplace._text import brief
 from ompplace._topology import Node, Topology
 
 TYPE_CHECKING = False
@@ -18,9 +20,15 @@ if TYPE_CHECKING:
 
 def read_host(tree: Tree) -> Topology:
     mask = CpuSet(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-    topology = read_tree(tree, mask, os.uname().machine.startswith("ppc64")) if mask else None
-    if topology is None:
-        return _from_counts(tree, mask)
+    try:
+        topology = read_tree(tree, mask, os.uname().machine.startswith("ppc64")) if mask else None
+    except TopologyError as error:
+        return _from_counts(tree, mask, f"by this system's sysfs {error}")
+    if topology is None or mask is None:
+        return _from_counts(tree, mask, "this system has no sysfs")
+    # The second look is for a CPU that has just gone offline.
+    if (unknown := mask - topology.online) and not unknown.isdisjoint(CpuSet(os.sched_getaffinity(0))):
+        return _from_counts(tree, mask, f"this system's sysfs lacks the allowed CPUs {brief(unknown)}")
     try:
         topology = topology._replace(has_memory_policy=get_memory_policy()[0] != 0)
     except OSError:
@@ -28,7 +36,7 @@ def read_host(tree: Tree) -> Topology:
     return topology if topology.allowed == topology.online else _undo_pinning(topology, tree)
 
 
-def _from_counts(tree: Tree, mask: CpuSet | None) -> Topology:
+def _from_counts(tree: Tree, mask: CpuSet | None, cause: str) -> Topology:
     """A flat machine from psutil's counts. Which CPUs are siblings is a guess, so nothing is pinned."""
     import psutil
 
@@ -51,7 +59,7 @@ def _from_counts(tree: Tree, mask: CpuSet | None) -> Topology:
         nodes=(Node(id=0, cpus=online, memory=memory, distances=(10,)),),
         quota=quota.cpus if quota else None,
         can_pin=False,
-        warnings=("this system has no sysfs, so nothing is pinned: only thread counts are set",),
+        warnings=(f"{cause}, so nothing is pinned: only thread counts are set",),
     )
 
 

@@ -74,6 +74,9 @@ def _read_once(
     reader: Reader, tree: Tree, online: CpuSet, allowed: CpuSet | None, power: bool | None
 ) -> Topology:
     warnings = reader.warnings
+    allowed, allowed_nodes = _read_limits(reader, tree, allowed)
+    if allowed is not None:
+        online = _really_online(tree, online, allowed)
     cores, unknown = reader.groups("core", online)
     if cores and unknown:
         gone = CpuSet(cpu for cpu in unknown if _is_gone(tree, cpu))
@@ -87,11 +90,12 @@ def _read_once(
     if packages and unknown:
         warnings.append(f"the package of CPUs {brief(unknown)} is unknown; they are taken as one")
     all_packages = _by_lowest([*packages, unknown] if unknown else packages)
-    allowed, allowed_nodes = _read_limits(reader, tree, online, allowed)
+    if allowed is not None and allowed.isdisjoint(online):
+        raise TopologyError(f"none of the allowed CPUs ({brief(allowed)}) is online ({brief(online)})")
     quota = read_quota(tree, reader.damaged)
     topology = Topology(
         online=online,
-        allowed=allowed,
+        allowed=online if allowed is None else allowed & online,
         cores=all_cores,
         packages=all_packages,
         books=_by_lowest(reader.groups("book", online)[0]),
@@ -119,14 +123,29 @@ def _is_gone(tree: Tree, cpu: int) -> bool:
     return tree.names(f"{CPU}/cpu{cpu}") is None or tree.text(f"{CPU}/cpu{cpu}/online") == "0"
 
 
+def _really_online(tree: Tree, listed: CpuSet, allowed: CpuSet) -> CpuSet:
+    """lxcfs lists as many CPUs as the container may use, from 0, while masks keep the host's numbers."""
+    if allowed <= listed or listed != CpuSet(range(len(listed))):
+        return listed
+
+    def works(cpu: int) -> bool:
+        return not _is_gone(tree, cpu) and tree.names(f"{CPU}/cpu{cpu}/topology") is not None
+
+    names = (name.removeprefix("cpu") for name in tree.names(CPU) or ())
+    present = CpuSet(int(name) for name in names if name.isdecimal() and len(name) < 6 and int(name) < 65536)
+    return (
+        CpuSet(cpu for cpu in present if works(cpu))
+        if any(map(works, (allowed & present) - listed))
+        else listed
+    )
+
+
 def _is_power(tree: Tree) -> bool:
     cpuinfo = tree.text("proc/cpuinfo")[:4096].lower()
     return any(line.startswith("cpu") and ": power" in line for line in cpuinfo.splitlines())
 
 
-def _read_limits(
-    reader: Reader, tree: Tree, online: CpuSet, allowed: CpuSet | None
-) -> tuple[CpuSet, CpuSet | None]:
+def _read_limits(reader: Reader, tree: Tree, allowed: CpuSet | None) -> tuple[CpuSet | None, CpuSet | None]:
     """The allowed CPUs and memory nodes."""
     limits = {}
     for line in tree.text("proc/self/status").splitlines():
@@ -142,9 +161,7 @@ def _read_limits(
         for folder in find_cgroup(tree, "cpuset"):
             for name in ("cpuset.cpus.effective", "cpuset.effective_cpus", "cpuset.cpus", "cpus"):
                 allowed = allowed or reader.mask(f"{folder}/{name}") or None
-    if allowed is not None and allowed.isdisjoint(online):
-        raise TopologyError(f"none of the allowed CPUs ({brief(allowed)}) is online ({brief(online)})")
-    return online if allowed is None else allowed & online, limits.get("Mems") or None
+    return allowed, limits.get("Mems") or None
 
 
 def _read_nodes(reader: Reader, tree: Tree, online: CpuSet) -> tuple[Node, ...]:
@@ -175,7 +192,7 @@ def _read_nodes(reader: Reader, tree: Tree, online: CpuSet) -> tuple[Node, ...]:
 def _read_efficiency(reader: Reader, cores: tuple[CpuSet, ...], packages: int) -> CpuSet:
     atoms = reader.mask("sys/devices/cpu_atom/cpus")
     if atoms is not None and reader.mask("sys/devices/cpu_core/cpus"):
-        return atoms
+        return atoms | (reader.mask("sys/devices/cpu_lowpower/cpus") or CpuSet())
     speeds = reader.values("cpu_capacity", cores)
     # x86 reports equal capacities on hybrid parts too, but none of those has several packages.
     if speeds is None or (min(speeds) == max(speeds) and packages == 1):

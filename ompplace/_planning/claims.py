@@ -20,7 +20,18 @@ def check_size(topology: Topology, pool: CpuSet, count: int) -> list[CpuSet]:
 
 
 def choose_cores(topology: Topology, free: CpuSet, count: int) -> CpuSet:
-    """`count` cores of `free`: from the tightest L3 group or node that has them, else from near nodes."""
+    """`count` cores of `free`, the fastest kind first. Low-power cores are those outside the L3 cache."""
+    slow = free & topology.efficiency
+    cached = slow & CpuSet().union(*topology.l3)
+    chosen = CpuSet()
+    for kind in (free - slow, cached, slow - cached):
+        if taken := min(count, sum(not core.isdisjoint(kind) for core in topology.cores)):
+            chosen, count = chosen | _close_together(topology, kind, taken), count - taken
+    return chosen
+
+
+def _close_together(topology: Topology, free: CpuSet, count: int) -> CpuSet:
+    """From the tightest L3 group or node that has the cores, else from near nodes."""
     divider = Divider(topology, free)
     size = divider.table.count
     nodes = divider.parts(free)

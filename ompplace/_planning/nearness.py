@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ompplace._cpuset import CpuSet
     from ompplace._devices import Device
     from ompplace._planning.draft import Draft
+    from ompplace._topology import Node, Topology
 
 
 def device_zones(draft: Draft, names: Sequence[str]) -> list[CpuSet]:
@@ -24,14 +25,26 @@ def device_zones(draft: Draft, names: Sequence[str]) -> list[CpuSet]:
     return zones * (workers // len(names))
 
 
+def node_of(topology: Topology, device: Device) -> Node | None:
+    nodes, local = topology.nodes, device.cpus & topology.online
+    node = nodes[0] if len(nodes) == 1 else next((n for n in nodes if n.id == device.node), None)
+    return node or next((n for n in nodes if local and local <= n.cpus), None)
+
+
+def local_cpus(topology: Topology, device: Device) -> CpuSet | None:
+    """None if the firmware does not say."""
+    local, node = device.cpus & topology.online, node_of(topology, device)
+    return local if local and local != topology.online else node.cpus if node else None
+
+
 def _cpus_near(draft: Draft, device: Device, name: str) -> CpuSet:
-    nodes, online = draft.topology.nodes, draft.topology.online
-    local = device.cpus & online
-    node = next((n for n in nodes if n.id == device.node), None)
-    node = node or next((n for n in nodes if local and local <= n.cpus), None)
-    if not local or local == online:  # The firmware's list says nothing.
-        local = node.cpus if node else draft.pool
-        if not node and sum(bool(other.cpus) for other in nodes) > 1:
+    nodes, node = draft.topology.nodes, node_of(draft.topology, device)
+    local = local_cpus(draft.topology, device)
+    if name == device.address and device.names:
+        name += f" ({device.names[0]})"
+    if local is None:
+        local = draft.pool
+        if sum(bool(other.cpus) for other in nodes) > 1:
             draft.warnings.append(f"--near: the firmware does not say where {name} is attached")
     if local.isdisjoint(draft.pool):
         usable = [at for at, other in enumerate(nodes) if not other.cpus.isdisjoint(draft.pool)]

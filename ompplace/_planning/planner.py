@@ -8,6 +8,7 @@ from ompplace._planning.draft import Draft
 from ompplace._planning.memory import choose_memory
 from ompplace._planning.shares import choose_shares
 from ompplace._planning.teams import choose_teams
+from ompplace._text import brief
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,6 +58,17 @@ def _binding(draft: Draft) -> str:
     return "worker" if draft.budget and options.map is None and not options.claim else "threads"
 
 
+def stacking_warnings(topology: Topology, masks: Sequence[CpuSet]) -> list[str]:
+    """For threads that float in these masks."""
+    stuck = [mask & topology.isolated for mask in masks if len(mask) > 1] if topology.isolated else []
+    if not any(stuck):
+        return []
+    return [
+        f"the kernel does not spread threads over the isolated CPUs {brief(stuck[0].union(*stuck))}, so "
+        "unpinned threads stack up or leave them idle; `ompplace run --bind threads` pins each"
+    ]
+
+
 def _place(draft: Draft, shares: list[CpuSet], teams: list[CpuSet]) -> tuple[Placement, ...]:
     bind = _binding(draft)
     masks = shares if bind == "worker" else teams
@@ -64,6 +76,8 @@ def _place(draft: Draft, shares: list[CpuSet], teams: list[CpuSet]) -> tuple[Pla
     policies = {each: choose_memory(draft, each, bind) for each in dict.fromkeys(nodes)}
     if bind == "none":
         masks = [draft.topology.allowed] * len(teams)
+    if bind in ("worker", "none"):
+        draft.warnings += stacking_warnings(draft.topology, masks if bind == "worker" else [draft.pool])
     placements = []
     for rank, team in enumerate(teams):
         memory, memory_nodes = policies[nodes[rank]]

@@ -11,6 +11,9 @@ from ompplace._text import brief
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ompplace._planning.draft import Draft
+    from ompplace._topology import Topology
+
+    Why = tuple[str, str | float | None]  # a reason, and its detail
 
 
 def choose_teams(draft: Draft, shares: list[CpuSet]) -> list[CpuSet]:
@@ -23,10 +26,10 @@ def choose_teams(draft: Draft, shares: list[CpuSet]) -> list[CpuSet]:
         smt = ALL_SIBLINGS
         teams = [pick(share, smt, max(options.team_size, sizes[at])) for at, share in enumerate(shares)]
     draft.keep(CpuSet().union(*teams), Reason.SIBLING)
-    wanted, reason = _final_sizes(draft, sizes)
+    wanted, why = _final_sizes(draft, sizes)
     if wanted != sizes:
         teams = [pick(share, smt, wanted[rank]) for rank, share in enumerate(shares)]
-        draft.keep(CpuSet().union(*teams), reason, draft.topology.quota)
+        draft.keep(CpuSet().union(*teams), *why)
     _warn_of_imbalance(draft, teams)
     return teams
 
@@ -44,24 +47,37 @@ def _allow_siblings(draft: Draft, threads: int, shares: list[CpuSet], sizes: lis
     draft.warnings.append(f"--threads {threads} puts several threads on a core; --smt all confirms that")
 
 
-def _final_sizes(draft: Draft, sizes: list[int]) -> tuple[list[int], str]:
+def _final_sizes(draft: Draft, sizes: list[int]) -> tuple[list[int], Why]:
     """Each team's size, and the reason for any trimming."""
     options, budget = draft.options, draft.budget
-    reason = Reason.EQUAL
+    why: Why = (Reason.EQUAL, None)
     if options.team_size is not None:
-        sizes, reason = [options.team_size] * len(sizes), Reason.THREADS
+        sizes, why = [options.team_size] * len(sizes), (Reason.THREADS, None)
     if budget and sum(sizes) > budget:
-        quota = f"the cgroup quota of {draft.topology.quota:g} CPUs"
+        quota = _name_of_quota(draft.topology)
         if options.team_size is not None or options.map is not None:
             flag = options.map_source if options.team_size is None else "--threads"
-            draft.warnings.append(f"{flag} asks for {sum(sizes)} threads, which {quota} will throttle")
+            fate = f"is more than {quota}" if draft.topology.quota_source else f"{quota} will throttle"
+            draft.warnings.append(f"{flag} asks for {sum(sizes)} threads, which {fate}")
         else:
-            sizes, reason = _level_down(sizes, budget), Reason.QUOTA
+            sizes, why = _level_down(sizes, budget), beyond_quota(draft.topology)
             if len(sizes) > budget:
                 draft.warnings.append(
                     f"{len(sizes)} workers are more than {quota} can run; lower {options.workers_source}"
                 )
-    return [min(sizes)] * len(sizes) if options.equal else sizes, reason
+    return [min(sizes)] * len(sizes) if options.equal else sizes, why
+
+
+def _name_of_quota(topology: Topology) -> str:
+    if topology.quota_source:
+        return f"the grant of {topology.quota:g} CPUs from {topology.quota_source}"
+    return f"the cgroup quota of {topology.quota:g} CPUs"
+
+
+def beyond_quota(topology: Topology) -> Why:
+    return (
+        (Reason.GRANT, _name_of_quota(topology)) if topology.quota_source else (Reason.QUOTA, topology.quota)
+    )
 
 
 def _level_down(sizes: list[int], budget: int) -> list[int]:

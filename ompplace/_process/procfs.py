@@ -105,6 +105,29 @@ def process_table() -> dict[int, Stat]:
     return {pid: found for pid in pids if (found := stat(pid))}
 
 
+def own_id() -> int:
+    """In the numbers of /proc, which a PID namespace may not have mounted afresh."""
+    return int(_read("self/stat").partition(b" ")[0] or 0)
+
+
+def ancestors() -> list[int]:
+    """Of this process, the nearest first, as far as they can be seen."""
+    pids, found = [], stat("self")
+    while found and found.parent:
+        pids.append(found.parent)
+        found = stat(found.parent)
+    return pids
+
+
+def descendants(pid: int) -> list[int]:
+    pids = [pid]
+    for each in pids:
+        pids += [
+            int(word) for tid in thread_ids(each) for word in _read(f"{each}/task/{tid}/children").split()
+        ]
+    return pids[1:]
+
+
 def name(pid: int) -> str:
     return os.fsdecode(_read(f"{pid}/comm").removesuffix(b"\n"))
 

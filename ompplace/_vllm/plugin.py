@@ -17,6 +17,7 @@ from ompplace._cpuset import CpuSet
 from ompplace._errors import Error
 from ompplace._launch.engines import first_nodes, vllm_binds
 from ompplace._launch.environment import Changes, users_variables
+from ompplace._launch.grants import with_grant
 from ompplace._launch.known import VLLM_ROW, known_program
 from ompplace._launch.passed import passed_options
 from ompplace._launch.pools import limit_loaded_pools
@@ -164,7 +165,7 @@ def _make_way(plan: Plan, pool: CpuSet, topology: Topology) -> None:
     if plan[0].bind == "none":
         return
     # Under a quota the CPUs are shared with strangers, who would all choose the same core.
-    is_shared = plan[0].bind == "worker" and topology.quota is not None
+    is_shared = plan[0].bind == "worker" and with_grant(topology, os.environ).quota is not None
     if not plan.reserved or is_shared:
         MovedThreads().move(pool)
         return

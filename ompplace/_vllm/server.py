@@ -12,6 +12,7 @@ from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._launch.engines import Deployment, engine_plan, has_lists, within
 from ompplace._launch.environment import users_variables
+from ompplace._launch.grants import with_grant
 from ompplace._launch.passed import passed_options
 from ompplace._launch.vllm_command import engines_behind_ports
 from ompplace._mask import parse_mask
@@ -44,6 +45,7 @@ class Server(Record):
         return Server(**{**fields, "deployment": deployment, "pool": parse_mask(fields["pool"])})
 
     def plan(self, topology: Topology, environ: Mapping[str, str]) -> tuple[Options, Plan]:
+        topology = with_grant(topology, environ)
         topology, options = within(topology, passed_options(environ)[0], self.pool, self.commands)
         return options, engine_plan("vllm", topology, options, users_variables(environ), self.deployment)
 

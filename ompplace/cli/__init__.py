@@ -52,6 +52,8 @@ def _dispatch(words: list[str]) -> int:
     from ompplace.cli._arguments import parse, unknown
     from ompplace.cli._verbs import VERBS
 
+    # DeepSpeed and torch.distributed.launch put this first, and mean it for the script.
+    rank_word = words.pop(0) if words and words[0].startswith(("--local_rank=", "--local-rank=")) else None
     verb = words.pop(0) if words else None
     if verb in ("--version", "-V"):
         from ompplace import __version__
@@ -63,6 +65,8 @@ def _dispatch(words: list[str]) -> int:
     if verb not in VERBS:
         raise unknown("verb", verb, list(VERBS), f"use one of {', '.join(VERBS)}, before any option")
     arguments = parse(verb, words)
+    if rank_word:
+        arguments.pass_to_script(rank_word)
     if "help" in arguments.flags:
         return _print_help(verb, 0)
     module = __import__(f"ompplace.cli._{verb}", fromlist=["main"])

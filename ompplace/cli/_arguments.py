@@ -17,6 +17,16 @@ class Arguments:
         self.flags: set[str] = set()
         self.operands: list[str] = []
 
+    def pass_to_script(self, word: str) -> None:
+        """As the first argument of the Python script or module in the command, if there is one."""
+        words = self.operands
+        for at, each in enumerate(words):
+            if each.endswith(".py") or (
+                at > 1 and words[at - 1] == "-m" and "python" in " ".join(words[:at])
+            ):
+                words.insert(at + 1, word)
+                return
+
     def seconds(self, name: str, default: float, lowest: float, highest: float) -> float:
         try:
             value = float(self.values.get(name, default))

@@ -67,7 +67,6 @@ def _workers(job: Job, command: list[str], environ: dict[str, str], substitute: 
         placement = launches[key].plan.for_rank(rank)
         env = changed(environ, launches[key].changes(placement, job.id))
         workers.append(Worker(placement=placement, path=path, argv=argv, env=env))
-    if not job.launcher or job.launcher.rank == 0:  # Every rank would say the same.
-        for message in warnings:
-            warn(message)
+    for message in job.to_print(warnings):
+        warn(message)
     return workers

@@ -11,6 +11,7 @@ from ompplace._launch.job import Job
 from ompplace._launch.launch import Launch
 from ompplace._launch.servers import ServerLaunch
 from ompplace._plan import Placement, Plan
+from ompplace._planning.visibility import visible_gpus
 from ompplace._process.locks import describe_holder, holders
 from ompplace._runtime.choice import Choice
 from ompplace._text import brief, counted, printable
@@ -19,7 +20,8 @@ from ompplace.cli._arguments import Arguments
 from ompplace.cli._env import variables_json
 from ompplace.cli._output import BOLD, DIM, GREEN, WIDTH, YELLOW, Painter, emit, table, warn, wrapped
 from ompplace.cli._planning import given_environment, make_job
-from ompplace.cli.render.cpu_map import draw, summary
+from ompplace.cli.render.cpu_map import Labels, draw, summary
+from ompplace.cli.render.devices import device_labels, devices_json
 
 _LETTERS = string.digits + string.ascii_lowercase + string.ascii_uppercase
 _COLOURS = ("1;36", "1;33", "1;32", "1;35", "1;34", "1;31")
@@ -35,9 +37,12 @@ def main(arguments: Arguments) -> int:
     launch = job.prepare(arguments.operands, environ)
     plan, topology = launch.plan, job.topology
     claims = holders(topology) if topology.is_this_machine and topology.can_pin else {}
+    devices = topology.devices
+    topology, visible = topology._replace(device_source=devices), visible_gpus(devices, environ)
     if "json" in arguments.flags:
         machine = topology.to_json()
         machine["claims"] = [{"pid": pid, "cpus": str(cpus)} for pid, cpus in claims.items()]
+        machine["devices"] = devices_json(topology, visible)
         described = {
             "workers": [{**each.to_json(), **variables_json(launch.changes(each))} for each in plan],
             "reserved": str(plan.reserved),
@@ -57,7 +62,7 @@ def main(arguments: Arguments) -> int:
         paint = Painter()
         blocks = [
             [paint(summary(topology), BOLD)],
-            _map(plan, topology, claims, paint),
+            _map(plan, topology, claims, device_labels(topology, visible), paint),
             _workers(plan, _keeps_counts(launch), paint),
             [
                 *_limits(job, plan, claims),
@@ -95,7 +100,9 @@ def _named_workers(plan: Plan) -> list[tuple[int, str, Placement]]:
     ]
 
 
-def _map(plan: Plan, topology: Topology, claims: dict[int, CpuSet], paint: Painter) -> list[str]:
+def _map(
+    plan: Plan, topology: Topology, claims: dict[int, CpuSet], devices: Labels, paint: Painter
+) -> list[str]:
     workers = _named_workers(plan)
     teams = CpuSet().union(*(placement.team for placement in plan))
     claimed = CpuSet().union(*claims.values())
@@ -113,7 +120,7 @@ def _map(plan: Plan, topology: Topology, claims: dict[int, CpuSet], paint: Paint
         + ", and so on" * (len(workers) > 1)
     ]
     legend += [f"{letter} {meaning}" for letter, _, meaning, _ in kinds if letter in shown]
-    return draw(topology, marks.__getitem__, legend, paint)
+    return draw(topology, marks.__getitem__, legend, paint, devices)
 
 
 def _workers(plan: Plan, keeps_counts: bool, paint: Painter) -> list[str]:
@@ -143,7 +150,10 @@ def _section(heading: str, entries: list[str]) -> list[str]:
 def _limits(job: Job, plan: Plan, claims: dict[int, CpuSet]) -> list[str]:
     topology = job.topology
     limits = [f"CPUs {brief(topology.allowed, 40)} allowed" if topology.allowed != topology.online else ""]
-    limits += [f"a quota of {topology.quota:g} CPUs" if topology.quota else ""]
+    if topology.quota and topology.quota_source:
+        limits.append(f"a grant of {topology.quota:g} CPUs from {topology.quota_source}")
+    elif topology.quota:
+        limits.append(f"a quota of {topology.quota:g} CPUs")
     limits += [f"CPUs {brief(topology.isolated, 40)} isolated" if topology.isolated else ""]
     nodes = topology.allowed_nodes
     if nodes is not None and any(node.memory and node.id not in nodes for node in topology.nodes):

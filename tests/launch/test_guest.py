@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.running import HOST, ompplace, planned_masks, run
+from support.running import HOST, OMPPLACE, ompplace, planned_masks, run
 
 from ompplace import CpuSet, OMPProcessManager
 
@@ -55,3 +55,29 @@ cli.main(["capture", {str(tmp_path / "m.tar.gz")!r}])
 print(Topology.read() == Topology.read({str(tmp_path / "m.tar.gz")!r}), Topology.read().quota)
 """
     assert run(sys.executable, "-c", code, preexec_fn=inside.join).stdout == "True 2.5\n"
+
+
+@pytest.fixture
+def lxcfs(tmp_path):
+    """In front of a command, shows it that many CPUs as online, as lxcfs does."""
+
+    def lxcfs(count):
+        (tmp_path / "online").write_text(f"0-{count - 1}\n")
+        mount = f"mount --bind {tmp_path}/online /sys/devices/system/cpu/online"
+        return ["unshare", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh"]
+
+    return lxcfs
+
+
+def test_lxcfs_with_a_cpuset(native, cgroup, lxcfs):
+    cpus = HOST.cores[-1] | HOST.cores[-2]
+    inside = {"preexec_fn": cgroup(cpus=cpus, mems=1).join}
+    done = run(*lxcfs(len(cpus)), *OMPPLACE, "run", native.program(), **inside)
+    assert json.loads(done.stdout)["teams"][0] == planned_masks(OMPProcessManager(cpus=cpus).plan[0])
+    done = run(*lxcfs(len(cpus)), "sh", "-c", '"$@" $$', "sh", *OMPPLACE, "check", "--json", **inside)
+    assert json.loads(done.stdout)["processes"][0]["mask"] == str(cpus)
+
+
+def test_lxcfs_with_a_quota(native, cgroup, lxcfs):
+    done = run(*lxcfs(3), *OMPPLACE, "run", native.program(), preexec_fn=cgroup(quota=3).join)
+    assert json.loads(done.stdout)["teams"][0].split() == [str(HOST.allowed)] * 3

@@ -1,14 +1,14 @@
 import os
-import shutil
-import sys
 
 import pytest
+from support.launchers import cores_by_rank, mpirun, torchrun
 from support.machines import TWO_SOCKETS
 from support.running import CORES, HOST, OMPPLACE, json_lines, need_cores, planned_masks, run, show
 
-from ompplace import CpuSet, OMPProcessManager, PlanError, detect_launcher, parse_mask
+from ompplace import CpuSet, OMPProcessManager, PlanError, detect_launcher
 
 SLURM = {"SLURM_LOCALID": "0", "SLURM_NODEID": "3", "SLURM_STEP_TASKS_PER_NODE": "2(x3),1"}
+TORCHRUN = {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}
 OPEN_MPI = {"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
 
 
@@ -23,6 +23,15 @@ OPEN_MPI = {"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"
         (SLURM, ("Slurm", 0, 1)),
         (SLURM | {"SLURM_NODEID": "2"}, ("Slurm", 0, 2)),
         (SLURM | OPEN_MPI, ("Open MPI", 1, 2)),
+        ({"HOROVOD_LOCAL_RANK": "1", "HOROVOD_LOCAL_SIZE": "4"}, ("Horovod", 1, 4)),
+        (SLURM | {"FLUX_TASK_LOCAL_ID": "3", "FLUX_JOB_SIZE": "8", "FLUX_JOB_NNODES": "2"}, ("Flux", 3, 4)),
+        ({"LOCAL_RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}, ("torchrun", 1, 4)),
+        ({"LOCAL_RANK": "-1"} | OPEN_MPI, ("Open MPI", 1, 2)),
+        # A script has copied the rank, or a real torchrun has started ranks of its own.
+        ({"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"} | OPEN_MPI, ("torchrun", 1, 2)),
+        (TORCHRUN | OPEN_MPI, ("torchrun", 3, 4)),
+        (TORCHRUN | SLURM, ("torchrun", 1, 2)),
+        (TORCHRUN | SLURM | {"SLURM_NODEID": "0", "SLURM_LOCALID": "1"}, ("torchrun", 3, 4)),
     ],
 )
 def test_detection(environ, expected):
@@ -30,8 +39,19 @@ def test_detection(environ, expected):
     assert (launcher.name, launcher.rank, launcher.size) == expected
 
 
-def test_a_batch_script_is_no_rank():
-    assert detect_launcher({"SLURM_LOCALID": "0", "SLURM_NODEID": "0"}) is None
+@pytest.mark.parametrize(
+    "environ",
+    [
+        {"SLURM_LOCALID": "0", "SLURM_NODEID": "0"},
+        {"LOCAL_RANK": "-1", "LOCAL_WORLD_SIZE": "2"},
+        {"LOCAL_RANK": ""},
+        {"LOCAL_WORLD_SIZE": "2"},
+        {"LOCAL_RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "node7"},
+        {"FLUX_TASK_LOCAL_ID": "0", "FLUX_JOB_SIZE": "3", "FLUX_JOB_NNODES": "2"},
+    ],
+)
+def test_no_rank_of_a_known_number(environ):
+    assert detect_launcher(environ) is None
 
 
 @pytest.mark.parametrize(
@@ -58,21 +78,6 @@ def test_when_the_variables_are_obeyed(tree):
 
     assert cpus() == ["4-7"]
     assert cpus("-n", 1) == cpus(OMPPLACE_RANK=0) == ["0-7"]
-
-
-def mpirun(name, *words):
-    if not shutil.which(f"mpirun.{name}"):
-        pytest.skip(f"needs {name}")
-    local = ["--allow-run-as-root", "--mca", "oob_tcp_if_include", "lo", "--mca", "plm_rsh_agent", "false"]
-    return run(f"mpirun.{name}", *(local if name == "openmpi" else ["-hosts", "127.0.0.1"]), *words)
-
-
-def cores_by_rank(output, ranks):
-    teams = {report["rank"]: parse_mask(report["teams"][0]) for report in json_lines(output)}
-    assert sorted(teams) == list(range(ranks))
-    cores = [{core for core in CORES if core & teams[rank]} for rank in range(ranks)]
-    assert sum(map(len, cores)) == len(set().union(*cores))
-    return cores
 
 
 @pytest.mark.live
@@ -108,26 +113,8 @@ def test_a_rank_keeps_a_mask_of_its_own(native):
 
 
 def test_torchrun(native):
-    pytest.importorskip("torch")
     need_cores(2)
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--master-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        2,
-    ]
-    done = run(
-        *torchrun,
-        "--master-port",
-        20000 + os.getpid() % 9000,
-        "--no-python",
-        *OMPPLACE,
-        "run",
-        native.program(),
-    )
+    done = run(*torchrun(2), *OMPPLACE, "run", native.program())
     teams = {report["rank"]: report["teams"][0] for report in json_lines(done.stdout)}
     assert teams == {p.rank: planned_masks(p) for p in OMPProcessManager(2).plan}
 

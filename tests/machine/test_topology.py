@@ -8,7 +8,7 @@ import sys
 import pytest
 from support.machines import CPU, NODE, TWO_SOCKETS, write_files
 from support.promises import check_promises
-from support.running import HOST, ROOT, run
+from support.running import HOST, ROOT, ompplace, run
 
 from ompplace import OMPProcessManager, PlacementWarning, Topology, TopologyError, parse_mask
 from ompplace._machine.sysfs import read_tree
@@ -217,3 +217,15 @@ def test_a_pickle_holds_the_devices_and_not_their_folder(tree):
     stored = pickle.dumps(Topology.read(root))
     shutil.rmtree(root)
     assert [device.names for device in pickle.loads(stored).devices] == [("eth0",)]
+
+
+@pytest.mark.parametrize(
+    ("limits", "allowed"), [("allowed 8-11", "8-11"), ("allowed 2-5", "2-5"), ("allowed 0-63", "0-62")]
+)
+def test_lxcfs_lists_a_count_and_not_the_cpus(tree, tmp_path, limits, allowed):
+    real, seen = (
+        tree(f"cores 32 x 2 apart\nnodes 2\noffline 63\n{limits}\n{lie}") for lie in ("", "lxcfs 0-3")
+    )
+    assert Topology.read(seen) == Topology.read(real) and str(Topology.read(seen).allowed) == allowed
+    ompplace("capture", "--sysroot", seen, tmp_path / "capture")
+    assert Topology.read(tmp_path / "capture") == Topology.read(real)

@@ -178,3 +178,57 @@ class TestWhatUsersHaveReported:
 
     def test_two_engines_plan_apart(self, plan):
         assert (masks(plan(TWO_SOCKETS, 2, rank=0)), masks(plan(TWO_SOCKETS, 2, rank=1))) == ("0-3", "4-7")
+
+
+METEOR_LAKE = "cores 0-1|2-3|4-5|6|7|8|9|10|11\nl3 0-9\natoms 6-11"
+ARROW_LAKE = "cores 12 x 1\nl3 0-9\natoms 4-9\nlowpower 10-11"
+GB10 = "cores 20 x 1\nl3 2\ncapacity 718:0-4 997:5-9 731:10-14 1024:15-19"
+
+
+@pytest.mark.parametrize(
+    ("description", "options", "cpus"),
+    [
+        (METEOR_LAKE, {"claim": 2}, "0,2"),
+        (METEOR_LAKE, {"claim": 5}, "0,2,4,6-7"),
+        (METEOR_LAKE, {"claim": 2, "cpus": "6-11"}, "6-7"),
+        (GB10, {"claim": 4}, "5-8"),
+        (GB10, {"claim": 8}, "5-9,15-17"),
+        (ARROW_LAKE, {"kind": "performance"}, "0-3"),
+        (ARROW_LAKE, {"kind": "efficiency"}, "4-11"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the topology is a stored one")
+def test_the_fastest_cores_come_first(machine, description, options, cpus):
+    assert str(OMPProcessManager(topology=machine(description), **options).plan[0].cpus) == cpus
+
+
+@pytest.mark.parametrize(
+    ("options", "warns"),
+    [({"bind": "worker"}, True), ({"bind": "threads"}, False), ({"bind": "worker", "workers": 4}, False)],
+)
+def test_floating_threads_on_isolated_cpus(machine, options, warns):
+    plan = OMPProcessManager(topology=machine("cores 8 x 1\nisolated 4-7"), cpus="4-7", **options).plan
+    assert any("isolated CPUs 4-7" in warning for warning in plan.warnings) == warns
+
+
+@pytest.mark.parametrize(
+    "text", ["0x00FF,0xFF00", "0x3,0xc", "0xf,f0", "0x000000FF,0x0000FF00", "0x0,0x0000000ff00"]
+)
+@pytest.mark.parametrize("option", ["cpus", "map"])
+def test_slurms_list_of_masks_is_not_taken_for_one(machine, option, text):
+    with pytest.raises(PlanError, match=f"ambiguous.*--map '{text.replace(',', '.')}'"):
+        OMPProcessManager(topology=machine("cores 96 x 1"), **{option: text})
+
+
+@pytest.mark.parametrize(
+    ("text", "cpus"),
+    [
+        ("0x000000ff,0x0", "32-39"),
+        ("0x00000001,,0x0000000f", "0-3,64"),
+        ("0x1,000000FF", "0-7,32"),
+        ("0xF0", "4-7"),
+    ],
+)
+def test_one_wide_mask_parses_in_silence(machine, text, cpus):
+    plan = OMPProcessManager(topology=machine("cores 96 x 1"), cpus=text).plan
+    assert (str(plan[0].cpus), plan.warnings) == (cpus, ())

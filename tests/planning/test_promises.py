@@ -3,11 +3,13 @@
 import pickle
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.promises import check_promises
 
-from ompplace import CpuSet, Node, OMPProcessManager, PlanError, Topology
+from ompplace import CpuSet, Device, Node, OMPProcessManager, PlanError, Topology
+from ompplace._devices import NVIDIA, Gpu
 
 
 def split(rng, items, most):
@@ -104,6 +106,41 @@ def test_promises(topology, options):
     rank = len(plan) // 2
     again = OMPProcessManager(topology=pickle.loads(pickle.dumps(topology)), rank=rank, **options).plan
     assert list(again) == [plan[rank]]
+
+
+@settings(max_examples=300)
+@given(machines(), OPTIONS, st.randoms(use_true_random=False))
+def test_promises_near_gpus(topology, options, rng):
+    homes = [rng.choice(topology.nodes) for _ in range(rng.randint(1, 8))]
+    granted = [gpu for gpu in range(len(homes)) if rng.random() < 0.8] or [0]
+    devices = [
+        Device(
+            address=f"0000:{gpu:02x}:00.0",
+            names=(f"gpu:{gpu}",),
+            cpus=node.cpus,
+            node=node.id,
+            gpus=(Gpu(vendor=NVIDIA, order=gpu, is_granted=gpu in granted, uuid=f"GPU-{gpu}f"),),
+        )
+        for gpu, node in enumerate(homes)
+    ]
+    topology = topology._replace(device_source=tuple(devices))
+    visible = rng.sample(granted, rng.randint(1, len(granted)))
+    words = [rng.choice([str(granted.index(gpu)), f"GPU-{gpu}"]) for gpu in visible]
+    options |= {"workers": len(visible), "near": "gpu", "strategy": None, "reserve": 0, "kind": "all"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", ",".join(words))
+        try:
+            plan = OMPProcessManager(topology=topology, **options).plan
+        except PlanError:
+            assert any(0 < len(node.cpus & topology.allowed) < len(visible) for node in topology.nodes)
+            return
+        stored = pickle.loads(pickle.dumps(topology))
+        assert OMPProcessManager(topology=stored, rank=len(plan) - 1, **options).plan[0] == plan[-1]
+    zones = [homes[gpu].cpus & topology.allowed for gpu in visible]
+    assert all(each.share <= zone for each, zone in zip(plan, zones, strict=True) if zone)
+    trimmed = options.get("equal") or "threads" in options or topology.quota
+    pool = union(zones) if all(zones) else topology.allowed
+    check_promises(topology, plan, pool, whole=all(zones) and not trimmed, in_zones=True)
 
 
 @settings(max_examples=20)

@@ -12,9 +12,8 @@ enum { MOST_THREADS = 1024, LONGEST_MASK = 4096 };
 
 static void read_mask(char *mask)
 {
-    char path[64], line[LONGEST_MASK];
-    snprintf(path, sizeof path, "/proc/self/task/%ld/status", syscall(SYS_gettid));
-    FILE *status = fopen(path, "r");
+    char line[LONGEST_MASK];
+    FILE *status = fopen("/proc/thread-self/status", "r");
     while (fgets(line, sizeof line, status))
         sscanf(line, "Cpus_allowed_list: %4000s", mask);
     fclose(status);

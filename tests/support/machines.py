@@ -7,6 +7,8 @@
     offline, allowed, mems, isolated, atoms                      each a list
     capacity  718:0-4 1024:5-9                                   quota  1.5
     device    0000:3b:00.0 1 eth0     address, node, and an interface or `gpu`; one line each
+    driver    nvidia, or amd and the GPUs in its order         granted  1,2 (those that may be opened)
+    lxcfs     0-3              what the `online` file says, whatever is true;  lowpower  12-13
     style     hex power full   only hex masks; a POWER machine; every file that hwloc and lscpu want
 
 It shares no code with ompplace, so that a parser's mistake cannot cancel itself out.
@@ -16,6 +18,11 @@ from pathlib import Path
 
 CPU = "sys/devices/system/cpu"
 NODE = "sys/devices/system/node"
+KFD = "sys/class/kfd/kfd/topology/nodes"
+
+
+def uuid_of(gpu):
+    return f"GPU-a{gpu}b2c3d4-1111-2222-3333-44445555666{gpu}"
 
 
 def numbers(text):
@@ -118,6 +125,11 @@ class _Writer:
         if "atoms" in self.facts:
             self.files["sys/devices/cpu_atom/cpus"] = self.facts["atoms"]
             self.files["sys/devices/cpu_core/cpus"] = as_list(self.online - set(numbers(self.facts["atoms"])))
+        if "lowpower" in self.facts:
+            self.files["sys/devices/cpu_lowpower/cpus"] = self.facts["lowpower"]
+            others = numbers(f"{self.facts['atoms']},{self.facts['lowpower']}")
+            self.files["sys/devices/cpu_core/cpus"] = as_list(self.online - set(others))
+        self.files[f"{CPU}/online"] = self.facts.get("lxcfs", as_list(self.online))
         for item in self.facts.get("capacity", "").split():
             capacity, _, cpus = item.partition(":")
             self.files.update({f"{CPU}/cpu{cpu}/cpu_capacity": capacity for cpu in numbers(cpus)})
@@ -142,9 +154,29 @@ class _Writer:
                 nodes[ids.index(node)] if node in ids else self.online
             )
             self.files[f"{folder}/class"] = "0x030200" if name == "gpu" else "0x020000"
-            self.files[f"{folder}/vendor"] = "0x10de"
+            self.files[f"{folder}/vendor"] = "0x1002" if "amd" in self.facts.get("driver", "") else "0x10de"
             if name != "gpu":
                 self.links[f"sys/class/net/{name}"] = f"../../devices/pci0000:00/{address}/net/{name}"
+
+    def write_driver(self):
+        vendor, *order = self.facts.get("driver", "none").split()
+        gpus = [address for address, _, name in self.devices if name == "gpu"]
+        granted = numbers(self.facts["granted"]) if "granted" in self.facts else range(len(gpus))
+        for number, address in enumerate(gpus):
+            minor = len(gpus) - 1 - number  # Minor numbers need not follow the bus.
+            if vendor == "nvidia":
+                self.files[f"proc/driver/nvidia/gpus/{address}/information"] = (
+                    f"Model: \t\t NVIDIA H100\nIRQ:   \t\t 16\nGPU UUID: \t {uuid_of(number)}\n"
+                    f"Bus Location: \t {address}\nDevice Minor: \t {minor}\nGPU Excluded:\t No"
+                )
+                self.files[f"dev/nvidia{minor if number in granted else 'ctl'}"] = ""
+            elif vendor == "amd":
+                self.files[f"{KFD}/0/properties"] = "cpu_cores_count 8\nsimd_count 0\nlocation_id 0"
+                self.files[f"{KFD}/{9 + order.index(str(number))}/properties"] = (
+                    f"simd_count 440\nlocation_id {int(address[5:7], 16) << 8}\ndomain 0\n"
+                    f"drm_render_minor {128 + minor}\nunique_id {0xABCD0 + number}"
+                )
+                self.files[f"dev/dri/{f'renderD{128 + minor}' if number in granted else 'card0'}"] = ""
 
     def write_limits(self):
         status = {"Cpus_allowed_list": self.facts.get("allowed"), "Mems_allowed_list": self.facts.get("mems")}
@@ -176,6 +208,7 @@ def write_machine(root, description):
     writer = _Writer(description)
     writer.write_cpus()
     writer.write_nodes()
+    writer.write_driver()
     writer.write_limits()
     write_files(root, writer.files)
     for name, target in writer.links.items():
@@ -189,6 +222,13 @@ TWO_SOCKETS = """
     sockets  2
     nodes    2
     l3       2
+"""
+FOUR_GPUS = f"""{TWO_SOCKETS}
+    device   0000:18:00.0 0 gpu
+    device   0000:3b:00.0 0 gpu
+    device   0000:5e:00.0 0 eth0
+    device   0000:86:00.0 1 gpu
+    device   0000:af:00.0 1 gpu
 """
 SERVER_768 = """
     cores    384 x 2 apart

@@ -1,8 +1,11 @@
 """The promises that every plan keeps, checked with plain Python sets."""
 
 
-def check_promises(topology, plan, pool=None, whole=True):
-    """`pool` is what the options leave to plan from; `whole` is off if they leave cores unused."""
+def check_promises(topology, plan, pool=None, whole=True, in_zones=False):
+    """`pool` is what the options leave to plan from; `whole` is off if they leave cores unused.
+
+    `in_zones`, it is the workers of one node that may outnumber its cores.
+    """
     pool = set(topology.allowed if pool is None else pool)
     core_of = {cpu: at for at, core in enumerate(topology.cores) for cpu in core}
     node_of = {cpu: node.id for node in topology.nodes for cpu in node.cpus}
@@ -20,7 +23,10 @@ def check_promises(topology, plan, pool=None, whole=True):
     assert sum(map(len, shares)) == len(set().union(*shares))
     cores = [{core_of[cpu] for cpu in share} for share in shares]
     if sum(map(len, cores)) > len(set().union(*cores)):
-        assert len(plan) > len({core_of[cpu] for cpu in pool - reserved})
+        for zone in [set(node.cpus) & pool for node in topology.nodes] if in_zones else [pool - reserved]:
+            inside = [own for own, share in zip(cores, shares, strict=True) if share <= zone]
+            if sum(map(len, inside)) > len(set().union(*inside)):
+                assert len(inside) > len({core_of[cpu] for cpu in zone})
         assert any("share a core" in warning for warning in plan.warnings)
     assert not {core_of[cpu] for cpu in reserved} & set().union(*cores)
 

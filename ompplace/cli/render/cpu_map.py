@@ -13,6 +13,7 @@ from ompplace.cli._output import BOLD, DIM, WIDTH, Painter, wrapped
 
 Mark = Callable[[int], tuple[str, str]]  # a CPU's letter and its style
 Row = list[list[CpuSet]]  # cores, by L3 group
+Labels = dict[int | None, list[str]]  # devices, by the id of their node
 
 _LABEL = 15
 _ROOM = WIDTH - _LABEL - 3
@@ -30,26 +31,31 @@ def summary(topology: Topology) -> str:
     return ", ".join(counted(number, noun) for number, noun in counts if number)
 
 
-def draw(topology: Topology, mark: Mark, legend: Iterable[str], paint: Painter) -> list[str]:
+def draw(
+    topology: Topology, mark: Mark, legend: Iterable[str], paint: Painter, devices: Labels | None = None
+) -> list[str]:
     cache_of = _positions(topology.l3)
     sections = []
-    for title, cores in _sections(topology):
+    for node, title, cores in _sections(topology):
         groups: dict[int, list[CpuSet]] = {}
         for core in cores:
             groups.setdefault(cache_of.get(core._lowest(), -1), []).append(core)
-        sections.append((title, list(groups.values())))
-    roomy = all(2 * _width(groups) <= _ROOM for _, groups in sections)
-    rows = [list(_rows(groups)) for _, groups in sections]
-    lines = []
-    for (title, _), section in zip(sections, rows, strict=True):
+        sections.append((node, title, list(groups.values())))
+    roomy = all(2 * _width(groups) <= _ROOM for *_, groups in sections)
+    rows = [list(_rows(groups)) for *_, groups in sections]
+    lines, devices = [], dict(devices or {})
+    for (node, title, _), section in zip(sections, rows, strict=True):
         lines.append(paint(title, BOLD))
         for row in section:
             lines += _draw_row(row, mark, topology.efficiency, " " * roomy, paint)
+        lines += _draw_devices("devices", devices.pop(node, []) if node is not None else [])
     bare = [node for node in topology.nodes if not node.cpus]
     if bare:
         memory = sum(node.memory or 0 for node in bare)
         title = f"node{'s' * (len(bare) > 1)} {brief(CpuSet(node.id for node in bare), 40)}"
         lines.append(paint(f"{title}: no CPUs, {byte_size(memory) if memory else 'no memory'}", BOLD))
+    for node, labels in devices.items():
+        lines += _draw_devices("node unknown" if node is None else f"on node {node}", labels)
     notes = ["each column is one core"] if len(topology.cores) < len(topology.online) else []
     notes += ["| separates L3 groups"] if any(len(row) > 1 for section in rows for row in section) else []
     notes += ["e marks an efficiency core"] if topology.efficiency else []
@@ -58,22 +64,26 @@ def draw(topology: Topology, mark: Mark, legend: Iterable[str], paint: Painter) 
     return [*lines, *(paint(line.replace("_", " "), DIM) for line in wrapped(text))]
 
 
+def _draw_devices(heading: str, labels: list[str]) -> list[str]:
+    return wrapped(", ".join(labels), f"  {heading:>{_LABEL}} ")
+
+
 def _positions(groups: Iterable[CpuSet]) -> dict[int, int]:
     return {cpu: position for position, group in enumerate(groups) for cpu in group}
 
 
-def _sections(topology: Topology) -> Iterator[tuple[str, list[CpuSet]]]:
-    """A section a node, split where it holds several sockets or books."""
+def _sections(topology: Topology) -> Iterator[tuple[int | None, str, list[CpuSet]]]:
+    """A section a node, with its id, split where it holds several sockets or books."""
     node_of = _positions(node.cpus for node in topology.nodes)
     levels = {"socket": _positions(topology.packages), "book": _positions(topology.books)}
     by_node: dict[int, list[CpuSet]] = {}
     for core in topology.cores:
         by_node.setdefault(node_of.get(core._lowest(), len(topology.nodes)), []).append(core)
     for position, cores in sorted(by_node.items()):
-        title, memory = "in no node", ""
+        node_id, title, memory = None, "in no node", ""
         if position < len(topology.nodes):
             node = topology.nodes[position]
-            title = f"node {node.id}"
+            node_id, title = node.id, f"node {node.id}"
             memory = (
                 "" if node.memory is None else f": {byte_size(node.memory) if node.memory else 'no memory'}"
             )
@@ -83,10 +93,10 @@ def _sections(topology: Topology) -> Iterator[tuple[str, list[CpuSet]]]:
             parts.setdefault(levels[level].get(core._lowest(), 0), []).append(core)
         # Many virtual machines call each core a socket.
         if max(len(topology.packages), len(topology.books)) == 1 or len(parts) > min(8, len(cores) / 2):
-            yield title + memory, cores
+            yield node_id, title + memory, cores
             continue
         for at, (number, part) in enumerate(sorted(parts.items())):
-            yield f"{title}, {level} {number}{'' if at else memory}", part
+            yield node_id, f"{title}, {level} {number}{'' if at else memory}", part
 
 
 def _width(row: Row) -> int:
