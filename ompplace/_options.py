@@ -176,7 +176,7 @@ class Options(Record):
     )
     kind: str = _choice("--kind", "all performance efficiency", " cores", default="all", integrations=_POOLS)
     near: tuple[str, ...] | None = _valued(
-        "--near", "DEV,...", _devices, "gpu puts each rank by its GPU; or list cuda:N, gpu:N, eth0, ..."
+        "--near", "DEV,...", _devices, "gpu (each rank's own), or a list of cuda:N, gpu:N or eth0"
     )
     bind: str = _choice("--bind", "auto threads strict worker none", default="auto", integrations=_ALL)
     memory: str = _choice("--memory", "auto bind prefer interleave none", default="auto", integrations=_ALL)

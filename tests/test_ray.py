@@ -54,7 +54,9 @@ def test_actors_on_a_local_cluster():
 
 @pytest.mark.parametrize("key", ["pip", "uv", "conda"])
 def test_the_actors_own_environment_chooses_the_python(key):
-    assert ompplace.ray.options(1, runtime_env={key: ["six"]})["runtime_env"]["py_executable"].endswith(" -- python")
+    assert ompplace.ray.options(1, runtime_env={key: ["six"]})["runtime_env"]["py_executable"].endswith(
+        " -- python"
+    )
 
 
 IN_A_VENV = """

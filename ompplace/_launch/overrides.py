@@ -14,8 +14,13 @@ if TYPE_CHECKING:
 def describe_overrides(launch: Launch) -> str | None:
     plan, users = launch.plan, launch.users
     sizes = {worker.threads for placement in plan for worker in placement.children or [placement]}
+    values = [users.get(name, "").strip() for name in COUNTS]
+    # A helper that has every one of the counts has them from an outer launch, as its cap.
+    cap = max(values, key=values.count) if all(values) and protocol.role_in(users) else ""
     counts = [
-        name for name in COUNTS if users.get(name, "").strip() and {users[name].strip()} != {*map(str, sizes)}
+        name
+        for name, value in zip(COUNTS, values, strict=True)
+        if value not in ("", cap) and {value} != {*map(str, sizes)}
     ]
     if protocol.OMP_NUM_THREADS in counts and _is_torchruns_default(launch):
         counts.remove(protocol.OMP_NUM_THREADS)
@@ -30,13 +35,13 @@ def describe_overrides(launch: Launch) -> str | None:
         return " ".join(f"{name}={users[name]:.30}" for name in names)
 
     changes, ways = [], []
-    values = {users[name].strip() for name in counts}
-    fits = len(values) == 1 and values <= {*map(str, range(1, min(sizes) + 1))}
+    wanted = {users[name].strip() for name in counts}
+    fits = len(wanted) == 1 and wanted <= {*map(str, range(1, min(sizes) + 1))}
     if counts:
         changes.append(f"replaces your {spelled(counts)} with {' or '.join(map(str, sorted(sizes)))}")
     if limits or binding:
         changes.append(f"removes your {spelled([*limits, *binding])}")
-    flags = ([f"--threads {min(values)}"] if fits else []) + (["--bind none"] if binding else [])
+    flags = ([f"--threads {min(wanted)}"] if fits else []) + (["--bind none"] if binding else [])
     if flags:
         ways.append(f"add {' '.join(flags)}")
     if others := limits if fits else [*counts, *limits]:

@@ -91,6 +91,7 @@ def test_a_launcher_inside_a_worker_divides_the_workers_cpus(native, name):
     outer = [*OMPPLACE, "run", "--cpus", pool, "--", "sh", "-c", '"$@"; exit', "sh"]
     done = mpirun(name, "-np", 2, *OMPPLACE, "run", native.program(), through=outer)
     assert all(core <= pool for own in cores_by_rank(done.stdout, 2) for core in own)
+    assert "replaces your" not in done.stderr
 
 
 def test_a_rank_that_is_placed_does_not_divide_its_share_again(native):
