@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -47,9 +46,7 @@ class Manager:
         self.plan: Plan = job.plan
         self._roster = Roster(job.plan)
         self._moved = MovedThreads()
-        self._lock = threading.RLock()
         self._said: set[str] = set()
-        self._closed = False
         if self.topology.is_this_machine:
             for message in self.topology.warnings:
                 self._report(message)
@@ -57,7 +54,7 @@ class Manager:
             self._report("the topology is a stored one, so the claim holds no core; leave out topology=")
 
     def _report(self, message: str) -> None:
-        with self._lock:
+        with self._roster.lock:
             if message in self._said:
                 return
             self._said.add(message)
@@ -67,14 +64,18 @@ class Manager:
         self, rank: int, command: Sequence[str] | None, base: dict[str, str], cwd: str = ""
     ) -> tuple[Placement, Changes]:
         """The placement differs from the plan's if the command is a known program."""
-        if self._closed:
-            raise Error("this manager is closed; make a new one")
+        self._roster.refuse_if_closed()
         launch = self._job.prepare(command, base, cwd)
         placement = launch.plan.for_rank(rank)
         for message in (*launch.plan.warnings, *launch.choice.warnings):
             if message not in self.plan.warnings:
                 self._report(message)
         return placement, launch.changes(placement, self._job.id)
+
+    def _bound(self, placement: Placement) -> Bound:
+        """A worker that is not bound must still not inherit the reserved cores from this process."""
+        leaves_reserved = placement.bind == "none" and self._moved.is_moved
+        return Bound(placement._replace(bind="worker") if leaves_reserved else placement, self._report)
 
     def env(self, rank: int, command: Sequence[Word] | None = None) -> dict[str, str]:
         """A worker's whole environment, with a preload that is safe for `command` or this interpreter.
@@ -97,9 +98,10 @@ class Manager:
         if keywords.get("executable"):
             command = [os.fsdecode(keywords["executable"]), *command[1:]]
         placement, changes = self._prepare(rank, command, base, os.fsdecode(keywords.get("cwd") or ""))
-        with Bound(placement, self._report):
-            worker = subprocess.Popen(args, env=changed(base, changes), **keywords)
-        self._roster.add(placement, worker)
+        with self._roster.lock, self._bound(placement):
+            self._roster.refuse_if_closed()
+            worker = subprocess.Popen(args, env=changed(base, changes) | self._roster.marked(own), **keywords)
+            self._roster.add(placement, worker)
         return worker
 
     def process(self, rank: int, target: Callable[..., object] | None = None, **keywords: Any) -> BaseProcess:
@@ -112,9 +114,10 @@ class Manager:
         @contextmanager
         def enter() -> Iterator[dict[str, str]]:
             environment = self.env(rank)
-            with Bound(placement, self._report):
-                yield environment
-            self._roster.add(placement, worker)
+            with self._roster.lock, self._bound(placement):
+                self._roster.refuse_if_closed()
+                yield environment | self._roster.marked(environment)
+                self._roster.add(placement, worker)
 
         worker = PlacedProcess(target=target, **keywords)
         worker.enter = enter
@@ -139,15 +142,20 @@ class Manager:
 
         The preload is one that is safe for `command` or this interpreter. Other threads' `apply` waits.
         """
-        placement, changes = self._prepare(rank, _words(command), original_environment())
+        with self._applied(rank, _words(command), {}) as placement:
+            yield placement
+
+    @contextmanager
+    def _applied(self, rank: int, command: list[str] | None, more: dict[str, str]) -> Iterator[Placement]:
+        placement, changes = self._prepare(rank, command, original_environment())
         with ExitStack() as stack:
-            stack.enter_context(installed(changes))
+            stack.enter_context(installed(changes | more))
             if sys.platform != "win32":
                 from ompplace._launch.spawn import watching_children
 
                 stack.enter_context(watching_children())
             try:
-                stack.enter_context(Bound(placement, self._report))
+                stack.enter_context(self._bound(placement))
             except PlanError:
                 if self.topology.is_this_machine:
                     raise
@@ -161,7 +169,7 @@ class Manager:
         """Call `start` under the next unused placement, and return its result."""
         rank = self._roster.take_next()
         try:
-            with self.apply(rank) as placement:
+            with self._applied(rank, None, self._roster.marked(original_environment())) as placement:
                 result = start(*args, **kwargs)
         except BaseException:
             self._roster.give_back(rank)
@@ -178,7 +186,7 @@ class Manager:
         if not self.topology.can_pin:
             self._report("this system cannot pin, so the process stays where it is")
             return self.plan.reserved
-        with self._lock:
+        with self._roster.lock:
             self._moved.move(self.plan.reserved)
         return self.plan.reserved
 
@@ -193,11 +201,10 @@ class Manager:
 
     def close(self) -> None:
         """Stop the remaining workers and their descendants, end the claim, leave the reserved cores."""
-        self._closed = True
-        self._roster.stop_all()
+        self._roster.close()
         if self._job.claim:
             self._job.claim.release()
-        with self._lock:
+        with self._roster.lock:
             self._moved.restore()
 
     def __enter__(self) -> Self:

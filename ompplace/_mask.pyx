@@ -3,6 +3,7 @@
 cimport cython
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
 
 from ompplace._cpuset cimport MAX_CPUS, Bits, CpuSet, bits_add, bits_add_range, bits_reach, freeze
 
@@ -319,9 +320,12 @@ cdef class Parser:
         if taken == stride:
             bits_add_range(bits, first, last)
             return 0
-        while first <= last:
+        cdef int whole = (last + 1 - first) // stride
+        if whole:
+            add_spaced(bits, first, first + taken - 1, whole, stride)
+            first += whole * stride
+        if first <= last:
             bits_add_range(bits, first, min(first + taken - 1, last))
-            first += stride
         return 0
 
     cdef (int, int) read_repeat(self, Py_ssize_t start, int low, int high) except *:
@@ -350,7 +354,7 @@ cdef class Parser:
     cdef int read_place(self) except -1:
         cdef Bits place
         cdef Py_ssize_t start = self.at, item
-        cdef int cpu, count, stride, step, low = MAX_CPUS, high = 0
+        cdef int cpu, count, stride, low = MAX_CPUS, high = 0
         place.used = 0
         if not self.take(c"{"):
             self.fail(start, start + 1, "a place is written in braces, as in {0},{1}")
@@ -361,8 +365,7 @@ cdef class Parser:
             if self.peek() == c"-":
                 self.fail(self.at, self.at + 1, "OMP_PLACES has no dash; 0-3 is written {0:4}")
             count, stride = self.read_repeat(item, cpu, cpu)
-            for step in range(count):
-                bits_add(&place, cpu + step * stride)
+            add_spaced(&place, cpu, cpu, count, stride)
             low = min(low, cpu, cpu + (count - 1) * stride)
             high = max(high, cpu, cpu + (count - 1) * stride)
             if self.take(c"}"):
@@ -370,9 +373,33 @@ cdef class Parser:
             if not self.take(c","):
                 self.fail(start, self.at, "the place is not closed; end it with }")
         count, stride = self.read_repeat(start, low, high)
-        for step in range(count):
-            add_shifted(&self.bits, &place, low, high, step * stride)
+        add_repeated(&self.bits, &place, low, high, count, stride)
         return 0
+
+
+cdef void add_spaced(Bits* bits, int first, int last, int count, int stride) noexcept nogil:
+    """Add a range `count` times, `stride` apart."""
+    cdef Bits pattern
+    cdef int step
+    if count <= 256:
+        for step in range(count):
+            bits_add_range(bits, first + step * stride, last + step * stride)
+        return
+    pattern.used = 0
+    bits_add_range(&pattern, first, last)
+    add_repeated(bits, &pattern, first, last, count, stride)
+
+
+cdef void add_repeated(Bits* bits, Bits* pattern, int low, int high, int count, int stride) noexcept nogil:
+    """Add `pattern` `count` times. It doubles in each step, so a short text cannot ask for much work."""
+    cdef Bits copy
+    cdef int done = 1, more
+    while done < count:
+        more = min(done, count - done)
+        memcpy(copy.words + (low >> 6), pattern.words + (low >> 6), ((high >> 6) - (low >> 6) + 1) * 8)
+        add_shifted(pattern, &copy, low, high, more * stride)
+        low, high, done = min(low, low + more * stride), max(high, high + more * stride), done + more
+    add_shifted(bits, pattern, low, high, 0)
 
 
 cdef void add_shifted(Bits* bits, const Bits* source, int low, int high, int shift) noexcept nogil:

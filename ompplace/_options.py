@@ -7,7 +7,7 @@ from ompplace._errors import PlanError
 from ompplace._mask import parse_mask
 from ompplace._protocol import FAMILIES
 from ompplace._record import Record
-from ompplace._text import brief, either
+from ompplace._text import brief, either, unquoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,10 +39,11 @@ class Option(Record):
 def _number(lowest: int, words: Mapping[str, Any] = {}) -> Convert:
     def convert(flag: str, value: Any) -> Any:
         number = -1
-        if isinstance(value, str) and value.strip().lower() in words:
-            return words[value.strip().lower()]
         if isinstance(value, str):
-            number = int(value) if value.strip().isdecimal() and len(value) < 20 else -1
+            word = unquoted(value).lower()
+            if word in words:
+                return words[word]
+            number = int(word) if word.isdecimal() and len(word) < 20 else -1
         elif hasattr(value, "__index__") and not isinstance(value, bool):
             number = int(value)
         if not lowest <= number <= 65536:
@@ -94,7 +95,7 @@ def parse_map(flag: str, value: Any) -> tuple[CpuSet, ...]:
 
 
 def _devices(flag: str, value: Any) -> tuple[str, ...]:
-    words = (item.strip() for item in (value.split(",") if isinstance(value, str) else value))
+    words = (unquoted(item) for item in (value.split(",") if isinstance(value, str) else value))
     devices = tuple(
         word.lower() if word.lower().partition(":")[0] in ("gpu", "cuda") else word for word in words
     )
@@ -103,11 +104,21 @@ def _devices(flag: str, value: Any) -> tuple[str, ...]:
     return devices
 
 
+def _runtime(flag: str, value: Any) -> str:
+    word = unquoted(str(value)).lower()
+    return word if word in ("auto", "none", *FAMILIES) else str(value)
+
+
+def is_off(text: str) -> bool:
+    """For a variable that switches something off."""
+    return unquoted(text).lower() in _NO and bool(unquoted(text))
+
+
 def truth(name: str, value: Any) -> bool:
     """Text, as from a settings file or a variable, counts by what it says."""
     if not isinstance(value, str):
         return bool(value)
-    word = value.strip().lower()
+    word = unquoted(value).lower()
     if word not in (*_YES, *_NO):
         raise PlanError(f"{name} {value!r:.40}: use True or False")
     return word in _YES
@@ -125,7 +136,7 @@ def _choice(flag: str, words: str, suffix: str = "", **more: Any) -> Any:
     choices = words.split()
 
     def convert(flag: str, value: Any) -> str:
-        word = value.strip().lower() if isinstance(value, str) else value
+        word = unquoted(value).lower() if isinstance(value, str) else value
         if word not in choices:
             raise PlanError(f"{flag} {value!r:.40}: use one of {', '.join(choices)}")
         return str(word)
@@ -183,7 +194,7 @@ class Options(Record):
     runtime: str = _valued(
         "--runtime",
         "R",
-        lambda flag, value: str(value),
+        _runtime,
         f"the preload: auto, {', '.join(FAMILIES)}, a path or none",
         default="auto",
         integrations=_ALL,

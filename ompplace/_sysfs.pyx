@@ -111,7 +111,7 @@ cdef class Reader:
         cdef Py_ssize_t size = self.tree.load(path)
         cdef const char* text = self.tree.buffer
         cdef long long value = scan_number(&text) if size >= 0 else -1
-        if size != MISSING and (value < 0 or text[0] not in b"\n\0"):
+        if size != MISSING and (value < 0 or text[0] not in b"\r\n\0"):
             self.note_damage(path)
             return -1
         return value

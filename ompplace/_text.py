@@ -10,6 +10,11 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
+def unquoted(text: str) -> str:
+    """Without the quotes and the carriage return that an env file may leave on a value."""
+    return text.strip().strip("'\"").strip()
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
 

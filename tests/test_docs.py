@@ -57,7 +57,7 @@ def test_example(tmp_path, need, language, code):
 
 def test_equivalents_are_valid_calls(tree):
     root = tree(TWO_SOCKETS + "device 0000:5e:00.0 1 eth0")
-    calls = re.findall(r"`ompplace run (.*?) -- CMD`", PAGES["equivalents.md"])
+    calls = re.findall(r"`ompplace run (.*?) -- CMD`", PAGES["equivalents.md"].replace("\\|", "|"))
     assert calls and all(main(["show", "--sysroot", str(root), *call.split()]) == 0 for call in calls)
 
 

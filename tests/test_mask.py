@@ -60,3 +60,18 @@ def test_reference_cases(reference):
     for text, _ in cases["refuse"]:
         with pytest.raises(ValueError, match=r"\^"):
             parse_mask(text)
+
+
+@given(
+    st.integers(0, 3000), st.integers(1, 700), st.integers(-4, 40), st.integers(1, 700), st.integers(-4, 40)
+)
+def test_long_repeats(first, count, stride, copies, shift):
+    expected = {
+        6000 + first + step * stride + copy * shift for step in range(count) for copy in range(copies)
+    }
+    if max(expected) < 65536:
+        assert set(parse_mask(f"{{{6000 + first}:{count}:{stride}}}:{copies}:{shift}")) == expected
+    taken, group, last = copies % 5 + 1, copies % 5 + 1 + abs(shift), first + count * abs(stride)
+    assert list(parse_mask(f"{first}-{last}:{taken}/{group}")) == [
+        cpu for cpu in range(first, last + 1) if (cpu - first) % group < taken
+    ]

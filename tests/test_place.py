@@ -6,7 +6,7 @@ import sys
 import textwrap
 
 import pytest
-from support.running import CORES, HOST, OMPPLACE, PROGRAMS, need_cores, run
+from support.running import CORES, HOST, OMPPLACE, PROGRAMS, free_cores, need_cores, run
 
 from ompplace import OMPProcessManager
 
@@ -97,6 +97,7 @@ def test_a_rank_that_the_first_rank_starts_gets_its_own_share(python):
 
 
 def test_a_pools_initializer_claims_cores(python, tmp_path):
+    free_cores(2)
     code = f"""
         import functools, multiprocessing, family
         def task(_):

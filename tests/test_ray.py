@@ -3,7 +3,7 @@ import sys
 from importlib.util import find_spec
 
 import pytest
-from support.running import CORES, need_cores, run
+from support.running import CORES, free_cores, need_cores, run
 
 import ompplace.ray
 from ompplace import PlanError, parse_mask
@@ -39,6 +39,7 @@ def test_mistakes_show_in_the_driver():
 
 @pytest.mark.skipif(not find_spec("ray"), reason="needs ray")
 def test_actors_on_a_local_cluster():
+    free_cores(2)
     need_cores(2)
     env = {
         "RAY_USAGE_STATS_ENABLED": 0,
@@ -77,6 +78,7 @@ print(*ray.get(Model.options(**ompplace.ray.options(1)).remote().where.remote())
 
 @pytest.mark.skipif(not (find_spec("ray") and find_spec("virtualenv")), reason="needs ray and virtualenv")
 def test_an_actor_runs_its_environments_python():
+    free_cores(1)
     env = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
     prefix, rank = run(sys.executable, "-c", IN_A_VENV, env=env).stdout.splitlines()[-1].split()
     assert "runtime_resources/pip" in prefix and rank == "0"

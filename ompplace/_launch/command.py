@@ -60,15 +60,25 @@ def become(worker: Worker) -> NoReturn:
     # Python ignores these two, and an ignored signal stays ignored across exec.
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
         _signal.signal(number, _signal.SIG_DFL)
+    env = {name: value for name, value in worker.env.items() if name}  # Python cannot pass on a nameless one.
     try:
-        os.execve(worker.path, worker.argv, worker.env)
+        os.execve(worker.path, worker.argv, env)
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
         with open(worker.path, "rb") as file:
             if b"\0" in file.read(256):
                 raise
-        os.execve("/bin/sh", ["sh", worker.path, *worker.argv[1:]], worker.env)  # a script without #!
+        os.execve("/bin/sh", ["sh", worker.path, *worker.argv[1:]], env)  # a script without #!
+
+
+def end_as_interrupted() -> int:
+    """A shell stops its script only if Ctrl-C has killed the command. PID 1 survives, with a status."""
+    if os.name == "posix":
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+        os.kill(os.getpid(), _signal.SIGINT)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGINT])
+    return exit_status(-_signal.SIGINT)
 
 
 def exit_status(code: int) -> int:

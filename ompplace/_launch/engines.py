@@ -15,7 +15,7 @@ from ompplace._plan import Placement, Plan, with_reserved
 from ompplace._planning.divider import Divider
 from ompplace._planning.planner import make_plan, usable_cpus
 from ompplace._record import Record
-from ompplace._text import counted
+from ompplace._text import counted, unquoted
 from ompplace._topology import Topology
 
 # Engine: its variable with the CPU lists, and the word in it for "choose by yourself".
@@ -77,7 +77,7 @@ def engine_plan(
             raise PlanError(f"{name} and the plan options both say where workers go; drop one of them")
         lists = _own_lists(name, setting, deployment)
         plan = make_plan(topology, options._replace(map=parse_map(name, lists), map_source=name))
-        if engine == "vllm" and environ.get(_SIMULATE, "0") != "0":
+        if engine == "vllm" and _setting(environ, _SIMULATE) not in ("", "0"):
             plan = plan._replace(warnings=(*plan.warnings, f"{_SIMULATE} has no effect on lists in {name}"))
     elif options.map:
         plan = make_plan(topology, options)
@@ -117,7 +117,7 @@ def vllm_binds(environ: Mapping[str, str]) -> bool:
 
 
 def _setting(environ: Mapping[str, str], name: str) -> str:
-    return environ.get(name, "").strip().strip("'\"")
+    return unquoted(environ.get(name, ""))
 
 
 def _own_lists(name: str, setting: str, deployment: Deployment) -> list[str]:
@@ -160,7 +160,7 @@ class _Automatic:
         return with_reserved(plan, reserved)._replace(warnings=(*plan.warnings, *self.warnings))
 
     def _shares(self) -> list[CpuSet]:
-        if self.variables.get(_SIMULATE, "0") != "0":
+        if _setting(self.variables, _SIMULATE) not in ("", "0"):
             return self._even_shares()
         named = self._named_nodes()
         if self.options.strategy or self.options.near or (self.deployment.uses_whole_pool and not named):
@@ -218,7 +218,7 @@ class _Automatic:
         """--reserve counts for all the engines together, and vLLM's variable for each."""
         if self.reserve is not None:
             return self._take(shares, self.reserve, "--reserve ")
-        text = self.variables.get(_RESERVED, "").strip()
+        text = _setting(self.variables, _RESERVED)
         if text and (not text.isdecimal() or len(text) > 5):
             raise PlanError(f"{_RESERVED}={text!r:.40}: use a whole number, such as 0 or 1")
         count, setting = (int(text), f"{_RESERVED}=") if text else (self._default_reserve(), "")

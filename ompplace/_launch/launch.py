@@ -6,7 +6,7 @@ from ompplace import _protocol as protocol
 from ompplace._launch.environment import count_variables, place_variables, users_variables, worker_changes
 from ompplace._launch.known import known_program
 from ompplace._launch.preloads import choose_preloads
-from ompplace._options import VLLM, given_for
+from ompplace._options import VLLM, given_for, is_off
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ class Launch:
             given |= place_variables(placement, choice.family)
         if placement.children and self.preloads:
             given[protocol.KMP_TOPOLOGY_METHOD] = protocol.FLAT_TOPOLOGY  # runtimes.c says why
-        wants_home = self.options.home and self.users.get(protocol.HOME) != protocol.OFF
+        wants_home = self.options.home and not is_off(self.users.get(protocol.HOME, ""))
         worker = placement.children[0] if placement.children else placement
         if worker.bind == "threads" and self.runtime_preloads and wants_home:
             given[protocol.HOME] = protocol.ON

@@ -8,6 +8,7 @@ from ompplace import _protocol as protocol
 from ompplace._errors import PlanError
 from ompplace._launchers import Launcher
 from ompplace._record import Record
+from ompplace._text import unquoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class Ranks(Record):
 
 
 def whole_number(environ: Mapping[str, str], name: str) -> int | None:
-    value = environ.get(name, "").strip()
+    value = unquoted(environ.get(name, ""))
     return int(value) if value.isdecimal() and len(value) < 10 else None
 
 
@@ -93,7 +94,7 @@ def _present(environ: Mapping[str, str]) -> list[str]:
     return [
         name
         for name, row in LAUNCHERS.items()
-        if environ.get(row.rank_variable, "").strip() not in ("", "-1")
+        if unquoted(environ.get(row.rank_variable, "")) not in ("", "-1")
     ]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from ompplace import _protocol as protocol
+from ompplace._options import is_off
 from ompplace._record import Record
 from ompplace._runtime.installation import Installation, distribution_name
 from ompplace._runtime.program import Program
@@ -52,4 +53,4 @@ def _has_plugin(distribution: str) -> bool:
 
 
 def is_switched_off(program: Program) -> bool:
-    return program.environ.get(protocol.VLLM, "").strip().lower() in ("0", "false", "no", "off")
+    return is_off(program.environ.get(protocol.VLLM, ""))

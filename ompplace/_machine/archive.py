@@ -10,6 +10,7 @@ import os
 import posixpath
 import tarfile
 import zlib
+from typing import IO
 
 from ompplace._errors import TopologyError
 from ompplace._tree import MAX_FILE_SIZE, Tree
@@ -17,6 +18,7 @@ from ompplace._tree import MAX_FILE_SIZE, Tree
 MAX_ARCHIVE = 32 << 20
 MAX_UNPACKED = 256 << 20
 MAX_ENTRIES = 250_000
+MAX_PATH, MAX_DEPTH = 1024, 64
 
 
 class ArchiveTree(Tree):
@@ -66,29 +68,48 @@ class ArchiveTree(Tree):
         return self.links.get(self._resolve(path, follow_last=False))
 
 
-def _unpack(path: str) -> bytes:
+def _read_up_to(file: IO[bytes] | io.BufferedIOBase, limit: int) -> io.BytesIO | None:
+    """None past the limit. One large read would reserve the whole limit at once."""
+    content = io.BytesIO()
+    while piece := file.read(1 << 18):
+        if content.tell() + len(piece) > limit:
+            return None
+        content.write(piece)
+    content.seek(0)
+    return content
+
+
+def _unpack(path: str) -> io.BytesIO:
     """The plain tar. Reading to the very end makes the decompressor check its length and checksum."""
     with open(path, "rb") as file:
-        too_large = os.fstat(file.fileno()).st_size > MAX_ARCHIVE
-        packed = b"" if too_large else file.read(MAX_ARCHIVE + 1)
-    if too_large or len(packed) > MAX_ARCHIVE:
+        packed = _read_up_to(file, MAX_ARCHIVE) if os.fstat(file.fileno()).st_size <= MAX_ARCHIVE else None
+    if packed is None:
         raise TopologyError(f"{path!r} is past the limit of {MAX_ARCHIVE >> 20} MiB for an archive")
+    head = bytes(packed.getbuffer()[:8])
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        raise TopologyError(f"{path!r} is a zip file; unzip it, and give the folder or the capture inside")
     for magic, module in ((b"\x1f\x8b", gzip), (b"BZh", bz2), (b"\xfd7zXZ", lzma)):
-        if packed.startswith(magic):
-            with module.open(io.BytesIO(packed)) as stream:
-                plain: bytes = stream.read(MAX_UNPACKED + 1)
-            if len(plain) > MAX_UNPACKED:
+        if head.startswith(magic):
+            with module.open(packed) as stream:
+                plain = _read_up_to(stream, MAX_UNPACKED)
+            if plain is None:
                 raise TopologyError(f"{path!r} unpacks to more than the limit of {MAX_UNPACKED >> 20} MiB")
             return plain
     return packed
 
 
-def _index(plain: bytes, path: str) -> ArchiveTree:
-    tree = ArchiveTree()
-    with tarfile.open(fileobj=io.BytesIO(plain), mode="r:") as archive:
+def _index(plain: io.BytesIO, path: str) -> ArchiveTree:
+    tree, content = ArchiveTree(), plain.getbuffer()
+    with tarfile.open(fileobj=plain, mode="r:") as archive:
         for count, member in enumerate(archive):
-            if count == MAX_ENTRIES:
+            if max(count, len(tree.folders)) >= MAX_ENTRIES:
                 raise TopologyError(f"{path!r} holds more than the limit of {MAX_ENTRIES:,} files")
+            if any(
+                len(each) > MAX_PATH or each.count("/") > MAX_DEPTH for each in (member.name, member.linkname)
+            ):
+                raise TopologyError(
+                    f"{path!r} holds a path past the limit of {MAX_PATH:,} characters or {MAX_DEPTH} folders"
+                )
             name = posixpath.normpath("/" + member.name).lstrip("/")
             tree.enter(name)
             if member.issym():
@@ -97,14 +118,11 @@ def _index(plain: bytes, path: str) -> ArchiveTree:
                 tree.folders.setdefault(name, set())
             elif member.islnk():
                 tree.files[name] = tree.files.get(posixpath.normpath("/" + member.linkname).lstrip("/"), b"")
-            elif member.isreg():
-                tree.files[name] = plain[member.offset_data : member.offset_data + member.size]
+            elif member.isreg() and not member.issparse():
+                tree.files[name] = bytes(content[member.offset_data : member.offset_data + member.size])
         # tarfile takes a cut between two members for the end.
-        if plain[archive.offset : archive.offset + 512] != bytes(512):
+        if content[archive.offset : archive.offset + 512] != bytes(512):
             raise EOFError("it has no end marker")
-    tops = [top for top in tree.folders.get("", ()) if f"{top}/sys" in tree.folders]
-    if "sys" not in tree.folders and len(tops) == 1:
-        tree.top = tops[0]
     return tree
 
 
@@ -117,7 +135,19 @@ def read_archive(path: str) -> ArchiveTree:
         raise
     except PermissionError as error:
         raise TopologyError(f"cannot read {path!r}: {error.strerror}") from None
-    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
+    except MemoryError:
+        raise TopologyError(
+            f"there is too little memory to open {path!r}; unpack it, and give the folder"
+        ) from None
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        RecursionError,
+        zlib.error,
+        lzma.LZMAError,
+        tarfile.TarError,
+    ) as error:
         raise TopologyError(
             f"{path!r} is cut off, damaged or no tar archive ({error}); copy or capture it again"
         ) from None

@@ -13,6 +13,7 @@ import json
 import os
 import tarfile
 import tempfile
+import zlib
 from fractions import Fraction
 
 from ompplace._errors import Error, TopologyError
@@ -115,7 +116,7 @@ def _pack(source: str | None) -> bytes:
     folders = {path for path in recorder.folders if path.startswith(_HARDWARE)}
     plain = io.BytesIO()
     with tarfile.open(fileobj=plain, mode="w") as archive:
-        for path in sorted({*folders, *files, *links}):
+        for path in sorted({*folders, *files, *links}, key=lambda path: (path != MANIFEST, path)):
             member = tarfile.TarInfo(f"machine/{path}")
             if path in links:
                 member.type, member.linkname = tarfile.SYMTYPE, links[path]
@@ -126,15 +127,30 @@ def _pack(source: str | None) -> bytes:
     return gzip.compress(plain.getvalue(), mtime=0)
 
 
-def capture(path: str, source: str | None = None) -> None:
-    """Write this machine, or the one in `source`, to `path`. An old file is replaced whole or not at all."""
-    content = _pack(source)
-    target, draft = os.path.realpath(path), None
+def _is_expendable(path: str) -> bool:
+    """Whether a file is empty or a capture. Each begins with its manifest, so a cut-off one counts too."""
+    with open(path, "rb") as file:
+        head = file.read(4096)
     try:
+        return not head or zlib.decompressobj(31).decompress(head, 100).startswith(
+            f"machine/{MANIFEST}".encode()
+        )
+    except zlib.error:
+        return False
+
+
+def capture(path: str, source: str | None = None) -> None:
+    """Write this machine, or the one in `source`, to `path`. An old capture is replaced only whole."""
+    content = _pack(source)
+    draft = None
+    try:
+        target = os.path.realpath(path)
         if os.path.exists(path) and not os.path.isfile(path):
             with open(path, "wb") as file:  # a pipe or a device, which must not be replaced
                 file.write(content)
             return
+        if os.path.exists(path) and not _is_expendable(path):
+            raise Error(f"{path!r} exists and is no capture; name another file, or remove it first")
         descriptor, draft = tempfile.mkstemp(dir=os.path.dirname(target), prefix=".ompplace-")
         with os.fdopen(descriptor, "wb") as file:
             file.write(content)

@@ -19,6 +19,11 @@ _GPU_VENDORS = (NVIDIA, AMD, HABANA, INTEL)
 _GPU_CLASSES = ("0x03", "0x12")  # display controllers and accelerators
 
 
+def _visible(tree: Tree, folder: str) -> list[str]:
+    """macOS adds a dot-file beside each file that it packs."""
+    return [name for name in tree.names(folder) or () if not name.startswith(".")]
+
+
 def _gpus(tree: Tree, addresses: list[str]) -> tuple[list[str], str]:
     """Their addresses, and their vendor."""
     driven = {name.lower() for name in tree.names(NVIDIA_FOLDER) or ()}
@@ -33,12 +38,12 @@ def _gpus(tree: Tree, addresses: list[str]) -> tuple[list[str], str]:
 
 def read_devices(tree: Tree) -> tuple[Device, ...]:
     reader = Reader(tree)
-    addresses = sorted(tree.names(PCI) or (), key=lambda address: (len(address), address))
+    addresses = sorted(_visible(tree, PCI), key=lambda address: (len(address), address))
     names: dict[str, list[str]] = {address: [] for address in addresses}
     gpus = read_gpus(tree, *_gpus(tree, addresses))
     for number, address in enumerate(gpus):
         names[address].append(f"gpu:{number}")
-    for interface in sorted(tree.names(NET) or ()):
+    for interface in sorted(_visible(tree, NET)):
         # The nearest PCI ancestor: virtio and USB put devices of their own in between.
         target = tree.link(f"{NET}/{interface}") or tree.link(f"{NET}/{interface}/device") or ""
         parents = [step for step in target.split("/") if step in names]

@@ -29,13 +29,25 @@ def open_tree(root: str | os.PathLike[str]) -> Tree:
     if not os.path.isdir(path):
         from ompplace._machine.archive import read_archive
 
-        return read_archive(path)
-    folder = Folder(os.path.abspath(path))
-    # An unpacked archive has the machine one level down.
-    names = folder.names("") or []
-    if len(names) == 1 and os.path.isdir(os.path.join(path, names[0], CPU)):
-        return Folder(os.path.abspath(os.path.join(path, names[0])))
-    return folder
+        archive = read_archive(path)
+        archive.top = _top(archive)
+        return archive
+    return Folder(os.path.abspath(os.path.join(path, _top(Folder(path)))))
+
+
+def _top(tree: Tree) -> str:
+    """The folder that holds sys/. Packing and unpacking put it some levels down."""
+    top = ""
+    for _ in range(8):
+        names = [name for name in tree.names(top) or () if not name.startswith((".", "__MACOSX"))]
+        if "sys" in names:
+            return top
+        folders = {path: inside for name in names if (inside := tree.names(path := os.path.join(top, name)))}
+        candidates = [path for path, inside in folders.items() if "sys" in inside] or list(folders)
+        if len(candidates) != 1:
+            break
+        top = candidates[0]
+    return ""
 
 
 def replay(tree: Tree, source: str | os.PathLike[str]) -> Topology:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ompplace._devices import AMD, HABANA, INTEL, NVIDIA, Device, Gpu
 from ompplace._record import Record
+from ompplace._text import unquoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ def _doubts(entries: list[Entry], vendor: str, environ: Mapping[str, str]) -> li
 def _filtered(entries: list[Entry], text: str) -> tuple[list[Entry], str, str]:
     """As in the runtimes, the list ends at the first word that names no GPU. Also returns that, and why."""
     chosen: list[Entry] = []
-    for word in text.strip().strip("'\"").split(","):
+    for word in unquoted(text).split(","):
         if not (word := word.strip()):
             break
         found = _named(entries, word)

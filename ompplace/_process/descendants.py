@@ -15,14 +15,15 @@ def descendants_of(pids: Iterable[int], with_roots: bool = False) -> list[psutil
     """Parents before children, so that none is left to start a child again."""
     import psutil
 
-    found = []
+    found: dict[int, psutil.Process] = {}
     for pid in pids:
         try:
-            root = psutil.Process(pid)
-            found += [root] * with_roots + root.children(recursive=True)
+            if pid not in found:
+                root = psutil.Process(pid)
+                found |= {each.pid: each for each in [root] * with_roots + root.children(recursive=True)}
         except psutil.Error:
             pass
-    return found
+    return list(found.values())
 
 
 def signal_all(processes: Iterable[psutil.Process], number: int) -> int:

@@ -100,9 +100,12 @@ def thread_stats(pid: int) -> dict[int, Stat]:
     return {tid: found for tid in thread_ids(pid) if (found := stat(f"{pid}/task/{tid}"))}
 
 
+def process_ids() -> list[int]:
+    return sorted(int(name) for name in _names("") if name.isdecimal())
+
+
 def process_table() -> dict[int, Stat]:
-    pids = sorted(int(name) for name in _names("") if name.isdecimal())
-    return {pid: found for pid in pids if (found := stat(pid))}
+    return {pid: found for pid in process_ids() if (found := stat(pid))}
 
 
 def own_id() -> int:

@@ -20,7 +20,7 @@ from ompplace._protocol import (
 )
 from ompplace._record import Record
 from ompplace._runtime.loader import FOREIGN
-from ompplace._runtime.program import identify
+from ompplace._runtime.program import absolute, identify
 from ompplace._runtime.rule import Objection, newness, objection, preference, version_of
 from ompplace._runtime.survey import Survey, as_copy, own_identity
 from ompplace._text import counted
@@ -230,7 +230,7 @@ class _Chooser:
                     f"install {FAMILIES[request].source}, or give its path"
                 )
         else:
-            path = os.path.abspath(request)
+            path = absolute(request)
             elf = self.survey.loader.read(path)
             copy = as_copy(elf, "--runtime") if elf else None
             if copy is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from ompplace._elf import scan_record
+from ompplace._runtime.program import absolute, resolved
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class Installation:
         for folder in sites:
             self._scan(folder, self.installed, is_site=True)
         for folder in filter(None, environ.get("PYTHONPATH", "").split(os.pathsep)):
-            self._scan(os.path.abspath(folder), self.installed)
+            self._scan(absolute(folder), self.installed)
         for prefix in prefixes:
             self._scan_prefix(prefix, is_own=prefix == prefixes[0])
         for folder in program.folders:
@@ -81,7 +82,7 @@ class Installation:
     @staticmethod
     def _locate(executable: str, python_home: str | None) -> tuple[list[str], str, bool]:
         """The prefixes in use, the name of their `lib/pythonX.Y`, and whether user site is on."""
-        real = os.path.realpath(executable)
+        real = resolved(executable)
         base = (python_home or "").partition(os.pathsep)[0] or os.path.dirname(os.path.dirname(real))
         prefixes, open_to_system = [base], True
         for folder in (os.path.dirname(executable), os.path.dirname(os.path.dirname(executable))):
@@ -104,7 +105,7 @@ class Installation:
         self, folder: str, found: dict[str, str], is_site: bool = False, everything: bool = True
     ) -> None:
         """Scan one entry of sys.path: by RECORD where there is one, which is far quicker than a walk."""
-        real = os.path.realpath(folder)
+        real = resolved(folder)
         if real in self._scanned:
             return
         self._scanned.add(real)

@@ -7,6 +7,7 @@ import os
 from ompplace._elf import Elf, read_elf
 from ompplace._protocol import family_of
 from ompplace._record import Record
+from ompplace._runtime.program import absolute, resolved
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def own_folders(elf: Elf, search_path: str | None) -> list[str]:
     if not search_path:
         return []
     # A program's $ORIGIN is where it really is; a library's, where it was found.
-    origin = os.path.dirname(os.path.realpath(elf.path) if elf.interpreter else elf.path)
+    origin = os.path.dirname(resolved(elf.path) if elf.interpreter else elf.path)
     folders = []
     for folder in search_path.split(":"):
         if "${" in folder:
@@ -84,7 +85,7 @@ class Loader:
 
     def find(self, name: str, rpath: Sequence[str] = (), runpath: Sequence[str] = ()) -> Elf | None:
         if "/" in name:
-            return self.read(os.path.abspath(name))
+            return self.read(absolute(name))
         for folder in (*rpath, *self.library_path, *runpath):
             elf = self.read(f"{folder}/{name}")
             if elf:

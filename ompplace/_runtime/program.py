@@ -43,6 +43,19 @@ class Program(Record):
     is_indirect: bool = False  # `path` only leads to that, as a shell script or `uv run` does
 
 
+def absolute(path: str) -> str:
+    """In a working folder that has been deleted, a path can only stay relative."""
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:
+        return path or "."
+
+
+def resolved(path: str) -> str:
+    path = absolute(path)
+    return os.path.realpath(path) if os.path.isabs(path) else path
+
+
 def find_executable(name: str, environ: Mapping[str, str], cwd: str = "") -> str | None:
     """The file that a shell would run for `name`, or else one that it would find and fail to run."""
     if os.path.dirname(name):
@@ -62,7 +75,7 @@ def this_interpreter(environ: Mapping[str, str]) -> Program:
     program = identify([sys.executable or "python3", "-c"], environ)
     standard = os.path.dirname(os.__file__)
     folders = [
-        os.path.abspath(folder)
+        absolute(folder)
         for folder in sys.path
         if isinstance(folder, str) and (not folder.startswith(standard) or "-packages" in folder)
     ]
@@ -86,7 +99,7 @@ def _follow(command: Sequence[str], environ: Mapping[str, str], cwd: str) -> Pro
     script: tuple[str, ...] = ()  # the first one on the way, with its arguments
     for _ in range(16):
         found = find_executable(words[0], environ, cwd)
-        path = os.path.abspath(found) if found else words[0]
+        path = absolute(found) if found else words[0]
         try:
             elf = read_elf(path) if found else None
             inner = _interpreter_line(path) if found and elf is None else None
@@ -100,7 +113,7 @@ def _follow(command: Sequence[str], environ: Mapping[str, str], cwd: str) -> Pro
         if elf is None:
             break
         elves.append(elf)
-        if _is_python(name) or _is_python(os.path.basename(os.path.realpath(path))):
+        if _is_python(name) or _is_python(os.path.basename(resolved(path))):
             return _python(path, words[1:], environ, cwd)._replace(elves=tuple(elves))
         if name not in _WRAPPERS:
             native = Program(kind="native", path=path, environ=environ, elves=tuple(elves))
@@ -151,11 +164,11 @@ def _unwrap(name: str, words: list[str], environ: Mapping[str, str]) -> tuple[li
 
 
 def _python(path: str, words: list[str], environ: Mapping[str, str], cwd: str) -> Program:
-    flags, folder, script = "", os.path.abspath(cwd), ""
+    flags, folder, script = "", absolute(cwd), ""
     while words:
         word = words.pop(0)
         if not word.startswith("-"):
-            script = os.path.realpath(os.path.join(cwd, word))
+            script = resolved(os.path.join(cwd, word))
             folder = script if os.path.isdir(script) else os.path.dirname(script)
             break
         if word.startswith("--"):

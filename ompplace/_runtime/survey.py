@@ -16,6 +16,7 @@ from ompplace._protocol import (
     family_of,
 )
 from ompplace._runtime.loader import DAMAGED, Loader, Skip, own_folders
+from ompplace._runtime.program import resolved
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -108,7 +109,7 @@ class Survey:
                 continue
             if offer_copies and copy.family != GNU and family_of(elf.path) == GNU:
                 self.stand_in = copy
-            if offer_copies and (real := os.path.realpath(elf.path)) not in self._real_paths:
+            if offer_copies and (real := resolved(elf.path)) not in self._real_paths:
                 self._real_paths.add(real)
                 if real.startswith(("/usr/lib", "/lib")) and "-packages/" not in real:
                     copy.owner = SYSTEM

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 
 from ompplace import _protocol as protocol
+from ompplace._text import unquoted
 
 
 def register() -> None:
     """The `vllm.general_plugins` entry point."""
-    switch = os.environ.get(protocol.VLLM, "").strip()
+    switch = unquoted(os.environ.get(protocol.VLLM, ""))
     if switch or protocol.role_in(os.environ):
         from ompplace._vllm.plugin import plug_in
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from ompplace._errors import Error
-from ompplace._launch.command import Worker, become, exec_failure, resolve
+from ompplace._launch.command import Worker, become, end_as_interrupted, exec_failure, resolve
 from ompplace._launch.environment import changed
 from ompplace._launch.overrides import describe_overrides
 from ompplace._process.binding import Bound
@@ -20,6 +20,14 @@ if TYPE_CHECKING:
 
 
 def main(arguments: Arguments) -> int:
+    try:
+        status = _run(arguments)
+    except KeyboardInterrupt:
+        return end_as_interrupted()
+    return end_as_interrupted() if status < 0 else status
+
+
+def _run(arguments: Arguments) -> int:
     command, flags = arguments.operands, arguments.flags
     if not command:
         raise Error("run needs a command, as in `ompplace run -n 2 -- python worker.py`")
@@ -54,6 +62,8 @@ def main(arguments: Arguments) -> int:
 def _workers(job: Job, command: list[str], environ: dict[str, str], substitute: bool) -> list[Worker]:
     workers: list[Worker] = []
     warnings: list[str] = []
+    if not substitute and any("{rank}" in word.replace("${rank}", "") for word in command):
+        warnings.append("the command gets {rank} as it stands; to have it replaced, add --substitute")
     launches: dict[tuple[str, ...], Launch] = {}
     for rank in (placement.rank for placement in job.plan):
         argv = [word.replace("{rank}", str(rank)) for word in command] if substitute else command

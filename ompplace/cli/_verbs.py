@@ -55,7 +55,9 @@ VERBS = {
         options=(
             Option(flag="--tag", help="put the rank in front of each line of output"),
             Option(flag="--substitute", help="replace {rank} in the command with the worker's rank"),
-            Option(flag="--grace", value="SECONDS", help="time between SIGTERM and SIGKILL (10)"),
+            Option(
+                flag="--grace", value="SECONDS", help="time to end, after SIGTERM or the last worker (10)"
+            ),
             Option(flag="--check", help="report on the workers once they are busy"),
         ),
         examples=(

@@ -1,9 +1,11 @@
+import json
 import subprocess
 
 import pytest
 from support.running import OMPPLACE, ompplace
 
 from ompplace import __version__
+from ompplace._options import parse_options
 from ompplace.cli import main
 from ompplace.cli._verbs import VERBS
 
@@ -62,3 +64,15 @@ def test_output_that_cannot_be_written():
     with open("/dev/full", "w") as full:
         done = subprocess.run([*OMPPLACE, "show"], stdout=full, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "No space" in done.stderr
+
+
+def test_any_letter_case_and_what_an_env_file_leaves():
+    def shown(*words, **variables):
+        return json.loads(ompplace("show", "--json", *words, env=variables).stdout)["plan"]["workers"][0]
+
+    words = "--smt all --runtime none --bind worker --memory none --kind all --strategy nodes --threads keep"
+    loud = [word if word.startswith("-") else f'"{word.upper()}"\r' for word in words.split()]
+    assert shown(*loud) == shown(*words.split())
+    assert parse_options({"runtime": "GNU"}).runtime == "gnu"
+    for text in ('"0"', "0\r", "'0'\r", "False"):
+        assert "OMPPLACE_HOME" not in shown(OMPPLACE_HOME=text)["env"]

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import pty
 import random
@@ -52,7 +53,7 @@ def test_signal_state_and_locale_are_as_the_caller_left_them(workers):
 )
 def test_one_failure_stops_the_others(end, status, words):
     script = f'[ "$OMPPLACE_RANK" = 1 ] && {end}; sleep 600'
-    done = run(*RUN_TWO, "sh", "-c", script, status=status, timeout=30)
+    done = run(*RUN_TWO, "--grace", 1, "sh", "-c", script, status=status, timeout=30)
     assert "worker 1" in done.stderr and words in done.stderr
 
 
@@ -90,12 +91,185 @@ def test_nothing_outlives_the_launcher(start, victim, number):
     assert wait_for(lambda: not any(map(is_running, pids)))
 
 
-def test_other_signals_are_forwarded(start):
-    launcher = start(
-        *RUN_TWO, "sh", "-c", "trap 'echo got; exit' USR1; echo ready; sleep 600 & wait", ready=2
+@pytest.mark.parametrize("name", ["USR1", "HUP", "WINCH", "TTIN", "ALRM", "RTMIN"])
+def test_other_signals_are_forwarded(start, name):
+    code = f"""
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIG{name}])
+os.write(1, b"ready\\n")
+os.write(1, b"%d " % signal.sigwait([signal.SIG{name}]))
+"""
+    launcher, number = start(*RUN_TWO, sys.executable, "-c", code, ready=2), getattr(signal, f"SIG{name}")
+    launcher.send_signal(number)
+    assert (launcher.stdout.read(), launcher.wait()) == (f"{number:d} " * 2, 0)
+
+
+def test_stopping_and_continuing_without_a_terminal(start):
+    launcher = start(*RUN_TWO, "sh", "-c", "echo $$; exec cat", stdin=-1, preexec_fn=os.setpgrp)
+    members = [psutil.Process(pid) for pid in (launcher.pid, *pids_of(launcher))]
+    for number, state in ((signal.SIGTSTP, "stopped"), (signal.SIGCONT, "sleeping")) * 3:
+        launcher.send_signal(number)
+        assert wait_for(lambda state=state: {member.status() for member in members} == {state})
+
+
+def test_as_pid_1_an_interrupt_gives_a_status(start):
+    if run("unshare", "--pid", "--fork", "--mount-proc", "true", status=None).returncode:
+        pytest.skip("needs a PID namespace")
+    script = "kill -INT 1; exec sleep 600"
+    run("unshare", "--pid", "--fork", "--mount-proc", *RUN_TWO, "sh", "-c", script, status=130)
+
+
+def test_a_worker_that_kills_itself_with_sigint_gives_a_status():
+    run(*RUN_TWO, "sh", "-c", "kill -INT $$", status=130)
+
+
+@pytest.mark.parametrize(("redirection", "message"), [(">/dev/full", "No space left"), (">&-", "Bad file")])
+def test_output_that_cannot_be_written_is_an_error(redirection, message):
+    done = run("sh", "-c", f'"$@" {redirection}', "sh", *OMPPLACE, "run", "--tag", "echo", "hi", status=1)
+    assert message in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_a_reader_that_has_had_enough_ends_it_in_silence():
+    done = run("bash", "-c", 'set -o pipefail; "$@" | head -1', "sh", *RUN_TWO, "--tag", "yes", status=141)
+    assert done.stdout.endswith("] y\n") and not done.stderr
+
+
+@pytest.mark.parametrize("command", ["yes", "trap '' TERM; yes", "yes | head -c 40000"])
+def test_sigterm_ends_it_while_nobody_reads(start, command):
+    launcher = start(*OMPPLACE, "run", "--tag", "--grace", 0.2, "sh", "-c", command, stderr=subprocess.STDOUT)
+    wait_for(lambda: fcntl.ioctl(launcher.stdout, termios.FIONREAD, bytes(4)) != bytes(4))
+    launcher.terminate()
+    assert launcher.wait(30) in (143, 137)
+
+
+def test_a_slow_reader_gets_all_of_a_failed_workers_output(start):
+    launcher = start(*OMPPLACE, "run", "--tag", "--grace", 0, "sh", "-c", "yes | head -n 30000; exit 3")
+    assert launcher.stdout.readline() == "[0] y\n"
+    wait_for(lambda: len(psutil.Process(launcher.pid).children(recursive=True)) == 1)
+    assert (launcher.stdout.read(), launcher.wait()) == ("[0] y\n" * 29999, 3)
+
+
+@pytest.mark.parametrize("limit", range(6, 18))
+def test_too_few_descriptors(limit):
+    done = run(
+        "sh", "-c", f'ulimit -n {limit}; exec "$@"', "sh", *RUN_TWO, "--tag", "echo", "hi", status=None
     )
-    launcher.send_signal(signal.SIGUSR1)
-    assert launcher.stdout.read() == "got\ngot\n"
+    assert "Traceback" not in done.stderr
+    if done.returncode or limit == 9:
+        assert (done.returncode, done.stdout) == (2, "") and "ulimit -n" in done.stderr and limit < 16
+    else:
+        assert sorted(done.stdout.splitlines()) == ["[0] hi", "[1] hi"]
+
+
+def test_a_progress_bar_is_shown_as_it_is_drawn(start):
+    launcher = start(*OMPPLACE, "run", "--tag", "cat", stdin=subprocess.PIPE, text=False, bufsize=0)
+    for written, shown in [
+        (b"\r10%", b"\r[0] 10%"),
+        (b"\r20", b"\r[0] 20"),
+        (b"%", b"%"),
+        (b"\ndos\r\n\r\nheld", b"\n[0] dos\r\n[0] \r\n"),
+        (b" back\r", b"[0] held back\r"),
+        (b"over\n", b"[0] over\n"),
+    ]:
+        launcher.stdin.write(written)
+        assert launcher.stdout.read(100) == shown
+
+
+def test_a_line_does_not_run_into_another_workers_bar(start, tmp_path):
+    os.mkfifo(tmp_path / "0"), os.mkfifo(tmp_path / "1")
+    launcher = start(*RUN_TWO, "--tag", "--substitute", "cat", tmp_path / "{rank}", text=False, bufsize=0)
+    with open(tmp_path / "0", "wb", 0) as bar, open(tmp_path / "1", "wb", 0) as lines:
+        for pipe, written, shown in [
+            (bar, b"\r1%", b"\r[0] 1%"),
+            (lines, b"news\n", b"\n[1] news\n"),
+            (bar, b"\r2%", b"\r[0] 2%"),
+        ]:
+            pipe.write(written)
+            assert launcher.stdout.read(100) == shown
+    assert launcher.stdout.read(100) == b"\n"
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_writer_that_is_left_behind_gets_the_grace(tmp_path, status):
+    script = f"echo data > >(sleep 1; cat >out); exit {status}"
+    done = ompplace("run", "--tag", "bash", "-c", script, status=status, cwd=tmp_path)
+    assert ((tmp_path / "out").read_text(), done.stderr) == ("data\n", "")
+
+
+def test_what_outstays_the_grace_is_named():
+    script = "import subprocess; print(subprocess.Popen(['sleep', '600']).pid)"
+    done = ompplace("run", "--tag", "--grace", 0.1, sys.executable, "-c", script)
+    pid = int(done.stdout.split()[1])
+    assert f"process {pid} (sleep)" in done.stderr and "--grace" in done.stderr and not is_running(pid)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_ignored_signals_stay_so_but_for_the_two_that_python_hides(workers):
+    def ignored(*words):
+        lines = run(*words, "grep", "SigIgn", "/proc/self/status").stdout.splitlines()
+        return {int(line.split()[1], 16) for line in lines}
+
+    ours = [*OMPPLACE, "run", "-n", workers, "--"]
+    assert ignored("env", "--ignore-signal=HUP,CHLD,PIPE,XFSZ", *ours) == ignored(
+        "env", "--ignore-signal=HUP,CHLD"
+    )
+    assert ignored(*ours, "env", "--ignore-signal=PIPE") == ignored("env", "--ignore-signal=PIPE")
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize(
+    "command", [["echo", "1"], [sys.executable, "-c", "print(1)"], [sys.executable, "../one.py"]]
+)
+def test_a_deleted_working_folder_and_a_nameless_variable(tmp_path, workers, command):
+    (tmp_path / "one.py").write_text("print(1)")
+    (tmp_path / "gone").mkdir()
+    start = ["sh", "-c", 'rmdir "$PWD"; exec env =x LD_LIBRARY_PATH=: "$@"', "sh"]
+    done = run(*start, *OMPPLACE, "run", "-n", workers, "--", *command, cwd=tmp_path / "gone")
+    assert (done.stdout.split(), done.stderr) == (["1"] * workers, "")
+
+
+def test_a_placeholder_that_is_not_replaced_gets_a_warning():
+    assert "--substitute" in ompplace("run", "echo", "out.{rank}").stderr
+    assert (
+        not ompplace("run", "echo", "${rank}").stderr
+        + ompplace("run", "--substitute", "echo", "{rank}").stderr
+    )
+
+
+PORTABLE = """
+import sys
+from ompplace._launch.command import Worker
+from ompplace._launch.supervisor.portable import supervise_plainly
+from ompplace import OMPProcessManager
+workers = [
+    Worker(placement=each, path=path, argv=["sh", "-c", script], env={})
+    for each, path, script in zip(OMPProcessManager(2).plan, sys.argv[1::2], sys.argv[2::2])
+]
+sys.exit(supervise_plainly(workers, 0.2, print))
+"""
+STUBBORN = "trap '' TERM; sleep 600 & echo $$ $!; wait"
+
+
+@pytest.mark.parametrize(
+    ("end", "status", "said"),
+    [("fails", 3, "worker 1 failed with exit status 3; stopping"), ("signal", 143, "")],
+)
+def test_the_portable_supervisor_stops_the_others(start, end, status, said):
+    launcher = start(
+        sys.executable, "-c", PORTABLE, "/bin/sh", STUBBORN, "/bin/sh", "read _; exit 3", stdin=-1
+    )
+    pids = [int(pid) for pid in launcher.stdout.readline().split()]
+    launcher.stdin.close() if end == "fails" else launcher.terminate()
+    assert launcher.wait(30) == status and said in launcher.stdout.read() and not any(map(is_running, pids))
+
+
+def test_the_portable_supervisor_waits_for_all_and_leaves_nothing_half_started():
+    assert run(sys.executable, "-c", PORTABLE, *["/bin/sh", "echo a"] * 2).stdout == "a\na\n"
+    # The first worker has our output pipe, so this returns only if that has been stopped.
+    done = run(
+        sys.executable, "-c", PORTABLE, "/bin/sh", "exec sleep 600", "/no/sh", "", status=1, timeout=30
+    )
+    assert "CommandError" in done.stderr
 
 
 def test_a_worker_that_ignores_sigterm_is_killed(start):

@@ -1,7 +1,7 @@
 """The plugin inside the code of vLLM's newest release, on real processes. See programs/vllm_skeleton.py."""
 
 import pytest
-from support.running import BY_A_SHELL, CORES, HOST, need_cores, planned_masks
+from support.running import BY_A_SHELL, CORES, HOST, free_cores, need_cores, planned_masks
 
 from ompplace import CpuSet, OMPProcessManager, parse_mask
 
@@ -85,6 +85,7 @@ def test_a_server_in_a_mask_on_the_second_node_uses_that(serve, site):
 
 @two_nodes
 def test_a_claim_over_two_nodes_has_the_memory_of_both(serve):
+    free_cores(len(CORES))
     assert_placed(serve(["--claim", len(CORES), "--reserve", 0]), [HOST.allowed], reserved_each=0)
 
 

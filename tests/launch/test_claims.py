@@ -1,13 +1,20 @@
+import contextlib
+import signal
 import subprocess
 import sys
 
 import pytest
-from support.running import CORES, OMPPLACE, is_running, need_cores, ompplace, run, show, wait_for
+from support.running import CORES, OMPPLACE, free_cores, is_running, ompplace, run, show, wait_for
 
 from ompplace import CpuSet, OMPProcessManager, PlanError, claim, parse_mask
 from ompplace._planning.claims import choose_cores
 
 HOLD = ["sh", "-c", "echo $OMPPLACE_CPUS $$; exec sleep 600"]
+
+
+@pytest.fixture
+def free():
+    return free_cores(1)
 
 
 def test_claims_fit_into_one_l3_group_or_node(machine):
@@ -20,21 +27,24 @@ def test_claims_fit_into_one_l3_group_or_node(machine):
     assert len(parse_mask(chosen("3-15", 10)) & parse_mask("8-15")) == 8
 
 
-def test_jobs_get_disjoint_cores_and_are_named(start):
-    need_cores(2)
+def test_jobs_get_disjoint_cores_and_are_named(start, free):
     first = start(*OMPPLACE, "run", "--claim", 1, *HOLD)
     cpus = parse_mask(first.stdout.readline().split()[0])
-    (held,) = show()["machine"]["claims"]
-    assert held["pid"] == first.pid and cpus <= parse_mask(held["cpus"])
-    assert "# is claimed" in ompplace("show").stdout
-    with OMPProcessManager(claim=len(CORES) - 1) as manager:
-        assert manager.plan[0].share.isdisjoint(parse_mask(held["cpus"]))
+    (held,) = [each for each in show()["machine"]["claims"] if each["pid"] == first.pid]
+    assert cpus <= parse_mask(held["cpus"])
+    with contextlib.ExitStack() as stack:
+        if len(free) > 1:
+            assert "# is claimed" in ompplace("show").stdout
+            manager = stack.enter_context(OMPProcessManager(claim=len(free) - 1))
+            assert manager.plan[0].share.isdisjoint(parse_mask(held["cpus"]))
         assert f"process {first.pid} " in ompplace("run", "--claim", 1, "true", status=2).stderr
-    ompplace("run", "--claim", 1, "true")
+    first.terminate()
+    first.wait()
+    ompplace("run", "--claim", len(free), "true")
 
 
-def test_a_claim_ends_with_its_holder_and_a_waiter_gets_it(start):
-    holder = start(*OMPPLACE, "run", "--claim", len(CORES), *HOLD)
+def test_a_claim_ends_with_its_holder_and_a_waiter_gets_it(start, free):
+    holder = start(*OMPPLACE, "run", "--claim", len(free), *HOLD)
     worker = int(holder.stdout.readline().split()[1])
     waiter = start(*OMPPLACE, "run", "--claim", 1, "--wait", "echo", "mine", stderr=subprocess.PIPE)
     assert "waiting" in waiter.stderr.readline()
@@ -42,14 +52,61 @@ def test_a_claim_ends_with_its_holder_and_a_waiter_gets_it(start):
     assert waiter.stdout.read() == "mine\n" and wait_for(lambda: not is_running(worker))
 
 
-def test_library_claims():
-    with claim(len(CORES)) as held:
-        assert held.cpus == CpuSet().union(*CORES)
+def test_ctrl_c_ends_a_wait_as_it_would_the_command(start, free):
+    with claim(len(free)):
+        waiter = start(*OMPPLACE, "run", "--claim", 1, "--wait", "true", stderr=subprocess.PIPE)
+        assert "waiting" in waiter.stderr.readline()
+        waiter.send_signal(signal.SIGINT)
+        assert (waiter.wait(), waiter.stderr.read()) == (-signal.SIGINT, "")
+
+
+def test_library_claims(free):
+    with claim(len(free)) as held:
+        assert held.cpus == CpuSet().union(*free)
         with pytest.raises(PlanError, match="only 0 cores free"):
             claim(1)
     with pytest.raises(PlanError, match=f"claim {len(CORES)} or fewer"):
         claim(len(CORES) + 1, wait=True)
     claim(1).release()
+
+
+def test_claims_inside_a_claim_divide_it(start, free):
+    def claiming(cores):
+        return [*OMPPLACE, "run", "--claim", cores, "--wait", "--"]
+
+    count = min(len(free), 3)
+    side_by_side = ["sh", "-c", f'for _ in $(seq {count + 1}); do "$@" 2>&1 & done; wait', "sh"]
+    job = start(*claiming(count), *side_by_side, *claiming(1), *HOLD)
+    lines = sorted(job.stdout.readline() for _ in range(count + 1))
+    assert len({line.split()[0] for line in lines[:-1]}) == count and "waiting" in lines[-1]
+    job.terminate()
+    job.wait()
+    assert "claim 1 or fewer" in run(*claiming(1), *claiming(2), "true", status=2).stderr
+    assert "inside 3 claims" in run(*claiming(1) * 4, "true", status=2).stderr
+
+
+FORKS = """
+import fcntl, os, sys, ompplace
+flock = fcntl.flock
+
+def flock_and_fork(*arguments):
+    flock(*arguments)
+    born, birth = os.pipe()
+    if not os.fork():
+        os.close(birth)
+        os.read(0, 1)
+        os._exit(0)
+    os.close(birth)
+    os.read(born, 1)
+
+fcntl.flock = flock_and_fork
+ompplace.claim(int(sys.argv[1]))
+"""
+
+
+def test_a_fork_at_any_step_of_a_claim_keeps_no_lock(start, free):
+    assert start(sys.executable, "-c", FORKS, len(free), stdin=subprocess.PIPE).wait() == 0
+    claim(len(free)).release()
 
 
 RACE = """
@@ -76,7 +133,7 @@ with open(results) as lines:
 
 
 @pytest.mark.live
-def test_50_racing_claims_never_overlap():
+def test_50_racing_claims_never_overlap(free):
     won = [word for word in run(sys.executable, "-c", RACE).stdout.split() if word != "refused"]
-    assert len(won) == len(set(won)) == min(50, len(CORES))
+    assert len(won) == len(set(won)) == min(50, len(free))
     assert set(map(parse_mask, won)) <= set(CORES)

@@ -1,12 +1,14 @@
 import gzip
 import io
 import os
+import shutil
 import socket
 import tarfile
+import tracemalloc
 
 import pytest
-from support.machines import TWO_SOCKETS, write_files
-from support.running import ROOT, ompplace, show
+from support.machines import FOUR_GPUS, TWO_SOCKETS, write_files
+from support.running import OMPPLACE, ROOT, ompplace, run, show
 
 from ompplace import OMPProcessManager, Topology, TopologyError
 
@@ -92,9 +94,91 @@ def test_failed_write_keeps_the_old_file(tmp_path):
     import resource
 
     path = tmp_path / "old.tar.gz"
-    path.write_text("precious")
+    old = (ROOT / "tests/data/format-1.tar.gz").read_bytes()
+    path.write_bytes(old)
     done = ompplace(
         "capture", path, status=2, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
     )
     assert "cannot write" in done.stderr
-    assert (path.read_text(), os.listdir(tmp_path)) == ("precious", ["old.tar.gz"])
+    assert (path.read_bytes(), os.listdir(tmp_path)) == (old, ["old.tar.gz"])
+
+
+def test_only_a_capture_or_an_empty_file_is_replaced(tmp_path):
+    path, earlier = tmp_path / "file", (ROOT / "tests/data/format-1.tar.gz").read_bytes()
+    for content in (b"", earlier, earlier[:400]):
+        path.write_bytes(content)
+        ompplace("capture", path)
+        assert Topology.read(path).cores == Topology.read().cores
+    for content in (b"notes", gzip.compress(b"notes"), packed({"backup/notes": b""})):
+        path.write_bytes(content)
+        assert "is no capture" in ompplace("capture", path, status=2).stderr and path.read_bytes() == content
+
+
+def packed(files):
+    plain = io.BytesIO()
+    with tarfile.open(fileobj=plain, mode="w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return gzip.compress(plain.getvalue())
+
+
+def with_dot_files(files):
+    beside = {"/._".join(name.rsplit("/", depth)[:2]): b"\0\5\26\7" for name in files for depth in (1, 2)}
+    return {**files, **beside, "._machine": b"", ".DS_Store": b"", "__MACOSX/machine/._sys": b""}
+
+
+CHANGES = {
+    "top folders": lambda files: {f"bug/report/{name}": content for name, content in files.items()},
+    "a note beside it": lambda files: {**files, "README": b"ours"},
+    "dot-files": with_dot_files,
+    "CRLF": lambda files: {name: content.replace(b"\n", b"\r\n") for name, content in files.items()},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_capture_that_has_been_through_other_hands(tree, tmp_path, change):
+    root = tree(
+        f"{FOUR_GPUS}\ndriver nvidia\ngranted 1\nquota 2.5\nallowed 1-14\n"
+        "capacity 512:0-3,8-11 1024:4-7,12-15"
+    )
+    ompplace("capture", "--sysroot", root, tmp_path / "clean")
+    with tarfile.open(tmp_path / "clean") as archive:
+        files = CHANGES[change](
+            {each.name: archive.extractfile(each).read() for each in archive if each.isfile()}
+        )
+    (tmp_path / "packed").write_bytes(packed(files))
+    for name, content in files.items():
+        (tmp_path / "folder" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "folder" / name).write_bytes(content)
+    clean = Topology.read(root)
+    for topology in (Topology.read(tmp_path / "packed"), Topology.read(tmp_path / "folder")):
+        assert topology == clean and topology.l3 and topology.efficiency
+        assert [(d.address, [g.is_granted for g in d.gpus]) for d in topology.devices] == [
+            (d.address, [g.is_granted for g in d.gpus]) for d in clean.devices
+        ]
+
+
+def test_a_zip_is_named(tree, tmp_path):
+    with pytest.raises(TopologyError, match="is a zip file; unzip it"):
+        Topology.read(shutil.make_archive(tmp_path / "machine", "zip", tree(TWO_SOCKETS)))
+
+
+def test_memory_follows_the_size_of_the_archive(tmp_path):
+    (tmp_path / "deep").write_bytes(packed({"a/" * 30000 + "file": b""}))
+    tracemalloc.start()
+    try:
+        Topology.read(ROOT / "tests/data/format-1.tar.gz")
+        with pytest.raises(TopologyError, match="path past the limit"):
+            Topology.read(tmp_path / "deep")
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_too_little_memory_is_an_error(tmp_path):
+    (tmp_path / "large").write_bytes(gzip.compress(bytes(1 << 20)) * 250)
+    limited = ["sh", "-c", 'ulimit -v 250000; exec "$@"', "sh", *OMPPLACE, "show", "--sysroot"]
+    run(*limited, ROOT / "tests/data/format-1.tar.gz")
+    assert "too little memory" in run(*limited, tmp_path / "large", status=2).stderr

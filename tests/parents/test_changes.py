@@ -7,7 +7,7 @@ import time
 
 import pytest
 from support.families import are_placed, cpus_of, expected, found
-from support.running import CORES, HOST, OMPPLACE, PROGRAMS, json_lines, need_cores, run, wait_for
+from support.running import CORES, HOST, OMPPLACE, PROGRAMS, free_cores, json_lines, need_cores, run, wait_for
 
 from ompplace import OMPProcessManager, check
 
@@ -111,6 +111,7 @@ def test_each_of_several_commands_divides_its_share(native, tmp_path):
 
 
 def test_a_claim_is_divided(native, tmp_path):
+    free_cores(2)
     need_cores(2)
     with OMPProcessManager(claim=2, children=2) as manager:
         parent = manager.plan[0]

@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ompplace import Topology
+from ompplace import CpuSet, Topology
+from ompplace._process.locks import holders
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "tests/programs"
@@ -24,6 +25,15 @@ CORES = [core & HOST.allowed for core in HOST.cores if core & HOST.allowed]
 def need_cores(count):
     if len(CORES) < count or HOST.quota:
         pytest.skip(f"needs {count} cores and no quota")
+
+
+def free_cores(needed):
+    """Those that no other job on this host has claimed."""
+    held = CpuSet().union(*holders(HOST).values())
+    free = [core for core in CORES if core.isdisjoint(held)]
+    if len(free) < needed:
+        pytest.skip(f"needs {needed} cores that no other job has claimed")
+    return free
 
 
 def run(*words, status=0, env=None, **keywords):

@@ -10,9 +10,12 @@ import os
 import signal
 import sys
 
+from ompplace._errors import Error
 from ompplace._launch.command import exit_status
-from ompplace._launch.supervisor.keeper import FROM_TERMINAL, Keeper
+from ompplace._launch.supervisor.keeper import ENDINGS, FROM_TERMINAL, STOPS, Keeper
+from ompplace._launch.supervisor.start import Inheritance, descriptors_needed
 from ompplace._linux import adopt_orphans
+from ompplace._text import counted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +24,10 @@ if TYPE_CHECKING:
 
     from ompplace._launch.command import Worker
 
-_RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP, signal.SIGSYS)
+_NOT_RELAYED = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, *_FAULTS)
+# A terminal sends these to the whole group. A hang-up goes to the session's leader alone.
+_TYPED = (signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH, *STOPS)
 _SI_KERNEL = 0x80
 
 
@@ -33,56 +39,117 @@ def supervise(
     warn: Callable[[str], None],
     on_start: Callable[[int], None] | None = None,
 ) -> int:
-    """Run the workers to their end, and return the exit status. `on_start` gets their parent's pid."""
-    relayed = {number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN}  # as under nohup
-    awaited = {*relayed, signal.SIGCHLD}
-    original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    for number in awaited:
-        signal.signal(number, signal.SIG_DFL)
-    terminal = _Terminal()
+    """Run the workers to their end. `on_start` gets their parent's pid.
+
+    Returns the exit status, or -SIGINT if that signal came to this process and ended a worker.
+    """
+    relay = _Relay(len(workers), tag)
+    given = relay.take_over_signals()
     adopt_orphans()
     # A shell that execs ompplace hands over its own children, which are not ours to stop.
     inherited = _children()
-    orders, to_keeper = os.pipe()
-    group = os.getpgrp() if terminal.is_ours else None
     keeper = os.fork()
     if keeper == 0:
         status = 1
         try:
-            os.close(to_keeper)
-            status = Keeper(orders, grace, say, warn).run(workers, group, original_mask, tag)
+            os.close(relay.to_keeper)
+            os.close(relay.from_keeper)
+            status = Keeper(relay.orders, relay.news, grace, say).run(workers, given, tag, warn)
         except BaseException:
             sys.excepthook(*sys.exc_info())
         finally:
             os._exit(status)
-    os.close(orders)
+    os.close(relay.orders)
+    os.close(relay.news)
     if on_start:
         on_start(keeper)
-    interrupted = False
-    while True:
-        event = signal.sigwaitinfo(awaited)
-        if event.si_signo == signal.SIGCHLD:
-            pid, status = os.waitpid(keeper, os.WNOHANG)
-            if pid:
-                break
-            continue
-        interrupted = True
-        # Ctrl-C has reached the workers already. A hang-up goes to the session's leader alone.
-        typed = terminal.is_ours and event.si_code == _SI_KERNEL and event.si_signo != signal.SIGHUP
-        try:
-            os.write(to_keeper, bytes([event.si_signo | FROM_TERMINAL * typed]))
-        except BrokenPipeError:
-            pass
-    code = os.waitstatus_to_exitcode(status)
+    code = relay.wait_for(keeper)
     if code < 0:
         from ompplace._process.descendants import stop_trees
 
         say("the workers' parent process was killed; stopping what is left of them")
         stop_trees(_children() - inherited, grace)
     # After a clean end, changed settings are meant, or belong to a pager further down the pipeline.
-    if code or interrupted:
-        terminal.restore()
-    return exit_status(code)
+    if code or not relay.received.isdisjoint(ENDINGS):
+        relay.terminal.restore()
+    return -signal.SIGINT if signal.SIGINT in relay.received & {*relay.heard} else exit_status(code)
+
+
+class _Relay:
+    def __init__(self, workers: int, tag: bool) -> None:
+        self.received: set[int] = set()
+        self.heard = b""
+        # What the caller ignores, as under nohup, the workers go on ignoring.
+        numbers = signal.valid_signals() - {*_NOT_RELAYED}
+        self.awaited = {
+            signal.SIGCHLD,
+            *(each for each in numbers if signal.getsignal(each) != signal.SIG_IGN),
+        }
+        try:
+            # None of our pipes may take the place of a closed stdout. Writing to these still fails.
+            while (filler := os.open(os.devnull, os.O_RDONLY)) <= 2:
+                pass
+            os.close(filler)
+            self.terminal = _Terminal()
+            self.orders, self.to_keeper = os.pipe()
+            self.from_keeper, self.news = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            for spare in [os.dup(self.orders) for _ in range(descriptors_needed(workers, tag))]:
+                os.close(spare)
+        except OSError as error:
+            needed = descriptors_needed(workers, tag) + 8
+            raise Error(
+                f"{error.strerror}: it takes {needed} to supervise {counted(workers, 'worker')}; "
+                f"raise `ulimit -n`{', or drop --tag' * tag}"
+            ) from None
+
+    def take_over_signals(self) -> Inheritance:
+        given = Inheritance(
+            group=os.getpgrp() if self.terminal.exists else None,
+            blocked=frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, self.awaited)),
+            ignores_children=signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN,
+        )
+        for number in self.awaited & {signal.SIGINT, signal.SIGCHLD}:
+            signal.signal(number, signal.SIG_DFL)
+        return given
+
+    def wait_for(self, keeper: int) -> int:
+        while True:
+            event = signal.sigwaitinfo(self.awaited)
+            if event.si_signo == signal.SIGCHLD:
+                pid, status = os.waitpid(keeper, os.WNOHANG)
+                if pid:
+                    self._listen()
+                    self.received |= signal.sigpending()
+                    return os.waitstatus_to_exitcode(status)
+                self._stop_with_the_workers()
+            elif event.si_pid != keeper:
+                self.received.add(event.si_signo)
+                typed = self.terminal.exists and event.si_code == _SI_KERNEL and event.si_signo in _TYPED
+                try:
+                    os.write(self.to_keeper, bytes([event.si_signo | FROM_TERMINAL * typed]))
+                except BrokenPipeError:
+                    pass
+
+    def _listen(self) -> bool:
+        """Returns whether the keeper has said more."""
+        try:
+            more = os.read(self.from_keeper, 1 << 16)
+        except BlockingIOError:
+            return False
+        self.heard += more
+        return bool(more)
+
+    def _stop_with_the_workers(self) -> None:
+        has_news = self._listen()
+        while has_news and (number := self.heard[-1]) in STOPS and signal.SIGCONT not in signal.sigpending():
+            # The signal stays pending, so any SIGCONT from after this last look for news cancels it.
+            os.kill(os.getpid(), number)
+            if has_news := self._listen():
+                signal.sigtimedwait([number], 0)
+            else:
+                signal.pthread_sigmask(
+                    signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+                )
 
 
 def _children() -> set[int]:
@@ -98,18 +165,18 @@ def _children() -> set[int]:
 class _Terminal:
     """The controlling terminal, whose settings a killed worker may leave raw.
 
-    If it `is_ours`, the workers join this process group, so that they can read it and Ctrl-Z stops them.
+    If it `exists`, the workers join this process group, so that they can read it and Ctrl-Z stops them.
     """
 
     def __init__(self) -> None:
-        self.is_ours = False
+        self.exists = False
         self.settings: list[Any] | None = None
         try:
             self.descriptor = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
             in_front = os.tcgetpgrp(self.descriptor) == os.getpgrp()
         except OSError:
             return
-        self.is_ours = in_front or os.isatty(0)
+        self.exists = True
         if in_front:
             import termios
 
