@@ -13,7 +13,7 @@ from ompplace import _protocol
 PACKAGE = Path(ompplace.__file__).parent
 SOURCES = {path.relative_to(PACKAGE).with_suffix("").as_posix(): path for path in PACKAGE.rglob("*.py")}
 COMPILED = "_core _cpuset _elf _linux _mask _sysfs _tree"
-VALUES = "_devices _errors _launchers _options _plan _protocol _record _text _topology"
+VALUES = "_devices _errors _known _launchers _options _plan _protocol _record _text _topology"
 LAYERS = [
     COMPILED,
     VALUES,
@@ -29,7 +29,7 @@ EXCEPTIONS = {("_topology", "_machine"), ("__main__", "cli")}
 IMPORTED_BY_RUN = """
     _core _cpuset _elf _errors _linux _mask _options _plan _protocol _record _sysfs _text _topology _tree
     _launch _launch.environment _launch.grants _launch.job _launch.launch _launch.launchers _launch.overrides
-    _launch.command _launch.known _launch.preloads
+    _known _launch.command _launch.preloads
     _launchers _machine _machine.cgroup _machine.host _machine.sysfs
     _planning _planning.divider _planning.draft _planning.memory _planning.planner _planning.shares
     _planning.teams _process _process.binding

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 
+from ompplace._known import known_program
 from ompplace._launch.grants import with_grant
-from ompplace._launch.known import may_be_a_server
 from ompplace._launch.launch import Launch
 from ompplace._launch.launchers import LAUNCHERS, own_ranks
 from ompplace._options import KEEP, Options
 from ompplace._plan import narrow_to_rank
 from ompplace._planning.planner import make_plan
-from ompplace._runtime.program import identify, this_interpreter
+from ompplace._runtime.program import identify, script_text, this_interpreter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -178,7 +178,7 @@ class Job:
     def prepare(self, command: Sequence[str] | None, base: Mapping[str, str], cwd: str = "") -> Launch:
         """Choose the runtime for a command, or with None for this interpreter."""
         program = identify(command, base, cwd) if command else this_interpreter(base)
-        if self.options.children != 0 and may_be_a_server(program):
+        if self.options.children != 0 and _may_be_a_server(program):
             from ompplace._launch.servers import ServerLaunch, find_server
 
             if server := find_server(program, self.options):
@@ -188,3 +188,9 @@ class Job:
 
 def _warned(topology: Topology, *messages: str) -> Topology:
     return topology._replace(warnings=(*topology.warnings, *messages))
+
+
+def _may_be_a_server(program: Program) -> bool:
+    """A quick look, ahead of `servers.find_server`."""
+    row = known_program(program.words)
+    return bool(row.engine) if row else b"vllm" in script_text(program)

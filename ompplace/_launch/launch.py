@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ompplace import _protocol as protocol
+from ompplace._known import known_program
 from ompplace._launch.environment import count_variables, place_variables, users_variables, worker_changes
-from ompplace._launch.known import known_program
 from ompplace._launch.preloads import choose_preloads
 from ompplace._options import VLLM, given_for, is_off
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
+from ompplace._known import VLLM_ROW, Known, known_program
 from ompplace._launch.engines import (
     Deployment,
     engine_named,
@@ -22,7 +23,6 @@ from ompplace._launch.engines import (
 )
 from ompplace._launch.environment import Changes, worker_changes
 from ompplace._launch.job import Job
-from ompplace._launch.known import VLLM_ROW, Known, known_program, script_text
 from ompplace._launch.launch import Launch
 from ompplace._launch.near import is_relative
 from ompplace._launch.passed import options_facts
@@ -32,7 +32,7 @@ from ompplace._options import DECLARED, KEEP, Options, parse_options
 from ompplace._plan import LeftOut, Placement, Plan, with_reserved
 from ompplace._record import Record
 from ompplace._runtime.choice import Choice, choose_runtime
-from ompplace._runtime.program import Program
+from ompplace._runtime.program import Program, script_text
 from ompplace._text import counted
 
 _LAYOUTS = ("map", "strategy", "near")

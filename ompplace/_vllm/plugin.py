@@ -15,10 +15,10 @@ from typing import Any
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import Error
+from ompplace._known import VLLM_ROW, known_program
 from ompplace._launch.engines import first_nodes, vllm_binds
 from ompplace._launch.environment import Changes, users_variables
 from ompplace._launch.grants import with_grant
-from ompplace._launch.known import VLLM_ROW, known_program
 from ompplace._launch.passed import passed_options
 from ompplace._launch.pools import limit_loaded_pools
 from ompplace._launch.shared_environ import installed, write

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
+from ompplace._known import known_program
 from ompplace._launch.job import Job
-from ompplace._launch.known import known_program
 from ompplace._options import DECLARED, parse_options
 from ompplace._runtime.program import identify
 from ompplace._topology import Topology

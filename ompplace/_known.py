@@ -5,10 +5,6 @@ from __future__ import annotations
 from ompplace import _protocol as protocol
 from ompplace._record import Record
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ompplace._runtime.program import Program
-
 
 class Known(Record):
     """One row. Each text is a list with spaces between its items."""
@@ -44,6 +40,11 @@ class Known(Record):
     pool_flags: str = ""  # These do the same, and it complains if it gets both.
     has_own_count: bool = False  # It must get none from us.
 
+    # For `check`.
+    libraries: str = ""  # A process that maps a file whose name begins so has its pool.
+    own_setting: str = ""  # what sizes that pool inside the program
+    title: str = ""  # how the titles that its processes set begin
+
     engine: str = ""  # Set for an inference server, which binds its own workers: its name for --from.
 
 
@@ -53,11 +54,12 @@ VLLM_ROW = Known(
     "vllm.entrypoints.launchers.api_server.entry vllm.entrypoints.grpc_server "
     "vllm.entrypoints.openai.run_batch",
     engine="vllm",
+    title="VLLM::",
 )
 
 KNOWN = (
     VLLM_ROW,
-    Known(name="SGLang", commands="sglang sglang.launch_server", engine="sglang"),
+    Known(name="SGLang", commands="sglang sglang.launch_server", engine="sglang", title="sglang::"),
     Known(
         name="gunicorn",
         commands="gunicorn gunicorn.app.wsgiapp",
@@ -68,6 +70,7 @@ KNOWN = (
         variables="WEB_CONCURRENCY",
         default=1,
         valued_letters="bcegkmnptu",
+        title="gunicorn:",
     ),
     Known(
         name="uvicorn",
@@ -134,6 +137,23 @@ KNOWN = (
         commands="llama-server llama-cli llama-completion",
         pool_setting=protocol.LLAMA_THREADS,
         pool_flags="-t --threads",
+        libraries="libllama libggml",
+        own_setting="-t",
+    ),
+    Known(
+        name="ONNX Runtime",
+        commands="",
+        pool_setting=protocol.ORT_THREADS,
+        libraries="onnxruntime libonnxruntime",
+        own_setting="intra_op_num_threads",
+    ),
+    # It has no variable of its own, but sizes its pool by this one of Slurm's.
+    Known(
+        name="DuckDB",
+        commands="",
+        pool_setting="SLURM_CPUS_ON_NODE",
+        libraries="duckdb _duckdb libduckdb",
+        own_setting="`SET threads`",
     ),
     # A count in its variables is fatal beside -nt or -ntomp, and otherwise applies to each of its own ranks.
     Known(name="gmx mdrun", commands="gmx gmx_d gmx_mpi gmx_mpi_d", verb="mdrun", has_own_count=True),
@@ -147,20 +167,3 @@ def known_program(words: tuple[str, ...]) -> Known | None:
         if words[0] in row.commands.split() and (not row.verb or operands[:1] == [row.verb]):
             return row
     return None
-
-
-def may_be_a_server(program: Program) -> bool:
-    """A quick look, ahead of `servers.find_server`."""
-    row = known_program(program.words)
-    return bool(row.engine) if row else b"vllm" in script_text(program)
-
-
-def script_text(program: Program) -> bytes:
-    """The start of a Python script, or nothing."""
-    if program.kind != "python" or not program.script.endswith(".py") or not program.folders:
-        return b""
-    try:
-        with open(f"{program.folders[0]}/{program.script}", "rb", buffering=0) as file:
-            return file.read(1 << 18)
-    except OSError:
-        return b""
