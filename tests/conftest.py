@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -32,6 +33,11 @@ def forget_tuning():
 
 
 forget_tuning()
+
+# Under `&` or nohup these are ignored, which ompplace would rightly pass on to the workers that tests signal.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for number in (signal.SIGHUP, signal.SIGQUIT):
+    signal.signal(number, signal.SIG_DFL)
 
 
 def pytest_runtest_setup(item):
