@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # importing typing would cost more than the rest of a launch
 if TYPE_CHECKING:
-    from ompplace._check import Finding, Report, check
+    from ompplace._check import Finding, Repair, Report, check, fix
     from ompplace._cpuset import CpuSet
     from ompplace._devices import Device
     from ompplace._errors import Error, PlacementWarning, PlanError, PreloadError, TopologyError
@@ -35,6 +35,7 @@ _MODULES = {
     "Plan": "_plan",
     "PlanError": "_errors",
     "PreloadError": "_errors",
+    "Repair": "_check",
     "Report": "_check",
     "Topology": "_topology",
     "TopologyError": "_errors",
@@ -42,6 +43,7 @@ _MODULES = {
     "claim": "_launch.claims",
     "create_omp_places": "_planning.planner",
     "detect_launcher": "_launch.launchers",
+    "fix": "_check",
     "parse_mask": "_mask",
     "place": "_place",
 }
@@ -60,6 +62,7 @@ __all__ = [
     "Plan",
     "PlanError",
     "PreloadError",
+    "Repair",
     "Report",
     "Topology",
     "TopologyError",
@@ -67,6 +70,7 @@ __all__ = [
     "claim",
     "create_omp_places",
     "detect_launcher",
+    "fix",
     "parse_mask",
     "place",
 ]

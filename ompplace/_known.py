@@ -43,6 +43,7 @@ class Known(Record):
     # For `check`.
     libraries: str = ""  # A process that maps a file whose name begins so has its pool.
     own_setting: str = ""  # what sizes that pool inside the program
+    runs_a_command: bool = False  # Its arguments end in any other program's.
     title: str = ""  # how the titles that its processes set begin
 
     engine: str = ""  # Set for an inference server, which binds its own workers: its name for --from.
@@ -88,6 +89,7 @@ KNOWN = (
         default=1,
         valued_letters="rt",
         gpu_words="gpu auto",
+        runs_a_command=True,
         switch_words="--standalone --module --no-python --run-path --virtual-local-rank --use-env",
         limits_threads=True,
     ),
@@ -100,6 +102,7 @@ KNOWN = (
         attached_letters="eil",
         valued_words="--arg-file --delimiter --max-args --max-chars --process-slot-var",
         zero_is_unlimited=True,
+        runs_a_command=True,
         alone_unless="",
     ),
     Known(

@@ -29,6 +29,11 @@ def brief(value: object, limit: int = 60) -> str:
     return text if len(text) <= limit else text[: limit - 3].rpartition(",")[0] + ",..."
 
 
+def shortened(text: str, limit: int) -> str:
+    """Cut in the middle, since titles and paths often differ only at their ends."""
+    return text if len(text) <= limit else f"{text[: limit // 2 - 2]}...{text[limit // 2 + 1 - limit :]}"
+
+
 def byte_size(size: int) -> str:
     if size >= 1 << 30:
         return f"{size / (1 << 30):.{0 if size >= 10 << 30 else 1}f} GiB"

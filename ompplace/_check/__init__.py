@@ -1,45 +1,113 @@
-"""Judges live processes by their threads' masks and load. It only reads /proc and /sys."""
+"""Judges live processes by their threads' masks and load, and moves those threads in `repair`."""
 
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable, Mapping
 
 from ompplace._check.examination import Examination, describe
-from ompplace._check.report import Finding, ProcessReport, Report, ThreadGroup
+from ompplace._check.repair import beyond_reach, carry_out, plan_cure
+from ompplace._check.report import Change, Finding, ProcessReport, Repair, Report, ThreadGroup
 from ompplace._check.rules.crowding import judge_crowding
 from ompplace._check.rules.drift import judge_drift
+from ompplace._check.rules.forks import judge_forks
+from ompplace._check.rules.neighbours import judge_neighbours
 from ompplace._check.rules.preloads import judge_preloads
 from ompplace._check.rules.resources import judge_nodes, judge_quota
 from ompplace._check.rules.variables import judge_variables
-from ompplace._check.sample import take_sample
+from ompplace._check.sample import new_sample, take_sample
+from ompplace._check.survey import busy_commands
 from ompplace._errors import Error
+from ompplace._options import parse_options, truth
 from ompplace._plan import Placement
+from ompplace._process import procfs
 
-__all__ = ["Examination", "Finding", "ProcessReport", "Report", "ThreadGroup", "check", "examine"]
+__all__ = [
+    "Change",
+    "Examination",
+    "Finding",
+    "ProcessReport",
+    "Repair",
+    "Report",
+    "ThreadGroup",
+    "check",
+    "examine",
+    "fix",
+    "mend",
+]
+_SETTLING_SECONDS = 0.1  # for the kernel to spread the threads that were freed
 
 
-def check(pid: int | Iterable[int] | None = None, *, interval: float = 0.25) -> Report:
+def check(
+    pid: int | Iterable[int] | None = None, *, interval: float = 0.25, all_busy: bool = False
+) -> Report:
     """Sample one process or several, by default this one, and their children for `interval` seconds.
 
-    Raises Error if there is no such process, or it is another user's.
+    With `all_busy`, sample every busy process of this user instead. Raises Error if there is no such process,
+    or it is another user's.
     """
+    if all_busy and pid is not None:
+        raise Error("all_busy finds the processes by itself; drop it, or the process id")
+    return examine(None if all_busy else _process_ids(pid), interval, {}).report
+
+
+def fix(
+    pid: int | Iterable[int] | None = None,
+    *,
+    cpus: str | Iterable[int] | None = None,
+    dry_run: bool = False,
+    interval: float = 0.25,
+) -> Repair:
+    """Move the threads of one process or several, by default this one, and of their children.
+
+    They stay within the CPUs that they have been given, or else within `cpus`. Raises Error as `check` does.
+    """
+    return mend(_process_ids(pid), cpus, truth("dry_run", dry_run), interval)[0]
+
+
+def _process_ids(pid: int | Iterable[int] | None) -> list[int]:
     pids = list(pid) if isinstance(pid, Iterable) and not isinstance(pid, str) else [pid]
     pids = [os.getpid()] if pid is None else pids
     if not pids or not all(type(each) is int and 0 < each < 1 << 31 for each in pids):
         raise Error(f"{pid!r:.40} is not a process id; give a whole number above 0")
-    return examine(pids, interval, {}).report  # type: ignore[arg-type]
+    return pids  # type: ignore[return-value]
 
 
-def examine(pids: list[int], interval: float, plans: Mapping[int, Placement]) -> Examination:
-    """`plans` has the placements that some of the processes are known to have been given."""
+def examine(pids: list[int] | None, interval: float, plans: Mapping[int, Placement]) -> Examination:
+    """Without `pids`, of all that is busy. `plans` has the placements that some are known to have."""
     if not 0.02 <= interval <= 3600:
         raise Error(f"interval {interval!r}: give seconds, from 0.02 to 3600")
-    sample = take_sample(pids, interval)
-    diagnoses = [*judge_crowding(sample), *judge_quota(sample)]
+    sample = new_sample()
+    sample.is_survey = pids is None
+    take_sample(sample, busy_commands(sample) if pids is None else pids, interval)
+    diagnoses = [
+        *judge_crowding(sample),
+        *judge_neighbours(sample),
+        *judge_forks(sample),
+        *judge_quota(sample),
+    ]
     for process in sample.processes:
         diagnoses += judge_preloads(process, sample)
         diagnoses += judge_drift(process, sample, plans.get(process.pid))
         diagnoses += judge_nodes(process, sample)
         diagnoses += judge_variables(process, sample)
     return describe(sample, diagnoses)
+
+
+def mend(pids: list[int], cpus: object, dry_run: bool, interval: float) -> tuple[Repair, Examination]:
+    """The result, and the last sample."""
+    pool = parse_options({"cpus": cpus}).cpus
+    found = examine(pids, interval, {})
+    cure, limits = plan_cure(found.sample, pool)
+    changes, notes = carry_out(cure, dry_run)
+    if not dry_run and any(not change.error for change in changes):
+        time.sleep(_SETTLING_SECONDS)
+        try:
+            found = examine([pid for pid in found.sample.roots if procfs.exists(pid)], interval, {})
+        except Error as error:
+            notes.append(f"the second sample failed, so this is the first: {error}")
+    report = found.report
+    all_notes = (*report.notes, *notes, *limits, *beyond_reach(found))
+    repair = Repair(**{**report._asdict(), "notes": all_notes}, changes=tuple(changes), dry_run=dry_run)
+    return repair, found._replace(report=repair)

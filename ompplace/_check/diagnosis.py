@@ -4,13 +4,45 @@ from __future__ import annotations
 
 from ompplace._check.fixes import Fix
 from ompplace._check.process import Process
+from ompplace._cpuset import CpuSet
 from ompplace._record import Record
 
 FAULT, ADVICE = "fault", "advice"
 
+# What a finding comes down to, if moving threads does not mend it.
+PRELOAD, COUNT = "a preload", "a thread count"
+
+# Causes come before their effects.
+CODES = {
+    "preload-too-old": PRELOAD,
+    "runtime-clash": PRELOAD,
+    "dead-team": PRELOAD,
+    "preload-missing": PRELOAD,
+    "preload-ignored": PRELOAD,
+    "own-pool": COUNT,
+    "plan-drift": None,
+    "narrowed-runtime": COUNT,
+    "pinned-main": COUNT,
+    "oversized-team": COUNT,
+    "piled-teams": COUNT,
+    "throttled": COUNT,
+    "stacked-threads": COUNT,
+    "shared-cores": COUNT,
+    "sibling-threads": COUNT,
+    "busy-neighbour": COUNT,
+    "remote-memory": None,
+    "team-across-nodes": None,
+    "conflicting-variables": None,
+}
+# Wrong numbers or a hang are worse than any loss of speed.
+RUINOUS = ("preload-too-old", "runtime-clash", "dead-team")
+
 
 class Diagnosis(Record):
-    """`evidence` is about the `subjects`, and names the `neighbour`. It holds for the ids in `also` too."""
+    """`evidence` is about the `subjects`, and names the `neighbour`. It holds for the ids in `also` too.
+
+    `free` has the CPUs to which its threads should move, if they have to leave their own.
+    """
 
     code: str
     severity: str
@@ -19,6 +51,7 @@ class Diagnosis(Record):
     fix: Fix
     neighbour: int | None = None
     also: tuple[int, ...] = ()
+    free: CpuSet | None = None
 
     @property
     def pids(self) -> tuple[int, ...]:

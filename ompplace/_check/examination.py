@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
+from collections.abc import Iterator
 
-from ompplace._check.diagnosis import FAULT, Diagnosis
-from ompplace._check.fixes import Fix
+from ompplace._check.diagnosis import CODES, FAULT, RUINOUS, Diagnosis
+from ompplace._check.lines import Lines, command_of
+from ompplace._check.offers import Offers
 from ompplace._check.process import Process, Thread, cpus_of, group_by_mask
 from ompplace._check.report import Finding, ProcessReport, Report, ThreadGroup
 from ompplace._check.sample import Sample
 from ompplace._record import Record
 from ompplace._text import brief
-from ompplace._topology import Topology
 
 
 class Examination(Record):
@@ -19,13 +21,13 @@ class Examination(Record):
 
     report: Report
     diagnoses: list[Diagnosis]
-    topology: Topology
-    busy_threads: dict[int, int]  # by the CPU that they were last on
-    cpu_load: dict[int, float]
+    sample: Sample
 
 
 def _group(threads: list[Thread], pinned: bool) -> ThreadGroup:
+    names = Counter(thread.name for thread in sorted(threads, key=lambda thread: not thread.busy))
     return ThreadGroup(
+        names=tuple(names.items()),
         cpus=cpus_of(threads),
         pinned=pinned,
         threads=len(threads),
@@ -44,6 +46,7 @@ def _describe_process(process: Process, sample: Sample) -> ProcessReport:
         pid=process.pid,
         parent=process.parent,
         name=process.name,
+        title=process.title,
         mask=process.mask,
         threads=len(process.threads),
         busy=len(process.busy),
@@ -65,40 +68,77 @@ def _describe_process(process: Process, sample: Sample) -> ProcessReport:
     )
 
 
-def _merge(diagnoses: list[Diagnosis]) -> list[Diagnosis]:
-    """A pool's workers have the same trouble, which needs saying once."""
-    merged: dict[tuple[str, str, Fix], Diagnosis] = {}
+def _worst_first(diagnoses: list[Diagnosis], sample: Sample) -> list[Diagnosis]:
+    """By the CPUs that each command loses, and within a command, causes before their effects."""
+    harm: dict[object, dict[int, float]] = {}
     for each in diagnoses:
-        key = each.code, each.severity, each.fix
-        first = merged.setdefault(key, each)
-        merged[key] = first._replace(also=(*first.also, *(pid for pid in each.pids if pid not in first.pids)))
+        for process in each.subjects:
+            lost = sum(thread.waiting for thread in process.busy)
+            by_process = harm.setdefault(command_of(each.subjects[0], sample), {})
+            by_process[process.pid] = math.inf if each.code in RUINOUS else by_process.get(process.pid, lost)
+
+    def rank(each: Diagnosis) -> tuple[bool, float, int]:
+        lost = sum(harm[command_of(each.subjects[0], sample)].values())
+        return each.severity != FAULT, -lost, list(CODES).index(each.code)
+
+    return sorted(diagnoses, key=rank)
+
+
+def _findings(diagnoses: list[Diagnosis], sample: Sample) -> list[tuple[Finding, Diagnosis]]:
+    """A pool's workers have the same trouble, which needs saying once."""
+    lines, offers = Lines((each.fix for each in diagnoses), sample), Offers(sample)
+    merged: dict[tuple[str, str, str], tuple[Finding, Diagnosis]] = {}
+    for each in diagnoses:
+        live = offers.line_for(each)
+        line, restarts = lines.write(each.fix, live)
+        key = each.code, each.severity, line
+        if key in merged:
+            finding, first = merged[key]
+            first = first._replace(also=(*first.also, *(pid for pid in each.pids if pid not in first.pids)))
+            merged[key] = finding._replace(pids=first.pids, live=finding.live or live), first
+        else:
+            finding = Finding(
+                code=each.code,
+                severity=each.severity,
+                pids=each.pids,
+                message=_message(each),
+                fix=line,
+                restart=restarts,
+                live=live,
+            )
+            merged[key] = finding, each
     return list(merged.values())
 
 
-def _finding(diagnosis: Diagnosis) -> Finding:
+def _message(diagnosis: Diagnosis) -> str:
     first, *others = diagnosis.subjects
     ids = brief(", ".join(str(process.pid) for process in diagnosis.subjects), 50)
-    return Finding(
-        code=diagnosis.code,
-        severity=diagnosis.severity,
-        pids=diagnosis.pids,
-        message=f"processes {ids}: {diagnosis.evidence}" if others else f"{first}: {diagnosis.evidence}",
-        fix=diagnosis.fix.line,
-        restart=diagnosis.fix.restarts,
-    )
+    return f"processes {ids}: {diagnosis.evidence}" if others else f"{first}: {diagnosis.evidence}"
+
+
+def _blind_spots(sample: Sample, diagnoses: list[Diagnosis]) -> Iterator[str]:
+    wiped = [str(each.pid) for each in sample.processes if each.is_wiped and sample.mapped[each.pid].copies]
+    if wiped:
+        yield (
+            f"a title has overwritten the variables of process {brief(', '.join(wiped), 40)}, so a "
+            "preload is inferred from the maps and the parent, and places and counts may be unknown; "
+            "SPT_NOENV=1 keeps them"
+        )
+    if not any(process.busy for process in sample.processes) and not any(
+        d.severity == FAULT for d in diagnoses
+    ):
+        yield "no thread was busy, so the placement could not be judged; check again while the work runs"
 
 
 def describe(sample: Sample, diagnoses: list[Diagnosis]) -> Examination:
-    diagnoses = sorted(_merge(diagnoses), key=lambda each: each.severity != FAULT)
+    found = _findings(_worst_first(diagnoses, sample), sample)
     return Examination(
         report=Report(
-            findings=tuple(map(_finding, diagnoses)),
+            findings=tuple(finding for finding, _ in found),
             processes=tuple(_describe_process(process, sample) for process in sample.processes),
-            notes=tuple(sample.notes),
+            notes=(*sample.notes, *_blind_spots(sample, diagnoses)),
             seconds=round(sample.seconds, 3),
         ),
-        diagnoses=diagnoses,
-        topology=sample.topology,
-        busy_threads=Counter(thread.cpu for process in sample.processes for thread in process.busy),
-        cpu_load=sample.cpu_load,
+        diagnoses=[diagnosis for _, diagnosis in found],
+        sample=sample,
     )

@@ -1,99 +1,68 @@
-"""Shell lines that mend a finding."""
+"""What mends a finding, as data. `lines.py` joins all that concern one command into one shell line."""
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Iterable, Mapping
 
 from ompplace import _protocol as protocol
 from ompplace._check.process import Process
-from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
-from ompplace._process import procfs
 from ompplace._record import Record
-from ompplace._runtime.program import find_executable
-from ompplace._text import shell_word
 
-_POOL_MARKS = ("--multiprocessing-fork", "popen_loky", "multiprocessing.forkserver")
-_SECRET_MARKS = ("token", "secret", "password", "passwd", "api-key", "api_key", "apikey", "credential")
-_LONGEST_COMMAND = 2000
+
+class Restart(Record):
+    """A new start of the command that `process` belongs to. None removes an option or a variable."""
+
+    process: Process
+    options: Mapping[str, object] | None = None  # of `ompplace run`; None if it is not needed
+    variables: Mapping[str, str | None] = {}
+    inner_variables: Mapping[str, str] = {}  # These go after `ompplace run`, which would replace them.
+    first: tuple[str, ...] = ()  # commands that must run before it
+    own_count: int = 0  # for the option with which a known program sizes its pool
 
 
 class Fix(Record):
-    """A shell line. One that `restarts` the program can be run only once the program has been stopped."""
+    """Either `restarts`, which run side by side, or a `line` that works on the live process."""
 
-    line: str
-    restarts: bool
+    restarts: tuple[Restart, ...] = ()
+    line: str = ""
 
 
 def move(pid: int, cpus: CpuSet) -> Fix:
-    return Fix(line=f"taskset -a -p -c {cpus} {pid}", restarts=False)
+    return Fix(line=f"taskset -a -p -c {cpus} {pid}")
 
 
 def together(fixes: Iterable[Fix]) -> Fix:
-    """Restarts that run side by side."""
-    return Fix(line=" & ".join(fix.line for fix in fixes), restarts=True)
-
-
-def origin(process: Process, sample: Sample) -> Process:
-    """What a user would start again: not a pool's worker or a fork, but its parent."""
-    for each in sample.lineage(process):
-        parent = sample.parent_of(each)
-        spawned = any(mark in word for word in each.command for mark in _POOL_MARKS)
-        if not parent or not (spawned or parent.command == each.command):
-            break
-    return each
-
-
-def _is_secret(word: str) -> bool:
-    name = word.partition("=")[0].lower()
-    return name.endswith(_SECRET_MARKS) and (word.startswith("-") or "=" in word)
-
-
-def command_line(process: Process) -> str:
-    """Its own command, less what looks secret, since reports get posted."""
-    words, hide = [], False
-    for word in process.command:
-        name, equals, _ = word.partition("=")
-        words.append("SECRET" if hide else f"{name}=SECRET" if equals and _is_secret(word) else word)
-        hide = not hide and not equals and _is_secret(word)
-    line = " ".join(map(shell_word, words))
-    # setproctitle overwrites the command, and pads it with empty words.
-    retitled = not words[0] or "::" in words[0] or words[-2:] == ["", ""]
-    return "YOUR_COMMAND" if retitled or len(line) > _LONGEST_COMMAND else line
+    return Fix(restarts=tuple(each for fix in fixes for each in fix.restarts))
 
 
 def rerun(
     process: Process,
-    sample: Sample,
-    *options: object,
+    options: Mapping[str, object] | None = None,
     variables: Mapping[str, str | None] | None = None,
-    inside: str = "",
+    inner_variables: Mapping[str, str] | None = None,
+    own_count: int = 0,
 ) -> Fix:
-    """Start it under `ompplace run`, with `variables` set, or unset where None, and behind `inside`."""
-    found = find_executable("ompplace", os.environ)
-    runner = "ompplace" if found else f"{shell_word(sys.executable)} -m ompplace"
-    return restart(
-        process, sample, variables or {}, " ".join([runner, "run", *map(str, options), "--", inside]).rstrip()
+    """Start it under `ompplace run`."""
+    again = Restart(
+        process=process,
+        options=options or {},
+        variables=variables or {},
+        inner_variables=inner_variables or {},
+        own_count=own_count,
     )
+    return Fix(restarts=(again,))
 
 
-def restart(process: Process, sample: Sample, variables: Mapping[str, str | None], runner: str = "") -> Fix:
-    process = origin(process, sample)
-    words = ["env"] if variables else []
-    words += [f"-u {name}" for name, value in variables.items() if value is None]
-    words += [f"{name}={shell_word(value)}" for name, value in variables.items() if value is not None]
-    line = " ".join(filter(None, [*words, runner, command_line(process)]))
-    folder = procfs.working_folder(process.folder)
-    if folder and folder != procfs.working_folder("self"):
-        line = f"cd {shell_word(folder)} && {line}"
-    return Fix(line=line, restarts=True)
+def restart(process: Process, variables: Mapping[str, str | None], first: Iterable[str] = ()) -> Fix:
+    """Start it as before, with other variables."""
+    return Fix(restarts=(Restart(process=process, variables=variables, first=tuple(first)),))
 
 
-def preload_without(process: Process, entries: Iterable[str] | None = None) -> dict[str, str | None]:
-    """LD_PRELOAD without these entries, or without any runtime. ompplace adds its own libraries again."""
+def with_our_preload(process: Process, entries: Iterable[str] | None = None) -> Fix:
+    """Without these entries of LD_PRELOAD, or without any runtime. ompplace adds its own libraries again."""
     listed = process.preloads
     unwanted = set(filter(protocol.family_of, listed) if entries is None else entries)
     kept = [entry for entry in listed if entry not in unwanted and not protocol.is_our_library(entry)]
-    return {protocol.LD_PRELOAD: ":".join(kept) or None} if unwanted else {}
+    variables = {protocol.LD_PRELOAD: ":".join(kept) or None} if unwanted or process.is_wiped else {}
+    return rerun(process, {"--runtime": None}, variables)

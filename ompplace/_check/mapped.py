@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Sequence
 
 from ompplace import _protocol as protocol
 from ompplace._check.process import Process
@@ -40,6 +42,7 @@ class Mapped(Record):
     preloaded: list[Copy]
     unloaded: list[str]  # the runtimes in LD_PRELOAD that are not mapped
     in_use: list[Copy]
+    is_guess: bool  # `preloaded` is, since LD_PRELOAD cannot be seen
 
 
 class Libraries:
@@ -49,7 +52,8 @@ class Libraries:
         self._elves: dict[tuple[int, int], Elf | None] = {}
         self._owners: dict[str, str] = {}
 
-    def of(self, process: Process) -> Mapped:
+    def of(self, process: Process, inherited: Sequence[str] = ()) -> Mapped:
+        """`inherited` is the LD_PRELOAD of an ancestor, for a process that has wiped its own."""
         root = procfs.path_in(process.folder, "/").rstrip("/")
         copies, consumers, linked = [], [], []
         for path, addresses in process.files.items():
@@ -67,11 +71,18 @@ class Libraries:
                 consumers.append(consumer)
                 linked += elf.needed if elf.interpreter else []
         preloaded, unloaded = [], []
+        pieces = [piece for path in split_preloads(process) for piece in path.split()]
         for entry in process.preloads:
+            if entry in pieces:
+                continue
             if copy := _find(entry, copies, process):
                 preloaded.append(copy)
             elif protocol.family_of(entry):
                 unloaded.append(entry)
+        is_guess = process.is_wiped and protocol.LD_PRELOAD not in process.variables
+        if is_guess:
+            named = [copy for entry in inherited if (copy := _find(entry, copies, process))]
+            preloaded = [c for c in _loaded_first(copies, process) if c.names.isdisjoint(linked)] or named
         needed = {name for consumer in consumers for name in consumer.elf.needed}
         # A preload, or the program's own copy, comes first in every lookup and so serves all.
         first = preloaded[:1] or [copy for copy in copies if not copy.names.isdisjoint(linked)][:1]
@@ -83,7 +94,12 @@ class Libraries:
         elif not consumers and len(process.threads) > 1:
             in_use = first or copies[:1]  # called through dlsym, as by MKL or ctypes
         return Mapped(
-            copies=copies, consumers=consumers, preloaded=preloaded, unloaded=unloaded, in_use=in_use
+            copies=copies,
+            consumers=consumers,
+            preloaded=preloaded,
+            unloaded=unloaded,
+            in_use=in_use,
+            is_guess=is_guess,
         )
 
     def _read(self, path: str) -> Elf | None:
@@ -106,6 +122,28 @@ class Libraries:
         if key not in self._owners:
             self._owners[key] = _distribution(f"{root}{site}-packages", inside)
         return self._owners[key]
+
+
+def split_preloads(process: Process) -> list[str]:
+    """The paths in LD_PRELOAD that have a space, at which the loader cuts them."""
+    entries = re.split(r":| +(?=/)", process.variables.get(protocol.LD_PRELOAD, ""))
+    return [
+        entry
+        for entry in map(str.strip, entries)
+        if " " in entry
+        and "/" in entry.split()[0]
+        and not os.path.isfile(procfs.path_in(process.folder, entry.split()[0]))
+    ]
+
+
+def _loaded_first(copies: list[Copy], process: Process) -> list[Copy]:
+    """The loader maps preloads before libc, so they lie between itself and that."""
+
+    def address(path: str) -> int:
+        return int(process.files[path].partition("-")[0], 16)
+
+    ends = [address(path) for path in process.files if re.search(r"/(ld|libc)(64)?[-.][^/]*so[^/]*$", path)]
+    return [copy for copy in copies if ends and min(ends) < address(copy.path) < max(ends)]
 
 
 def _find(entry: str, copies: list[Copy], process: Process) -> Copy | None:

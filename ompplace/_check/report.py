@@ -11,8 +11,18 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+def _keys(record: Record, *later: str) -> dict[str, Any]:
+    """A value stored by release 3046706 lacks the `later` fields, and its JSON stays as it was."""
+    return {
+        name: value for name, value in record._asdict().items() if name not in later or name in vars(record)
+    }
+
+
 class Finding(Record):
-    """`severity` is "fault" or "advice". `fix` is a shell line; with `restart` it starts the program anew."""
+    """`severity` is "fault" or "advice". `fix` is a shell line; with `restart` it starts the program anew.
+
+    `live` is an `ompplace fix` line that helps without a restart, if there is one.
+    """
 
     code: str
     severity: str
@@ -20,9 +30,10 @@ class Finding(Record):
     message: str
     fix: str
     restart: bool = True
+    live: str | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {**self._asdict(), "pids": list(self.pids)}
+        return {**_keys(self, "live"), "pids": list(self.pids)}
 
 
 class ThreadGroup(Record):
@@ -34,9 +45,11 @@ class ThreadGroup(Record):
     busy: int
     load: float
     waiting: float
+    names: tuple[tuple[str, int], ...] = ()  # each with its number of threads, those of busy ones first
 
     def to_json(self) -> dict[str, Any]:
-        return {**self._asdict(), "cpus": str(self.cpus)}
+        names = {"names": dict(self.names)} if self.names else {}
+        return {**_keys(self, "names"), "cpus": str(self.cpus), **names}
 
 
 class ProcessReport(Record):
@@ -53,10 +66,11 @@ class ProcessReport(Record):
     runtimes: tuple[dict[str, Any], ...]
     memory: dict[int, int]
     variables: dict[str, str]
+    title: str = ""  # what it has written over its command
 
     def to_json(self) -> dict[str, Any]:
         return {
-            **self._asdict(),
+            **_keys(self, "title"),
             "mask": str(self.mask),
             "groups": [group.to_json() for group in self.groups],
             "runtimes": list(self.runtimes),
@@ -85,4 +99,41 @@ class Report(Record):
             "processes": [process.to_json() for process in self.processes],
             "notes": list(self.notes),
             "seconds": self.seconds,
+        }
+
+
+class Change(Record):
+    """These `threads` went from the CPUs `before` to `after`, or if `pinned`, each to one of them.
+
+    With an `error`, the kernel refused that.
+    """
+
+    pid: int
+    name: str
+    threads: tuple[int, ...]
+    before: CpuSet
+    after: CpuSet
+    pinned: bool
+    error: str | None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **self._asdict(),
+            "threads": list(self.threads),
+            "before": str(self.before),
+            "after": str(self.after),
+        }
+
+
+class Repair(Report):
+    """The report after the `changes`. In a `dry_run` they were only planned."""
+
+    changes: tuple[Change, ...]
+    dry_run: bool
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **super().to_json(),
+            "dry_run": self.dry_run,
+            "changes": [each.to_json() for each in self.changes],
         }

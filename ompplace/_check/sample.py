@@ -8,7 +8,7 @@ import time
 
 from ompplace import _protocol as protocol
 from ompplace._check.mapped import Libraries, Mapped
-from ompplace._check.process import Process, online_mask
+from ompplace._check.process import Process, online_mask, public_name, title_in
 from ompplace._cpuset import CpuSet
 from ompplace._errors import Error
 from ompplace._machine.cgroup import Quota, find_cgroup, read_quota
@@ -21,18 +21,28 @@ from ompplace._tree import Folder
 
 
 class Neighbour(Record):
-    """A busy process outside those trees, with the threads that were running and their CPUs."""
+    """A busy process outside those trees. Its threads were `running` there, and may run on `cpus`."""
 
     pid: int
     name: str
     load: float
-    threads: dict[int, int]
+    running: CpuSet
+    cpus: CpuSet
 
 
 class Sample:
+    """`processes` are the trees under `roots`. Their relatives are read on demand, and have no load."""
+
     def __init__(self, topology: Topology, root: Folder) -> None:
         self.topology, self.root = topology, root
+        self.table = procfs.process_table()
+        self.roots: list[int] = []
         self.processes: list[Process] = []
+        self.by_pid: dict[int, Process] = {}
+        self.is_survey = False  # The roots are whatever was busy, and nobody named them.
+        self.origins: dict[int, Process] = {}  # what origins.py has found
+        self._relatives: dict[int, Process | None] = {}
+        self._libraries = Libraries()
         self.notes: list[str] = []
         self.neighbours: list[Neighbour] = []
         self.cpu_load: dict[int, float] = {}
@@ -49,10 +59,10 @@ class Sample:
     def reach(self, process: Process) -> CpuSet:
         """The CPUs that the process could have: its cpuset."""
         if process.pid not in self._reach:
-            self._reach[process.pid] = self._cpuset(process) - (self.topology.isolated - process.mask)
+            self._reach[process.pid] = self.cpuset(process) - (self.topology.isolated - process.mask)
         return self._reach[process.pid]
 
-    def _cpuset(self, process: Process) -> CpuSet:
+    def cpuset(self, process: Process) -> CpuSet:
         reader = Reader(self.root)
         for folder in find_cgroup(self.root, "cpuset", str(process.pid)):
             cpus = reader.mask(f"{folder}/cpuset.cpus.effective") or reader.mask(
@@ -62,11 +72,41 @@ class Sample:
                 return cpus & self.topology.online
         return self.topology.online
 
+    def whole_cores(self, cpus: CpuSet) -> CpuSet:
+        return CpuSet().union(*self.cores(cpus))
+
     def idle_cores(self, cpus: CpuSet) -> set[CpuSet]:
         return {core for core in self.cores(cpus) if sum(self.cpu_load.get(cpu, 0) for cpu in core) < 0.5}
 
     def parent_of(self, process: Process) -> Process | None:
-        return next((other for other in self.processes if other.pid == process.parent), None)
+        return self.by_pid.get(process.parent)
+
+    def relative(self, pid: int) -> Process | None:
+        """Any process, unless it has gone or is another user's."""
+        try:
+            return self.read(pid)
+        except PermissionError:
+            self._relatives[pid] = None
+            return None
+
+    def read(self, pid: int) -> Process | None:
+        """Raises PermissionError."""
+        if pid not in self._relatives and pid in self.table:
+            process = self._relatives[pid] = Process(pid, self.table[pid], self.topology.online)
+            above = process
+            while above.is_wiped and (parent := self.relative(above.parent)):
+                above = parent
+            self.mapped[pid] = self._libraries.of(process, above.preloads)
+        return self._relatives.get(pid)
+
+    def children_of(self, process: Process) -> list[Process]:
+        """In the sample or not."""
+        pids = [pid for pid, stat in self.table.items() if stat.parent == process.pid and pid != os.getpid()]
+        return [child for child in map(self.relative, pids) if child]
+
+    def tree_of(self, process: Process) -> list[Process]:
+        top = self.lineage(process)[-1]
+        return [other for other in self.processes if self.lineage(other)[-1] is top]
 
     def lineage(self, process: Process) -> list[Process]:
         """The process and its ancestors within the sample, nearest first."""
@@ -77,6 +117,10 @@ class Sample:
 
     def uses_openmp(self, process: Process) -> bool:
         return bool(self.mapped[process.pid].in_use)
+
+    def computes(self, process: Process) -> bool:
+        """Whether it has threads that expect cores of their own."""
+        return self.uses_openmp(process) or process.own_pool is not None
 
 
 def with_descendants(roots: list[int], table: dict[int, procfs.Stat]) -> list[int]:
@@ -121,35 +165,37 @@ def _periods(root: Folder, folder: str) -> tuple[int, int]:
     return int(counts.get("nr_throttled", 0)), int(counts.get("nr_periods", 0))
 
 
-def take_sample(pids: list[int], interval: float) -> Sample:
+def new_sample() -> Sample:
     root = Folder("/")
     topology = read_tree(root, CpuSet(range(65536)), False) if sys.platform == "linux" else None
     if topology is None:
-        raise Error("check needs Linux, with /proc and /sys mounted")
-    sample = Sample(topology, root)
-    roots = [_process_of(pid) for pid in pids]
-    table = procfs.process_table()
-    for pid in with_descendants(roots, table):
+        raise Error("check and fix need Linux, with /proc and /sys mounted")
+    return Sample(topology, root)
+
+
+def take_sample(sample: Sample, pids: list[int], interval: float) -> None:
+    topology = sample.topology
+    sample.roots = roots = pids if sample.is_survey else [_process_of(pid) for pid in pids]
+    for pid in with_descendants(roots, sample.table):
         try:
-            sample.processes.append(Process(pid, table[pid], topology.online))
+            if process := sample.read(pid):
+                sample.processes.append(process)
         except PermissionError:
-            if pid in roots:
+            if pid in roots and not sample.is_survey:
                 raise _foreign(pid) from None
             sample.notes.append(f"process {pid} belongs to another user, and is left out")
-    libraries = Libraries()
-    for process in sample.processes:
-        sample.mapped[process.pid] = libraries.of(process)
-        if quota := read_quota(root, [], str(process.pid)):
-            sample.quotas[process.pid] = quota
+        if quota := read_quota(sample.root, [], str(pid)):
+            sample.quotas[pid] = quota
     _measure(sample, interval)
     for process in sample.processes:
         if sum(bool(node.memory) for node in topology.nodes) > 1:
             process.read_memory()
         else:
             process.memory = {next((node.id for node in topology.nodes if node.memory), 0): process.resident}
-    seen = {process.pid for process in sample.processes}
-    sample.notes += [f"process {pid} ended during the check" for pid in roots if pid not in seen]
-    return sample
+    sample.origins.clear()
+    sample.by_pid = {process.pid: process for process in sample.processes}
+    if not sample.is_survey:
+        sample.notes += [f"process {pid} ended during the check" for pid in roots if pid not in sample.by_pid]
 
 
 def _measure(sample: Sample, interval: float) -> None:
@@ -164,7 +210,7 @@ def _measure(sample: Sample, interval: float) -> None:
         if cpu in cpus and total > cpus[cpu][1]:
             sample.cpu_load[cpu] = 1 - (idle - cpus[cpu][0]) / (total - cpus[cpu][1])
     for process in sample.processes:
-        process.threads = [thread for thread in process.threads if thread.end(seconds)]
+        process.end(seconds)
     for folder, (cut, total) in periods.items():
         cut_now, total_now = _periods(sample.root, folder)
         sample.throttled[folder] = (cut_now - cut) / max(1, total_now - total)
@@ -176,10 +222,25 @@ def _measure(sample: Sample, interval: float) -> None:
     for pid in (later.keys() & table.keys()) - ours:
         load = (later[pid].cpu_seconds - table[pid].cpu_seconds) / seconds
         if load >= 0.2:
-            running = {
-                tid: stat.last_cpu for tid, stat in procfs.thread_stats(pid).items() if stat.is_runnable
-            }
-            sample.neighbours.append(Neighbour(pid=pid, name=procfs.name(pid), load=load, threads=running))
+            sample.neighbours.append(_neighbour(pid, load, sample.topology.online))
+
+
+def _neighbour(pid: int, load: float, online: CpuSet) -> Neighbour:
+    running = {tid: stat.last_cpu for tid, stat in procfs.thread_stats(pid).items() if stat.is_runnable}
+    masks = [
+        online_mask(procfs.status(f"{pid}/task/{tid}", "Cpus_allowed_list")[0], online) for tid in running
+    ]
+    try:
+        title = title_in(procfs.command(str(pid)))
+    except PermissionError:
+        title = ""
+    return Neighbour(
+        pid=pid,
+        name=public_name(procfs.name(pid), title),
+        load=load,
+        running=CpuSet(running.values()),
+        cpus=CpuSet().union(*masks),
+    )
 
 
 def _settle_main_mask(process: Process, online: CpuSet) -> None:

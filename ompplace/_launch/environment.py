@@ -68,8 +68,7 @@ def worker_changes(
     Its children get the user's values back for the `given` variables. The `facts` are ompplace's own.
     """
     users = users_variables(base)
-    # These are about an outer command.
-    for name in (protocol.CHILD, protocol.CHILDREN, protocol.OPTIONS, protocol.SHARE, protocol.LAUNCHERS):
+    for name in protocol.COMMAND_VARIABLES:
         users.pop(name, None)
     displaced = set(given)
     if protocol.OMP_NUM_THREADS in given:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ompplace._launch.ranks import Neighbourhood
     from ompplace._launchers import Launcher
     from ompplace._plan import Placement, Plan
+    from ompplace._runtime.program import Program
     from ompplace._topology import Topology
 
 

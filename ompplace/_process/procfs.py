@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 
+_FORKED_WITHOUT_EXEC = 0x40
+
 
 def _read(path: str) -> bytes:
     """A file that the kernel gives in one piece."""
@@ -52,6 +54,15 @@ class Stat:
         return int(self._fields[1])
 
     @property
+    def group(self) -> int:
+        return int(self._fields[2])
+
+    @property
+    def is_fork(self) -> bool:
+        """Whether it has run no program of its own since."""
+        return bool(int(self._fields[6]) & _FORKED_WITHOUT_EXEC)
+
+    @property
     def cpu_seconds(self) -> float:
         return (int(self._fields[11]) + int(self._fields[12])) / os.sysconf("SC_CLK_TCK")
 
@@ -75,17 +86,19 @@ def stat(folder: str | int) -> Stat | None:
 
 def status(folder: str | int, *names: str) -> list[str]:
     """These fields of the `status` file."""
-    content = _read(f"{folder}/status")
-    return [content.partition(b"\n%b:\t" % name.encode())[2].partition(b"\n")[0].decode() for name in names]
+    content = b"\n" + _read(f"{folder}/status")
+    return [
+        os.fsdecode(content.partition(b"\n%b:\t" % name.encode())[2].partition(b"\n")[0]) for name in names
+    ]
 
 
-def scheduler_times(folder: str) -> tuple[float, float] | None:
-    """A thread's seconds on a CPU, and in a queue for one."""
+def scheduler_times(folder: str) -> tuple[float, float, int] | None:
+    """A thread's seconds on a CPU and in a queue for one, and how many turns it has had."""
     words = _read(f"{folder}/schedstat").split()
     if len(words) == 3 and words[0] != b"0":
-        return int(words[0]) / 1e9, int(words[1]) / 1e9
+        return int(words[0]) / 1e9, int(words[1]) / 1e9, int(words[2])
     found = stat(folder)  # for a kernel without scheduler statistics
-    return (found.cpu_seconds, 0.0) if found else None
+    return (found.cpu_seconds, 0.0, 0) if found else None
 
 
 def exists(pid: int) -> bool:
@@ -146,20 +159,40 @@ def command(folder: str) -> list[str]:
     return _read_whole(f"{folder}/cmdline").removesuffix("\0").split("\0")
 
 
-def working_folder(folder: str) -> str | None:
+def link(folder: str, name: str) -> str:
+    """Where `cwd`, `exe` or `fd/N` leads."""
     try:
-        return os.readlink(f"/proc/{folder}/cwd")
+        return os.readlink(f"/proc/{folder}/{name}")
     except OSError:
-        return None
+        return ""
 
 
-def environment(folder: str | int) -> dict[str, str]:
-    """The variables that a process was started with. Raises PermissionError."""
+def environment_entries(folder: str | int) -> list[str]:
+    """Those that a process was started with, unless it has written over them. Raises PermissionError."""
+    return _read_whole(f"{folder}/environ").split("\0")[:-1]
+
+
+def variables_in(entries: list[str]) -> dict[str, str]:
     found: dict[str, str] = {}
-    for entry in filter(None, _read_whole(f"{folder}/environ").split("\0")):
+    for entry in filter(None, entries):
         variable, _, value = entry.partition("=")
         found.setdefault(variable, value)
     return found
+
+
+def environment(folder: str | int) -> dict[str, str]:
+    """Raises PermissionError."""
+    return variables_in(environment_entries(folder))
+
+
+def blocked_call(folder: str) -> tuple[int, int] | None:
+    """The system call that a thread sleeps in, and the address of its code. Raises PermissionError."""
+    words = _read_whole(f"{folder}/syscall").split()
+    return (int(words[0]), int(words[-1], 16)) if len(words) > 3 else None
+
+
+def sleeps_on_futex(folder: str) -> bool:
+    return b"futex" in _read(f"{folder}/wchan")
 
 
 def mapped_code(folder: str) -> dict[str, str]:

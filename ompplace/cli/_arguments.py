@@ -27,6 +27,15 @@ class Arguments:
                 words.insert(at + 1, word)
                 return
 
+    def process_ids(self) -> list[int]:
+        words = " ".join(self.operands).replace(",", " ").split()
+        if self.operands and not words:
+            raise Error("the process id is empty, as when pgrep finds nothing; give a number")
+        for word in words:
+            if not word.isdecimal() or len(word) > 9 or not int(word):
+                raise Error(f"{word!r:.40} is not a process id; give a number, as pgrep prints it")
+        return [int(word) for word in words]
+
     def seconds(self, name: str, default: float, lowest: float, highest: float) -> float:
         try:
             value = float(self.values.get(name, default))

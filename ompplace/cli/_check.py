@@ -15,13 +15,7 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def main(arguments: Arguments) -> int:
-    words = " ".join(arguments.operands).replace(",", " ").split()
-    if not words:
-        raise Error("check needs a process id, as in `ompplace check 4242`; ps and pgrep list them")
-    for word in words:
-        if not word.isdecimal() or len(word) > 9 or not int(word):
-            raise Error(f"{word!r:.40} is not a process id; give a number, as pgrep prints it")
-    pids, watch = [int(word) for word in words], "watch" in arguments.flags
+    pids, watch = arguments.process_ids() or None, "watch" in arguments.flags
     interval = arguments.seconds("interval", 1 if watch else 0.25, 0.02, 3600)
     found = examine(pids, interval, {})
     while True:
@@ -38,10 +32,10 @@ def main(arguments: Arguments) -> int:
         found = later
 
 
-def _look_again(pids: list[int], interval: float) -> Examination | None:
+def _look_again(pids: list[int] | None, interval: float) -> Examination | None:
     """None once the processes have ended, or the user has had enough."""
     try:
-        found = examine([pid for pid in pids if procfs.exists(pid)], interval, {})
+        found = examine(pids and [pid for pid in pids if procfs.exists(pid)], interval, {})
     except (KeyboardInterrupt, Error):
         return None
-    return found if any(process.threads for process in found.report.processes) else None
+    return found if pids is None or any(process.threads for process in found.report.processes) else None

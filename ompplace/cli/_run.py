@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 
+from ompplace import _protocol as protocol
 from ompplace._errors import Error
 from ompplace._launch.command import Worker, become, end_as_interrupted, exec_failure, resolve
 from ompplace._launch.environment import changed
 from ompplace._launch.overrides import describe_overrides
 from ompplace._process.binding import Bound
+from ompplace._text import shell_word
 from ompplace.cli._output import say, warn
 from ompplace.cli._planning import given_environment, make_job
 
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from ompplace._launch.job import Job
     from ompplace._launch.launch import Launch
     from ompplace.cli._arguments import Arguments
+
+_LONGEST_OPTIONS = 4000
 
 
 def main(arguments: Arguments) -> int:
@@ -38,7 +42,7 @@ def _run(arguments: Arguments) -> int:
     if "substitute" not in flags:
         resolve(command[0], environ)  # before any wait for a claim
     job = make_job(arguments, environ, hold_claim=True, report=say)
-    workers = _workers(job, command, environ, "substitute" in flags)
+    workers = _workers(job, command, environ, "substitute" in flags, _typed_options(arguments))
     if len(workers) == 1 and not job.claim and not flags & {"tag", "check"} and sys.platform != "win32":
         with Bound(workers[0].placement, warn):
             try:
@@ -59,7 +63,16 @@ def _run(arguments: Arguments) -> int:
         return supervise(workers, grace, "tag" in flags, say, warn, checker.start)
 
 
-def _workers(job: Job, command: list[str], environ: dict[str, str], substitute: bool) -> list[Worker]:
+def _typed_options(arguments: Arguments) -> dict[str, str]:
+    """For the lines of `check` that start the command again."""
+    words = [f"--{name}={shell_word(value.strip())}" for name, value in arguments.values.items()]
+    text = " ".join(words + [f"--{name}" for name in sorted(arguments.flags)])
+    return {protocol.FLAGS: text if len(text) <= _LONGEST_OPTIONS else "YOUR_OPTIONS"} if text else {}
+
+
+def _workers(
+    job: Job, command: list[str], environ: dict[str, str], substitute: bool, facts: dict[str, str]
+) -> list[Worker]:
     workers: list[Worker] = []
     warnings: list[str] = []
     if not substitute and any("{rank}" in word.replace("${rank}", "") for word in command):
@@ -75,7 +88,7 @@ def _workers(job: Job, command: list[str], environ: dict[str, str], substitute: 
                 None, [*launch.plan.warnings, *launch.choice.warnings, describe_overrides(launch)]
             )
         placement = launches[key].plan.for_rank(rank)
-        env = changed(environ, launches[key].changes(placement, job.id))
+        env = changed(environ, launches[key].changes(placement, job.id) | facts)
         workers.append(Worker(placement=placement, path=path, argv=argv, env=env))
     for message in job.to_print(warnings):
         warn(message)

@@ -87,15 +87,29 @@ VERBS = {
     ),
     "check": Verb(
         summary="tell why the cores of live processes are idle",
-        usage="[OPTIONS] PID...",
-        description="Judges live processes and their children by their threads' masks and load. It "
-        "only reads /proc. The exit status is 1 for a fault, and 0 for advice or none.",
+        usage="[OPTIONS] [PID...]",
+        description="Judges live processes and their children by their threads' masks and load; with no "
+        "id, all of yours that are busy. It only reads /proc. The exit status is 1 for a fault, and 0 "
+        "for advice or none.",
         options=(
             _JSON._replace(help="print JSON; with --watch, a line a report"),
             Option(flag="--watch", help="repeat until the processes end, or Ctrl-C"),
             Option(flag="--interval", value="SECONDS", help="length of the sample (0.25; 1 with --watch)"),
         ),
         examples=("ompplace check $$", "ompplace check --watch $(pgrep -f vllm)"),
+    ),
+    "fix": Verb(
+        summary="move the threads of live processes, with no restart",
+        usage="[OPTIONS] PID...",
+        description="Frees stacked threads, gives rival workers their own cores, and returns workers to "
+        "their plan, in these processes and their children. Then it checks again, and exits as check does.",
+        options=(
+            Option(flag="--cpus", value="MASK", help="the CPUs to use (those that the processes were given)"),
+            Option(flag="--dry-run", help="only say what it would change"),
+            _JSON,
+            Option(flag="--interval", value="SECONDS", help="length of each sample (0.25)"),
+        ),
+        examples=("ompplace fix --dry-run $$", "ompplace fix $(pgrep -of 'vllm serve')"),
     ),
     "capture": Verb(
         summary="save this machine for --sysroot",

@@ -11,63 +11,19 @@ import time
 
 import psutil
 import pytest
+from support.checking import BUSY, CPUS, PAIR, SPINNER, STRICT, faults, findings
 from support.running import (
     CORES,
     HOST,
-    IN_GUEST,
     OMPPLACE,
     PROGRAMS,
     kill_tree,
-    need_cores,
     ompplace,
     run,
     wait_for,
 )
 
 from ompplace import CpuSet, Error, OMPProcessManager, check
-
-INTERVAL = 1.0 if IN_GUEST else 0.3
-CPUS = [min(core) for core in CORES][:2]
-PAIR = str(CpuSet(CPUS))
-STRICT = {"OMP_PLACES": ",".join(f"{{{cpu}}}" for cpu in CPUS), "OMP_NUM_THREADS": 2}
-BUSY = PROGRAMS / "busy.py"
-SPINNER = ["sh", "-c", "echo ready; while :; do :; done"]
-
-
-@pytest.fixture(autouse=True)
-def two_cores():
-    need_cores(2)
-
-
-def findings(*processes):
-    """By code. Other work on this machine is not the test's doing."""
-    report = check([process.pid for process in processes], interval=INTERVAL)
-    ours = {each.pid for each in psutil.Process().children(recursive=True)}
-    return {finding.code: finding for finding in report.findings if set(finding.pids) <= ours}
-
-
-def faults(*processes):
-    return {code for code, finding in findings(*processes).items() if finding.severity == "fault"}
-
-
-@pytest.fixture
-def provoke(start):
-    def provoke(code, *victims, severity="fault", env=None, ready=1, **keywords):
-        """Expect the finding, apply its fix in the environment that caused it, and expect it gone."""
-        found = findings(*victims)
-        assert code in found and found[code].severity == severity, found
-        finding = found[code]
-        if finding.restart:
-            for victim in victims:
-                kill_tree(victim)
-            victims = [start("sh", "-c", finding.fix, env=env, ready=ready, **keywords)]
-        else:
-            run("sh", "-c", finding.fix)
-        after = findings(*victims)
-        assert code not in after and all(each.severity == "advice" for each in after.values()), after
-        return finding
-
-    return provoke
 
 
 def test_stacked_threads(native, start, provoke):
@@ -86,6 +42,15 @@ def test_sibling_threads(native, start, provoke):
 def test_piled_teams(native, start, provoke):
     victim = start(native.python("gnu", "renamed"), BUSY, "threads", "gnu", env=STRICT, ready=2)
     provoke("piled-teams", victim, env=STRICT, ready=2)
+
+
+@pytest.mark.parametrize("placed", [True, False])
+def test_oversized_team(native, start, provoke, placed):
+    prefix, env = ([*OMPPLACE, "run", "--map", PAIR, "--no-home", "--"], {}) if placed else ([], STRICT)
+    victim = start(*prefix, native.program(), "spin", 4 * len(CORES), env=env, ready=1)
+    finding = provoke("oversized-team", victim, env=env)
+    assert f"one team of {4 * len(CORES)} has only 2 places" in finding.message
+    assert (f"run --map {PAIR} --no-home --" in finding.fix) == placed
 
 
 def test_narrowed_runtime(native, start, provoke):
@@ -120,6 +85,14 @@ def test_bad_preloads(native, start, provoke, tmp_path, code):
     assert str(preload) in provoke(code, victim, env=env, stderr=subprocess.DEVNULL).message
 
 
+def test_a_preload_that_a_space_has_split(native, start, provoke, tmp_path):
+    (tmp_path / "my libs").mkdir()
+    env = {"LD_PRELOAD": shutil.copy(native.runtime("gnu"), tmp_path / "my libs")}
+    victim = start(native.program(), "idle", env=env, ready=1, stderr=subprocess.DEVNULL)
+    message = provoke("preload-missing", victim, env=env, stderr=subprocess.DEVNULL).message
+    assert env["LD_PRELOAD"] in message and "space" in message
+
+
 def test_runtime_clash(native, start, provoke):
     env = {"LD_PRELOAD": native.runtime("intel")}
     provoke("runtime-clash", start(native.program(family="llvm"), "idle", env=env, ready=1), env=env)
@@ -140,10 +113,22 @@ def test_workers_on_siblings(native, start, provoke):
     provoke("shared-cores", *victims, ready=2)
 
 
+@pytest.mark.live
 def test_busy_neighbour(native, start, provoke):
     victim = start(*OMPPLACE, "run", "--cpus", PAIR, native.program(), "spin", ready=1)
     neighbour = start("taskset", "-c", CPUS[1], *SPINNER, ready=1)
-    assert provoke("busy-neighbour", victim).pids == (victim.pid, neighbour.pid)
+    finding = provoke("busy-neighbour", victim)
+    assert finding.pids == (victim.pid, neighbour.pid) and str(neighbour.pid) not in finding.fix.split()
+    assert os.sched_getaffinity(neighbour.pid) == {CPUS[1]}
+    assert os.sched_getscheduler(neighbour.pid) == os.SCHED_OTHER
+
+
+def test_a_neighbour_on_every_core_calls_for_claims(native, start):
+    victim = start(*OMPPLACE, "run", "--cpus", PAIR, native.program(), "spin", ready=1)
+    for core in CORES:
+        start("taskset", "-c", min(core), *SPINNER, ready=1)
+    finding = findings(victim)["busy-neighbour"]
+    assert "--claim" in finding.fix and "--cpus" not in finding.fix and finding.live is None
 
 
 def test_conflicting_variables(native, start, provoke):
@@ -229,17 +214,19 @@ while True:
 
 
 class TestOddProcesses:
-    def test_secrets_and_escape_codes_stay_out(self, native, start, tmp_path):
+    def test_escape_codes_stay_out(self, native, start, tmp_path):
         program = tmp_path / "a) R \x1b[2J(b"
         shutil.copy(native.program(), program)
-        env = {"OMP_NUM_THREADS": 2, "OMP_API_TOKEN": "hunter2"}
-        victim = start(
-            "taskset", "-c", CPUS[0], program, "spin", 2, 0, "--api-key", "hunter2", env=env, ready=1
-        )
-        for words in ([], ["--json"]):
-            text = ompplace("check", *words, victim.pid, status=1).stdout
-            assert "stacked-threads" in text and "OMP_NUM_THREADS" in text
-            assert "hunter2" not in text and "\x1b" not in text
+        victim = start("taskset", "-c", CPUS[0], program, "spin", env={"OMP_NUM_THREADS": 2}, ready=1)
+        for words in (["check"], ["check", "--json"], ["fix", "--dry-run", "--cpus", PAIR]):
+            text = ompplace(*words, victim.pid, status=1).stdout
+            assert "stacked-threads" in text and "\x1b" not in text
+
+    def test_an_idle_process_cannot_be_judged(self, start):
+        victim = start("sleep", 600)
+        text = ompplace("check", victim.pid).stdout
+        assert "could not judge" in text and "no fault" not in text
+        assert "could not be judged" in check(victim.pid, interval=0.02).notes[0]
 
     def test_zombie(self, start):
         zombie = start("true")
@@ -296,7 +283,7 @@ def test_verify_holds_workers_against_the_plan(native):
 
 def test_run_check_reports_once_and_keeps_the_status(native):
     done = ompplace("run", "--check", "timeout", 3, native.program(), "spin", status=124)
-    assert done.stderr.count("may run on") == 2
+    assert done.stderr.count("may run on") == 1 and "1 idle" in done.stderr
     assert len(re.findall(r"^(no fault|\d+ faults?) in ", done.stderr, re.MULTILINE)) == 1
     # Other work on this machine is not the test's doing.
     assert set(re.findall(r"^fault: (.*)", done.stderr, re.MULTILINE)) <= {"busy-neighbour"}

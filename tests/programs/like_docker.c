@@ -1,8 +1,10 @@
-/* Runs a command with set_mempolicy answering EPERM, as Docker's default profile does. */
+/* Runs a command with set_mempolicy answering EPERM, as Docker's default profile does. With TEST_NO_MASKS,
+ * sched_setaffinity does so instead. */
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <stddef.h>
+#include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -11,7 +13,7 @@ int main(int count, char **words)
 {
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_set_mempolicy, 0, 1),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, getenv("TEST_NO_MASKS") ? SYS_sched_setaffinity : SYS_set_mempolicy, 0, 1),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };

@@ -26,7 +26,6 @@ VARIABLES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "SPT_NOENV": "1",  # or a process's title wipes the LD_PRELOAD that `check` reads
 }
 PATIENCE = 900
 

@@ -44,13 +44,17 @@ def main_was_pinned(process: Process, sample: Sample) -> bool:
     return bool(process.binding and sample.mapped[process.pid].copies) and planned != str(process.mask)
 
 
+def are_on_siblings(busy: list[Thread], sample: Sample) -> bool:
+    return len(sample.cores(cpus_of(busy))) < len(busy) <= len(cpus_of(busy))
+
+
 def on_siblings(processes: list[Process], sample: Sample) -> Diagnosis | None:
     """Busy threads that their masks keep on fewer cores than their number, while whole cores are idle."""
     first = processes[0]
     busy = [thread for process in processes for thread in process.busy]
-    cores = sample.cores(cpus_of(busy))
-    if not len(cores) < len(busy) <= len(cpus_of(busy)):
+    if not are_on_siblings(busy, sample):
         return None
+    cores = sample.cores(cpus_of(busy))
     idle = sample.idle_cores(sample.reach(first)) - cores
     # With --smt all, the other cores are the other workers'.
     planned = first.variables.get(protocol.CPUS)
@@ -63,10 +67,34 @@ def on_siblings(processes: list[Process], sample: Sample) -> Diagnosis | None:
         subjects=(first,),
         evidence=f"{len(busy)} busy threads are on the SMT siblings of {counted(len(cores), 'core')} "
         f"(CPUs {brief(cpus_of(busy), 40)}), with {counted(len(idle), 'whole core')} idle",
-        fix=rerun(first, sample, "--threads", threads),
+        fix=rerun(first, {"--threads": threads, "--smt": None}),
     )
 
 
 def floating_teams(process: Process, teams: int, sample: Sample) -> Fix:
-    threads = max(1, len(sample.cores(sample.reach(process))) // teams)
-    return rerun(process, sample, "--bind worker --threads", threads)
+    threads = max(1, len(sample.cores(process.planned or sample.reach(process))) // teams)
+    return rerun(process, {"--bind": "worker", "--threads": threads})
+
+
+def clusters(busy: dict[int, list[Thread]], sample: Sample) -> list[list[int]]:
+    """The groups of processes, by id, whose busy threads can meet on a core."""
+    groups: list[tuple[set[CpuSet], list[int]]] = []
+    for pid, threads in busy.items():
+        cores, members = sample.cores(cpus_of(threads)), [pid]
+        for other in [other for other in groups if not other[0].isdisjoint(cores)]:
+            groups.remove(other)
+            cores, members = cores | other[0], other[1] + members
+        groups.append((cores, members))
+    return [members for _, members in groups]
+
+
+def is_set_aside(process: Process, sample: Sample) -> bool:
+    """Whether ompplace has moved it to the reserved cores, which are there to be shared."""
+    cpus = cpus_of(process.threads)
+    if process.reserved or not any("/ompplace/_core." in path for path in process.files):
+        return cpus == process.reserved
+    # A manager, as in vLLM's plugin, moves its own process, and no variable shows that.
+    family = [other for other in sample.tree_of(process) if other is not process]
+    workers = [other for other in family if other.has_our_library and sample.uses_openmp(other)]
+    is_apart = any(cpus.isdisjoint(cpus_of(worker.threads)) for worker in workers)
+    return is_apart and not process.has_our_library and len(group_by_mask(process.threads)) == 1

@@ -6,39 +6,51 @@ from collections.abc import Iterator
 
 from ompplace import _protocol as protocol
 from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, diagnose
-from ompplace._check.fixes import move, rerun
+from ompplace._check.fixes import Fix, move, rerun
 from ompplace._check.process import Process, Thread, cpus_of
 from ompplace._check.rules.contention import (
     describe_stack,
     floating_teams,
+    is_set_aside,
     main_was_pinned,
     on_siblings,
     stacked_among,
 )
-from ompplace._check.rules.rivalry import judge_neighbours, judge_rivalry
+from ompplace._check.rules.drift import is_off_its_plan
+from ompplace._check.rules.pools import judge_own_pool
+from ompplace._check.rules.rivalry import judge_rivalry
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
 from ompplace._text import counted
 
+# Without the options that can bring such a crowd about.
+_AFRESH = dict.fromkeys(["--bind", "--threads", "--inherit"])
+
 
 def judge_crowding(sample: Sample) -> Iterator[Diagnosis]:
-    calm = []
+    calm: list[Process] = []
+    crowded: list[Process] = []
     for process in sample.processes:
+        if not process.threads or is_set_aside(process, sample):
+            continue
         stacked = stacked_among(process.busy)
-        found = _explain_stack(process, stacked, sample) if stacked else on_siblings([process], sample)
-        if found is None:
-            calm.append(process)
-            found = _latent_pinning(process, sample)
-        if found:
+        found = judge_own_pool(process, stacked, sample)
+        # Where such threads get in others' way, that is only an effect.
+        is_astray = bool(found) or is_off_its_plan(process, sample)
+        found = found or (
+            _explain_stack(process, stacked, sample) if stacked else on_siblings([process], sample)
+        )
+        if process.busy and not is_astray:
+            (crowded if found else calm).append(process)
+        if found := found or _latent_pinning(process, sample):
             yield found
-    yield from judge_rivalry([process for process in calm if process.busy], sample)
-    yield from judge_neighbours(sample)
+    yield from judge_rivalry(calm, crowded, sample)
 
 
 def _rival_copies(process: Process, sample: Sample) -> str | None:
     copies = sample.mapped[process.pid].in_use
     # Under ompplace each copy is shown the whole mask.
-    if len(copies) < 2 or any(map(protocol.is_our_library, process.files)):
+    if len(copies) < 2 or process.has_our_library:
         return None
     return (
         f"{' and '.join(map(str, copies))} are separate OpenMP runtimes; the main thread was pinned to CPU "
@@ -48,12 +60,14 @@ def _rival_copies(process: Process, sample: Sample) -> str | None:
 
 def _explain_stack(process: Process, stacked: list[Thread], sample: Sample) -> Diagnosis | None:
     evidence, cpus = describe_stack(stacked, process, sample), cpus_of(stacked)
-    code, severity, cause, fix = "stacked-threads", FAULT, "", rerun(process, sample)
-    teams = _team_count(process, stacked)
+    code, severity, cause, fix = "stacked-threads", FAULT, "", rerun(process, _AFRESH)
+    teams, size = _team_count(process, stacked), process.count()
     if cpus <= process.mask and main_was_pinned(process, sample):
         rivals = _rival_copies(process, sample)
         code = "narrowed-runtime" if rivals else "pinned-main"
         cause = f": {rivals or 'they inherited the mask of the main thread, which is pinned there'}"
+    elif _is_one_team(process):
+        code, (cause, fix) = "oversized-team", _smaller_team(process, sample)
     elif teams > 1:
         code, cause = "piled-teams", f": {teams} teams each start on the first places of {process.binding[0]}"
         fix = floating_teams(process, teams, sample)
@@ -67,8 +81,14 @@ def _explain_stack(process: Process, stacked: list[Thread], sample: Sample) -> D
             ADVICE,
             ": OpenBLAS has its own pool, and each pool spins while another works",
         )
-        fix = rerun(process, sample, inside=f"env {protocol.OPENBLAS_NUM_THREADS}=1")
-    elif (size := process.count()) and len(process.busy) >= 2 * size:
+        fix = rerun(process, inner_variables={protocol.OPENBLAS_NUM_THREADS: "1"})
+    elif (
+        process.is_planned
+        and len(process.busy) > max(size, len(process.planned))
+        and _has_one_leader(process)
+    ):
+        code, (cause, fix) = "oversized-team", _smaller_team(process, sample)
+    elif size and len(process.busy) >= 2 * size:
         cause = f": there are several teams of {size}"
         fix = floating_teams(process, len(process.busy) // size, sample)
     return diagnose(code, severity, process, evidence + cause, fix)
@@ -80,9 +100,45 @@ def _takes_turns_with_blas(process: Process, cpus: CpuSet) -> bool:
     return pools > 1 and process.count() <= len(cpus) and len(process.busy) <= 1 + pools * (len(cpus) - 1)
 
 
+def _is_one_team(process: Process) -> bool:
+    """A runtime deals out a large team in the order of its threads, some to each place and then the rest."""
+    busy = sorted(process.busy, key=lambda thread: thread.tid)
+    masks = [thread.mask for thread in busy]
+    places = list(dict.fromkeys(masks))
+    if len(busy) <= len(process.planned or process.listed):
+        return False
+    if process.is_worker and process.variables.get(protocol.BIND) == "threads" and process.has_our_library:
+        # It lets only one team be pinned.
+        return any(len(mask) == 1 < masks.count(mask) for mask in places if mask != process.mask)
+    each, rest = divmod(len(masks), len(places))
+    is_dealt = masks in (
+        [p for p in places for _ in range(each)] + places[:rest],
+        sorted(masks, key=places.index),
+    )
+    has_leader = busy[0].tid == process.pid or len(places) > 2
+    return bool(process.binding) and len(places) > 1 and is_dealt and has_leader
+
+
+def _has_one_leader(process: Process) -> bool:
+    """For floating threads. Several teams usually come from a pool, whose main thread only waits."""
+    is_multiple = process.count() and len(process.busy) % process.count() == 0
+    return process.threads[0].busy or not is_multiple
+
+
+def _smaller_team(process: Process, sample: Sample) -> tuple[str, Fix]:
+    places = len(process.planned or cpus_of(process.busy))
+    cause = f": one team of {len(process.busy)} has only {counted(places, 'place')}"
+    if process.count() == len(process.busy):
+        return cause, rerun(process, {"--threads": None})
+    limit = len(process.planned or sample.cores(sample.reach(process)))
+    cause += "; the program sets that count itself, so it is best lowered there"
+    return cause, rerun(process, inner_variables={protocol.OMP_THREAD_LIMIT: str(limit)})
+
+
 def _team_count(process: Process, stacked: list[Thread]) -> int:
     """How many teams are on the same places, as far as that can be told."""
-    if not process.binding or process.count() == len(process.busy) <= len(stacked):
+    is_filtered = process.has_our_library and process.variables.get(protocol.BIND) == "threads"
+    if not process.binding or is_filtered or process.count() == len(process.busy) <= len(stacked):
         return 1
     masks = [thread.mask for thread in stacked]
     return masks.count(min(masks, key=len))
@@ -109,4 +165,4 @@ def _latent_pinning(process: Process, sample: Sample) -> Diagnosis | None:
         ]
         code, severity = "pinned-main", ADVICE
         message = f"the main thread is pinned to CPU {process.mask}, and {' and '.join(heirs)} inherited that"
-    return diagnose(code, severity, process, message, rerun(process, sample))
+    return diagnose(code, severity, process, message, rerun(process, _AFRESH))

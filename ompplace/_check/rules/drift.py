@@ -2,70 +2,96 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from ompplace import _protocol as protocol
 from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, diagnose
 from ompplace._check.fixes import move, rerun
-from ompplace._check.process import Process, cpus_of
+from ompplace._check.process import Process, Thread, cpus_of
+from ompplace._check.rules.contention import is_set_aside
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
-from ompplace._mask import parse_mask
 from ompplace._plan import Placement
 from ompplace._text import brief, counted
 
 
-def _reserved(variables: Mapping[str, str]) -> CpuSet:
-    try:
-        return parse_mask(variables.get(protocol.RESERVED, ""))
-    except ValueError:
-        return CpuSet()
+def is_off_its_plan(process: Process, sample: Sample) -> bool:
+    """Whether its masks should be put back."""
+    planned = process.planned
+    has_moved = planned and (_strays(process, planned) or is_narrowed(process, sample))
+    return bool(has_moved) and _occupant(process, planned, sample) is None
+
+
+def is_narrowed(process: Process, sample: Sample) -> bool:
+    bind = process.variables.get(protocol.BIND, "")
+    return _is_the_worker(process, sample) and not _is_main_mask(process.mask, process.planned, bind)
+
+
+def _strays(process: Process, planned: CpuSet) -> list[Thread]:
+    return [thread for thread in process.threads if not thread.mask <= planned]
+
+
+def _is_the_worker(process: Process, sample: Sample) -> bool:
+    """A worker's children, forked ones too, are free to narrow their masks."""
+    parent = sample.parent_of(process)
+    return process.is_worker and not process.is_fork and not (parent and parent.command == process.command)
+
+
+def _is_main_mask(mask: CpuSet, planned: CpuSet, bind: str) -> bool:
+    return mask == planned or (bind == "strict" and mask == CpuSet([min(planned)]))
+
+
+def _occupant(process: Process, planned: CpuSet, sample: Sample) -> int | None:
+    """A process out of whose way this one has been moved, as by `fix --cpus`."""
+    own, cores, reach = cpus_of(process.threads), sample.whole_cores(planned), sample.reach(process)
+    others = {each.pid: each.cpus for each in sample.neighbours}
+    others |= {
+        each.pid: cpus_of(each.busy)
+        for each in sample.processes
+        if not each.planned or (each.job != process.job and not each.planned.isdisjoint(planned))
+    }
+    for pid, cpus in others.items():
+        has_same_plan = pid in sample.by_pid and sample.by_pid[pid].planned
+        is_in_the_way = has_same_plan or (not cpus.isdisjoint(cores) and not reach <= cpus)
+        if cpus and is_in_the_way and cpus.isdisjoint(own):
+            return pid
+    return None
 
 
 def judge_drift(process: Process, sample: Sample, placement: Placement | None) -> Iterator[Diagnosis]:
     """Without a `placement`, the plan is the one in the process's variables."""
     variables = process.variables
-    try:
-        planned = placement.cpus if placement else parse_mask(variables.get(protocol.CPUS, ""))
-    except ValueError:
-        return
+    planned = placement.cpus if placement else process.planned
     bind = placement.bind if placement else variables.get(protocol.BIND, "none")
-    if bind == "none" or not planned or not process.threads:
+    if bind == "none" or not planned or not process.threads or is_set_aside(process, sample):
         return
-    if process.is_in_family or (placement and placement.children):
-        # Parents and their workers move, but only within the pool and the reserved cores.
-        planned |= _reserved(variables)
-        placement = None
-    # A worker's children, forked ones too, are free to narrow their masks.
-    parent = sample.parent_of(process)
-    forked = parent is not None and parent.command == process.command
-    is_worker = placement is not None or (process.is_worker and not forked)
-    strays = [thread for thread in process.threads if not thread.mask <= planned]
-    expected = {planned, CpuSet([min(planned)])} if bind == "strict" else {planned}
+    if placement and placement.children:
+        planned, placement = planned | process.reserved, None
+    is_worker = placement is not None or _is_the_worker(process, sample)
     count = str(placement.threads) if placement else variables.get(protocol.THREADS)
     process_count = count if process.keeps_counts else variables.get(protocol.OMP_NUM_THREADS, count)
     severity, is_the_mask = FAULT, True
-    if strays:
-        cpus = cpus_of(strays)
-        evidence = f"{counted(len(strays), 'thread')} may now run on {brief(cpus, 40)}"
+    if strays := _strays(process, planned):
+        evidence = f"{counted(len(strays), 'thread')} may now run on {brief(cpus_of(strays), 40)}"
         severity = FAULT if is_worker or process.busy else ADVICE
-    elif is_worker and process.mask not in expected:
+    elif is_worker and not _is_main_mask(process.mask, planned, bind):
         evidence = f"its main thread now has only {brief(process.mask, 40)}"
     elif is_worker and process_count != count:
         evidence = f"it was started with OMP_NUM_THREADS={process_count:.20} in place of {count}"
         severity, is_the_mask = ADVICE, False
     else:
         return
-    movable = planned <= sample.reach(process) and is_the_mask
-    rank, workers = variables.get(protocol.RANK, ""), variables.get(protocol.WORKERS, "")
-    layout = (
-        ["-n", workers, "--rank", rank] if rank.isdecimal() and workers.isdecimal() and workers != "1" else []
-    )
-    reason = "" if planned <= sample.reach(process) else "; its cpuset has changed, or CPUs went offline"
+    fix = move(process.pid, planned) if is_the_mask else rerun(process)
+    if not planned <= sample.reach(process):
+        evidence += "; its cpuset has changed, or CPUs went offline"
+        fix = rerun(process, {"--cpus": None, "--map": None})
+    elif is_the_mask and (occupant := _occupant(process, planned, sample)):
+        evidence += f", which keeps it out of the way of process {occupant}"
+        severity, fix = ADVICE, rerun(process, {"--cpus": cpus_of(process.threads)})
     yield diagnose(
         "plan-drift",
         severity,
         process,
-        f"ompplace placed it on CPUs {brief(planned, 40)}, but {evidence}{reason}",
-        move(process.pid, planned) if movable else rerun(process, sample, *layout),
+        f"ompplace placed it on CPUs {brief(planned, 40)}, but {evidence}",
+        fix,
     )

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from ompplace import _protocol as protocol
 from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, diagnose
-from ompplace._check.fixes import Fix, preload_without, rerun, restart
-from ompplace._check.mapped import Mapped
+from ompplace._check.fixes import Fix, restart, with_our_preload
+from ompplace._check.mapped import Mapped, split_preloads
 from ompplace._check.process import Process
 from ompplace._check.sample import Sample
 from ompplace._process import procfs
@@ -23,6 +23,15 @@ def judge_preloads(process: Process, sample: Sample) -> Iterator[Diagnosis]:
         return diagnose(code, severity, process, message, fix)
 
     is_wrapper = not mapped.consumers and any(other.parent == process.pid for other in sample.processes)
+    split = split_preloads(process)
+    unloaded = [*mapped.unloaded, *(piece for path in split for piece in path.split())]
+    for path in split if process.files and not is_wrapper else ():
+        yield finding(
+            "preload-missing",
+            f"LD_PRELOAD names {path}, which the loader did not load: it cuts a path at each space",
+            with_our_preload(process, unloaded),
+            FAULT if mapped.consumers and protocol.family_of(path) else ADVICE,
+        )
     for entry in mapped.unloaded if process.files and not is_wrapper else ():
         missing = "/" not in entry or not os.path.exists(procfs.path_in(process.folder, entry))
         why = (
@@ -33,7 +42,7 @@ def judge_preloads(process: Process, sample: Sample) -> Iterator[Diagnosis]:
         yield finding(
             "preload-missing" if missing else "preload-ignored",
             f"LD_PRELOAD names {entry}, which the loader did not load: {why}",
-            rerun(process, sample, variables=preload_without(process, mapped.unloaded)),
+            with_our_preload(process, unloaded),
             FAULT if mapped.consumers else ADVICE,
         )
     kmp = {copy.family: copy for copy in (*mapped.in_use, *mapped.preloaded) if copy.family != protocol.GNU}
@@ -43,7 +52,7 @@ def judge_preloads(process: Process, sample: Sample) -> Iterator[Diagnosis]:
         message = (
             f"{kmp[protocol.LLVM]} and {kmp[protocol.INTEL]} are both loaded, and abort or hang together"
         )
-        yield finding("runtime-clash", message, _clash_fix(process, mapped, sample))
+        yield finding("runtime-clash", message, _clash_fix(process, mapped))
     elif mapped.preloaded and mapped.preloaded[0].library:
         readable = [each for each in mapped.consumers if os.path.exists(each.elf.path)]
         unsafe = objection(mapped.preloaded[0].library, readable)
@@ -51,15 +60,16 @@ def judge_preloads(process: Process, sample: Sample) -> Iterator[Diagnosis]:
             yield finding(
                 "preload-too-old",
                 f"the preload {mapped.preloaded[0]} can give wrong numbers with no error: {unsafe}",
-                rerun(process, sample, variables=preload_without(process)),
+                with_our_preload(process),
+                ADVICE if mapped.is_guess else FAULT,
             )
 
 
-def _clash_fix(process: Process, mapped: Mapped, sample: Sample) -> Fix:
+def _clash_fix(process: Process, mapped: Mapped) -> Fix:
     if any(copy.family != protocol.GNU for copy in mapped.preloaded):
-        return rerun(process, sample, variables=preload_without(process))
+        return with_our_preload(process)
     if any(protocol.MKL_PREFIX in path for path in process.files):
-        return restart(process, sample, {protocol.MKL_THREADING_LAYER: "GNU"})
+        return restart(process, {protocol.MKL_THREADING_LAYER: "GNU"})
     # The two have the same interface, so the callers of one can be pointed at the other.
     llvm = next(copy for copy in mapped.copies if copy.family == protocol.LLVM)
     edits = [
@@ -68,4 +78,4 @@ def _clash_fix(process: Process, mapped: Mapped, sample: Sample) -> Fix:
         for name in consumer.elf.needed
         if protocol.family_of(name) == protocol.INTEL
     ]
-    return Fix(line=" && ".join([*edits, restart(process, sample, {}).line]), restarts=True)
+    return restart(process, {}, edits)

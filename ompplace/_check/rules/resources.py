@@ -25,7 +25,9 @@ def judge_nodes(process: Process, sample: Sample) -> Iterator[Diagnosis]:
     roomiest = max(used or nodes, key=lambda node: len(sample.cores(node.cpus & reach))).cpus & reach
     fits = len(busy) <= len(sample.cores(roomiest))
     if len(used) > 1 and (fits or process.role is None):
-        options = ["--cpus", roomiest, "--threads", len(busy)] if fits else ["--memory interleave"]
+        options: dict[str, object] = (
+            {"--cpus": roomiest, "--threads": len(busy)} if fits else {"--memory": "interleave"}
+        )
         yield Diagnosis(
             code="team-across-nodes",
             severity=ADVICE,
@@ -36,7 +38,7 @@ def judge_nodes(process: Process, sample: Sample) -> Iterator[Diagnosis]:
                 if fits
                 else "so memory that is not interleaved is far from many of them"
             ),
-            fix=rerun(process, sample, *options),
+            fix=rerun(process, options),
         )
     # A node without memory is as near to some as it can be.
     stocked = [at for at, node in enumerate(nodes) if node.memory] or [0]
@@ -57,7 +59,7 @@ def judge_nodes(process: Process, sample: Sample) -> Iterator[Diagnosis]:
             subjects=(process,),
             evidence=f"it runs by node {near}, but {share:.0%} of its own memory "
             f"({byte_size(sum(far.values()))}) is on node {brief(CpuSet(far), 40)}",
-            fix=rerun(process, sample, "--cpus", cpus, "--memory bind"),
+            fix=rerun(process, {"--cpus": cpus, "--memory": "bind"}),
         )
 
 
@@ -85,5 +87,5 @@ def judge_quota(sample: Sample) -> Iterator[Diagnosis]:
             also=tuple(pid for pid in active if pid != first.pid),
             evidence=f"the cgroup /{folder} allows {quota:g} CPUs, and with "
             f"{counted(threads, 'thread')} at work it was stopped in {part:.0%} of its periods",
-            fix=rerun(first, sample, "--threads", max(1, int(quota) // len(processes))),
+            fix=rerun(first, {"--threads": max(1, int(quota) // len(processes))}),
         )

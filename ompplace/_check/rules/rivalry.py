@@ -4,44 +4,58 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ompplace import _protocol as protocol
 from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis
-from ompplace._check.fixes import Fix, move, origin, rerun, together
+from ompplace._check.fixes import Fix, rerun, together
+from ompplace._check.lines import command_of, typed_options
+from ompplace._check.origins import is_engine, origin_of, workers_of
 from ompplace._check.process import Process, cpus_of
 from ompplace._check.rules.contention import (
+    clusters,
     describe_stack,
     floating_teams,
     main_was_pinned,
     on_siblings,
     stacked_among,
 )
+from ompplace._check.rules.neighbours import bystanders_in
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
-from ompplace._text import brief
 
 
-def judge_rivalry(processes: list[Process], sample: Sample) -> Iterator[Diagnosis]:
-    for cluster in _clusters(processes, sample):
-        stacked = stacked_among([thread for process in cluster for thread in process.busy])
-        rivals = [process for process in cluster if any(thread.pid == process.pid for thread in stacked)]
-        if not rivals and (siblings := on_siblings(cluster, sample)):
-            rivals, severity = cluster, FAULT if any(map(sample.uses_openmp, cluster)) else ADVICE
-            evidence = siblings.evidence
-        elif rivals:
-            confined = sample.idle_cores(sample.reach(rivals[0]) - cpus_of(stacked))
-            teams = any(sample.uses_openmp(process) and len(process.busy) > 1 for process in rivals)
-            placed = all(process.is_worker for process in rivals)
-            if not (confined or any(map(sample.uses_openmp, rivals))):
-                continue  # ordinary programs on a full machine, as under make -j
-            severity = FAULT if (confined or teams or placed) and not _are_helpers(rivals, sample) else ADVICE
-            evidence = describe_stack(stacked, rivals[0], sample)
-        if len(rivals) > 1:
-            yield _explain_rivalry(rivals, evidence, severity, sample)
+def judge_rivalry(calm: list[Process], crowded: list[Process], sample: Sample) -> Iterator[Diagnosis]:
+    """The `crowded` have a finding of their own, whose fix covers a rival from the same command."""
+    processes = [process for process in sample.processes if process in calm or process in crowded]
+    bystanders = bystanders_in(sample)
+    for group in ([p for p in processes if p not in bystanders], [p for p in processes if p in bystanders]):
+        for pids in clusters({process.pid: process.busy for process in group}, sample):
+            found = _judge_cluster([sample.by_pid[pid] for pid in pids], sample) if len(pids) > 1 else None
+            is_said = found and len(found.fix.restarts) == 1 and any(p in crowded for p in found.subjects)
+            if found and not is_said:
+                yield found
+
+
+def _judge_cluster(cluster: list[Process], sample: Sample) -> Diagnosis | None:
+    stacked = stacked_among([thread for process in cluster for thread in process.busy])
+    rivals = [process for process in cluster if any(thread.pid == process.pid for thread in stacked)]
+    if not rivals and (siblings := on_siblings(cluster, sample)):
+        severity = FAULT if any(map(sample.computes, cluster)) else ADVICE
+        return _explain_rivalry(cluster, siblings.evidence, severity, sample)
+    if len(rivals) < 2:
+        return None
+    confined = sample.idle_cores(sample.reach(rivals[0]) - cpus_of(stacked))
+    if not (confined or any(map(sample.computes, rivals))):
+        return None  # ordinary programs on a full machine, as under make -j
+    teams = any(sample.computes(process) and len(process.busy) > 1 for process in rivals)
+    placed = all(process.is_worker for process in rivals)
+    severity = FAULT if (confined or teams or placed) and not _are_helpers(rivals, sample) else ADVICE
+    return _explain_rivalry(rivals, describe_stack(stacked, rivals[0], sample), severity, sample)
 
 
 def _are_helpers(rivals: list[Process], sample: Sample) -> bool:
     """Whether these are one worker and children of one thread each, which are meant to share its CPUs."""
     worker = next((p for p in sample.lineage(rivals[0]) if p.is_worker), None)
-    worker = worker and origin(worker, sample)
+    worker = worker and origin_of(worker, sample)
     return worker is not None and all(
         each is worker
         or (worker in sample.lineage(each) and len(each.busy) == 1 and each.mask == worker.mask)
@@ -49,61 +63,49 @@ def _are_helpers(rivals: list[Process], sample: Sample) -> bool:
     )
 
 
-def _clusters(processes: list[Process], sample: Sample) -> list[list[Process]]:
-    """The groups of several processes whose busy threads can meet on a core."""
-    clusters: list[tuple[set[CpuSet], list[Process]]] = []
-    for process in processes:
-        cores, members = sample.cores(cpus_of(process.busy)), [process]
-        for other in [other for other in clusters if not other[0].isdisjoint(cores)]:
-            clusters.remove(other)
-            cores, members = cores | other[0], other[1] + members
-        clusters.append((cores, members))
-    return [members for _, members in clusters if len(members) > 1]
-
-
 def _explain_rivalry(rivals: list[Process], evidence: str, severity: str, sample: Sample) -> Diagnosis:
     lineages = [sample.lineage(process) for process in rivals]
     common = next((p for p in lineages[0] if all(p in lineage for lineage in lineages)), None)
     cpus = CpuSet().union(*(cpus_of(process.busy) for process in rivals))
-    origins = list({each.pid: each for each in (origin(process, sample) for process in rivals)}.values())
+    commands = list({command_of(process, sample): origin_of(process, sample) for process in rivals}.values())
+    code = "shared-cores"
+    if row := next(filter(None, (process.own_pool for process in rivals)), None):
+        evidence += f"; {row.name} sizes its own pool, by {row.own_setting}"
     if common and cpus <= common.mask and main_was_pinned(common, sample):
-        code, fix = "pinned-main", rerun(common, sample)
+        code, fix = "pinned-main", rerun(common, {"--bind": None})
         evidence += f": they inherited the mask of the main thread of {common}, which is pinned there"
-    elif common and (len(origins) == 1 or (common.binding and sample.uses_openmp(common))):
-        piled = common.binding and sum(len(process.busy) > 1 for process in rivals) > 1
-        code, fix = "piled-teams" if piled else "shared-cores", floating_teams(common, len(rivals), sample)
-    elif len(origins) <= len(sample.reach(rivals[0])):
-        lines = [rerun(each, sample, "-n", len(origins), "--rank", rank) for rank, each in enumerate(origins)]
-        code, fix = "shared-cores", together(lines)
+    elif len(commands) == 1 and is_engine(commands[0], sample):
+        has_room = len(workers_of(commands[0], sample)) < len(sample.cores(sample.reach(commands[0])))
+        has_none = typed_options(commands[0]).get("--reserve") == "0" or not commands[0].is_planned
+        fix = rerun(commands[0], {"--reserve": 1} if has_room and has_none else {})
+    elif len(commands) == 1 or (common and common.binding and sample.uses_openmp(common)):
+        starter = commands[0] if len(commands) == 1 or not common else common
+        if starter.binding and sum(len(process.busy) > 1 for process in rivals) > 1 and _are_piled(rivals):
+            code = "piled-teams"
+        fix = floating_teams(starter, len(rivals), sample)
     else:
-        code, fix = "shared-cores", together(rerun(each, sample, "--claim 1 --wait") for each in origins)
-        evidence += "; there are more of them than CPUs, so they have to take turns"
+        fix, remark = _apart(commands, cpus, sample)
+        evidence += remark
     return Diagnosis(code=code, severity=severity, subjects=tuple(rivals), evidence=evidence, fix=fix)
 
 
-def judge_neighbours(sample: Sample) -> Iterator[Diagnosis]:
-    teams = [process for process in sample.processes if sample.uses_openmp(process) and process.busy]
-    used = CpuSet().union(*sample.cores(CpuSet(t.cpu for process in teams for t in process.busy)))
-    for process in teams:
-        # A team with room to spare is moved out of the way by the kernel.
-        roomy = len(cpus_of(process.busy)) > len(process.busy)
-        fixed = [thread for thread in process.busy if not roomy or len(sample.cores(thread.mask)) == 1]
-        cores = CpuSet().union(*sample.cores(cpus_of(fixed)))
-        for neighbour in sample.neighbours:
-            met = CpuSet(neighbour.threads.values()) & cores
-            if not met:
-                continue
-            waiting = max(thread.waiting for thread in fixed)
-            free = sample.reach(process) - used - cores
-            yield Diagnosis(
-                code="busy-neighbour",
-                severity=FAULT if waiting >= 0.25 and len(process.busy) > 1 else ADVICE,
-                subjects=(process,),
-                neighbour=neighbour.pid,
-                evidence=f"process {neighbour.pid} ({neighbour.name}) is {neighbour.load:.0%} "
-                f"busy on CPU {brief(met, 40)}, a core of the team, whose thread waits "
-                f"{waiting:.0%} of the time",
-                fix=move(neighbour.pid, free)
-                if free
-                else Fix(line=f"chrt -a --idle -p 0 {neighbour.pid}", restarts=False),
-            )
+def _are_piled(rivals: list[Process]) -> bool:
+    return all(any(len(thread.mask) == 1 for thread in process.busy) for process in rivals)
+
+
+def _apart(commands: list[Process], cpus: CpuSet, sample: Sample) -> tuple[Fix, str]:
+    """A fix that gives each of several commands its own cores, and a remark."""
+    reach, count = sample.reach(commands[0]), len(commands)
+    if count > len(reach):
+        fixes = [rerun(each, {"--claim": 1, "--wait": True}) for each in commands]
+        return together(fixes), "; there are more of them than CPUs, so they have to take turns"
+    options = [typed_options(each) for each in commands]
+    sizes = [each.variables.get(protocol.WORKERS, "1") for each in commands]
+    if any(size != "1" and "--rank" not in typed for size, typed in zip(sizes, options, strict=True)):
+        cores = max(1, len(sample.cores(reach)) // count)
+        return together(rerun(each, {"--claim": cores}) for each in commands), ""
+    keeps_pool = len({typed.get("--cpus") for typed in options}) == 1 and len(cpus) >= count
+    pool = {} if keeps_pool else {"--cpus": None}
+    return together(
+        rerun(each, {"--workers": count, "--rank": at, **pool}) for at, each in enumerate(commands)
+    ), ""

@@ -57,5 +57,5 @@ def judge_variables(process: Process, sample: Sample) -> Iterator[Diagnosis]:
             severity=ADVICE,
             subjects=(process,),
             evidence="; ".join(message for message, _ in conflicts),
-            fix=restart(process, sample, dict.fromkeys(name for _, name in conflicts)),
+            fix=restart(process, dict.fromkeys(name for _, name in conflicts)),
         )

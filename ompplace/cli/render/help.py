@@ -18,7 +18,8 @@ Gives each OpenMP worker its own cores, in every runtime and import order.
 examples:
   ompplace show -n 2
   ompplace run -n 2 -- python worker.py
-  ompplace check 4242
+  ompplace check
+  ompplace fix 4242
 
 `ompplace VERB --help` lists a verb's options; `ompplace --version`, the version."""
 

@@ -3,44 +3,88 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 
 from ompplace import _protocol as protocol
-from ompplace._check import Examination, Finding, ProcessReport
+from ompplace._check import Change, Examination, Finding, ProcessReport, Repair, Report, ThreadGroup
 from ompplace._cpuset import CpuSet
-from ompplace._text import brief, byte_size, counted, printable
-from ompplace.cli._output import BOLD, DIM, GREEN, RED, YELLOW, Painter, table, wrapped
+from ompplace._text import brief, byte_size, counted, printable, shortened
+from ompplace.cli._output import BOLD, DIM, GREEN, RED, WIDTH, YELLOW, Painter, table, wrapped
 from ompplace.cli.render.cpu_map import draw
 
 _MOST_PROCESSES = 12
+_MOST_NAMED = 6
 _MOST_GROUPS = 5
+_MOST_CHANGES = 20
 _OURS = (protocol.PREFIX, protocol.LD_PRELOAD)  # shown as the plan and the runtimes
 
 
 def render(examination: Examination, paint: Painter) -> str:
-    report = examination.report
-    flagged = {pid for finding in report.findings for pid in finding.pids}
-    by_interest = sorted(report.processes, key=lambda each: (each.pid not in flagged, -each.busy))
-    shown = {each.pid for each in by_interest[:_MOST_PROCESSES]}
-    blocks = [_process(each, each.pid in flagged, paint) for each in report.processes if each.pid in shown]
-    rest = by_interest[_MOST_PROCESSES:]
-    if rest:
-        blocks.append(
-            [f"and {len(rest)} more processes, {sum(bool(p.busy) for p in rest)} busy; --json has all"]
-        )
-    blocks.append(_map(examination, paint))
-    blocks += [
-        _finding(finding, diagnosis.also, paint)
-        for finding, diagnosis in zip(report.findings, examination.diagnoses, strict=True)
-    ]
-    faults = sum(finding.severity == "fault" for finding in report.findings)
-    verdict = paint(counted(faults, "fault"), RED) if faults else paint("no fault", GREEN)
-    idle = "" if any(each.busy for each in report.processes) else "; no thread was busy"
-    blocks.append([*(f"note: {note}" for note in report.notes), f"{verdict} in {report.seconds:.2f} s{idle}"])
+    if not examination.report.processes and examination.sample.is_survey:
+        return "none of your processes is busy, so there was nothing to judge"
+    blocks = [*_processes(examination.report, paint), _map(examination, paint), *_verdict(examination, paint)]
     return "\n\n".join("\n".join(block) for block in blocks)
 
 
+def render_repair(repair: Repair, examination: Examination, paint: Painter) -> str:
+    changes = [line for each in repair.changes[:_MOST_CHANGES] for line in _change(each, repair.dry_run)]
+    if rest := repair.changes[_MOST_CHANGES:]:
+        refused = sum(bool(each.error) for each in rest)
+        changes.append(f"and {counted(len(rest), 'more change')}, {refused} refused; --json has all")
+    blocks = [changes or ["nothing to move"], _map(examination, paint), *_verdict(examination, paint)]
+    return "\n\n".join("\n".join(block) for block in blocks)
+
+
+def _change(change: Change, dry_run: bool) -> list[str]:
+    verb = "would move" if dry_run else "could not move" if change.error else "moved"
+    each = ", one each" * (change.pinned and len(change.threads) > 1)
+    text = (
+        f"process {change.pid} ({change.name}): {verb} {counted(len(change.threads), 'thread')} "
+        f"from {brief(change.before, 40)} to {brief(change.after, 40)}{each}"
+    )
+    return wrapped(text + (f"; the kernel refuses: {change.error}" if change.error else ""), "", 2)
+
+
+def _verdict(examination: Examination, paint: Painter) -> list[list[str]]:
+    """The findings, with each remedy after the last that needs it, and the closing lines."""
+    report, blocks = examination.report, []
+    findings = report.findings
+    for at, (finding, diagnosis) in enumerate(zip(findings, examination.diagnoses, strict=True)):
+        blocks.append(_finding(finding, diagnosis.also, paint))
+        same = [each for each in findings if each.fix == finding.fix]
+        if all(each.fix != finding.fix for each in findings[at + 1 :]):
+            blocks[-1] += _remedy(same)
+    faults = sum(finding.severity == "fault" for finding in findings)
+    verdict = paint("no fault", GREEN) if any(each.busy for each in report.processes) else "could not judge"
+    verdict = paint(counted(faults, "fault"), RED) if faults else verdict
+    notes = [line for note in report.notes for line in wrapped(note, "note: ", break_words=False)]
+    return [*blocks, [*notes, f"{verdict} in {report.seconds:.2f} s"]]
+
+
+def _processes(report: Report, paint: Painter) -> list[list[str]]:
+    flagged = {pid for finding in report.findings for pid in finding.pids}
+    by_interest = sorted(report.processes, key=lambda each: (each.pid not in flagged, -each.busy))
+    shown = [each for each in by_interest if each.busy or each.pid in flagged][:_MOST_PROCESSES]
+    shown = shown or by_interest[:1]
+    blocks = [_process(each, each.pid in flagged, paint) for each in report.processes if each in shown]
+    rest = by_interest[len(shown) :]
+    if rest:
+        busy = sum(bool(each.busy) for each in rest)
+        names = ", ".join(
+            f"{each.pid} ({shortened(each.title or each.name, 30)})" for each in rest[:_MOST_NAMED]
+        )
+        heading = f"and {len(rest)} more, {busy} busy: " if busy else f"and {len(rest)} idle: "
+        blocks.append(wrapped(names + ", ...; --json has all" * (len(rest) > _MOST_NAMED), heading, 2))
+    return blocks
+
+
+def _thread_names(group: ThreadGroup, room: int) -> str:
+    names = [printable(name) + f" x{count}" * (count > 1) for name, count in group.names]
+    return brief(", ".join(names), max(room, 24))
+
+
 def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> list[str]:
-    title = paint(f"process {process.pid} ({printable(process.name)})", BOLD)
+    title = paint(f"process {process.pid} ({printable(process.title or process.name)})", BOLD)
     if not process.threads:
         return [f"{title}: a zombie, which its parent has not collected"]
     rank = (
@@ -58,8 +102,14 @@ def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> li
         load, waiting = sum(group.load for group in rest), sum(group.waiting for group in rest)
         rows.append([str(threads), str(busy), f"{load:.0%}", f"{waiting:.0%}", f"{len(rest)} other masks"])
     header, *body = table(rows)
+    if any(name != process.name for group in process.groups for name, _ in group.names):
+        width = max(map(len, (header, *body))) + 2
+        header = f"{header:{width}}names"
+        for at, group in enumerate(process.groups[:_MOST_GROUPS]):
+            body[at] = f"{body[at]:{width}}{_thread_names(group, WIDTH - 2 - width)}"
     lines += [f"  {line}" for line in (paint(header, DIM), *body)]
-    for runtime in sorted(process.runtimes, key=lambda runtime: not runtime["in_use"]):
+    runtimes = [each for each in process.runtimes if with_variables or each["in_use"] or each["preloaded"]]
+    for runtime in sorted(runtimes, key=lambda runtime: not runtime["in_use"]):
         facts = [
             runtime["owner"],
             "preloaded" * runtime["preloaded"],
@@ -79,18 +129,19 @@ def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> li
 
 
 def _map(examination: Examination, paint: Painter) -> list[str]:
-    report = examination.report
+    report, sample = examination.report, examination.sample
+    busy_threads = Counter(thread.cpu for process in sample.processes for thread in process.busy)
     masks = CpuSet().union(*(group.cpus for process in report.processes for group in process.groups))
 
     def mark(cpu: int) -> tuple[str, str]:
-        threads = examination.busy_threads.get(cpu, 0)
+        threads = busy_threads[cpu]
         if threads:
             return ("1", GREEN) if threads == 1 else (str(threads) if threads < 10 else "!", RED)
-        if examination.cpu_load.get(cpu, 0) >= 0.5:
+        if sample.cpu_load.get(cpu, 0) >= 0.5:
             return "*", YELLOW
         return "." if cpu in masks else "-", DIM
 
-    shown = {mark(cpu)[0] for cpu in examination.topology.online}
+    shown = {mark(cpu)[0] for cpu in sample.topology.online}
     legend = {
         "1": "1 has one busy thread",
         "23456789": "2-9 has that many busy threads",
@@ -99,17 +150,29 @@ def _map(examination: Examination, paint: Painter) -> list[str]:
         ".": ". is idle",
         "-": "- is idle, and no thread may use it",
     }
-    return draw(examination.topology, mark, [text for key, text in legend.items() if shown & set(key)], paint)
+    return draw(sample.topology, mark, [text for key, text in legend.items() if shown & set(key)], paint)
 
 
 def _finding(finding: Finding, also: tuple[int, ...], paint: Painter) -> list[str]:
     heading = paint(f"{finding.severity}: {finding.code}", RED if finding.severity == "fault" else YELLOW)
     others = [str(pid) for pid in also]
     message = finding.message + (f" (also {brief(', '.join(others), 40)})" if others else "")
-    # Paths and the fix are not broken, so that they can be copied.
-    return [
-        heading,
-        *wrapped(message, "  ", break_words=False),
-        "  To fix it, stop it and start it with:" if finding.restart else "  To fix it, run:",
-        f"    {finding.fix}",
-    ]
+    # Paths are not broken, so that they can be copied.
+    return [heading, *wrapped(message, "  ", break_words=False)]
+
+
+def _remedy(findings: list[Finding]) -> list[str]:
+    """For findings with the same `fix`."""
+    last, lines = findings[-1], []
+    offers = dict.fromkeys(each.live for each in findings if each.live)
+    what = "it" if len(findings) == 1 else " and ".join(dict.fromkeys(each.code for each in findings))
+    if offers:
+        lines = ["  To move its threads now, with no restart, run:", *(f"    {o}" for o in offers)]
+    if last.restart:
+        lines += [
+            *wrapped(f"To fix {what}{' for good' * bool(offers)}, stop it and start it with:", "  "),
+            f"    {last.fix}",
+        ]
+    elif not offers:
+        lines += [f"  To fix {what}, run:", f"    {last.fix}"]
+    return lines

@@ -1,0 +1,92 @@
+"""Teams that share a core with somebody else's process. Only the team is ours to move."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ompplace import _protocol as protocol
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis
+from ompplace._check.fixes import Fix, rerun
+from ompplace._check.lines import command_of, our_command, typed_options
+from ompplace._check.origins import origin_of
+from ompplace._check.process import Process, cpus_of
+from ompplace._check.rules.contention import is_set_aside
+from ompplace._check.sample import Neighbour, Sample
+from ompplace._cpuset import CpuSet
+from ompplace._text import brief
+
+
+def bystanders_in(sample: Sample) -> list[Process]:
+    """In a survey, the busy processes whose trees have no team. They are neighbours to those that have."""
+    if not sample.is_survey:
+        return []
+    with_teams = {sample.lineage(process)[-1] for process in sample.processes if sample.computes(process)}
+    return [each for each in sample.processes if each.busy and sample.lineage(each)[-1] not in with_teams]
+
+
+def judge_neighbours(sample: Sample) -> Iterator[Diagnosis]:
+    neighbours = [*sample.neighbours, *map(_as_neighbour, bystanders_in(sample))]
+    teams = [p for p in sample.processes if sample.computes(p) and p.busy and not is_set_aside(p, sample)]
+    for process in teams:
+        # A team with room to spare is moved out of the way by the kernel.
+        roomy = len(cpus_of(process.busy)) > len(process.busy)
+        fixed = [thread for thread in process.busy if not roomy or len(sample.cores(thread.mask)) == 1]
+        cores = sample.whole_cores(cpus_of(fixed))
+        for neighbour in (each for each in neighbours if each.running & cores):
+            waiting = max(thread.waiting for thread in fixed)
+            evidence = (
+                f"process {neighbour.pid} ({neighbour.name}) is {neighbour.load:.0%} busy on CPU "
+                f"{brief(neighbour.running & cores, 40)}, a core of the team, whose thread waits "
+                f"{waiting:.0%} of the time"
+            )
+            fix, free = _way_out(process, neighbour, neighbours, teams, sample)
+            yield Diagnosis(
+                code="busy-neighbour",
+                severity=FAULT if waiting >= 0.25 and len(process.busy) > 1 else ADVICE,
+                subjects=(process,),
+                neighbour=neighbour.pid,
+                evidence=evidence + ("" if free else "; jobs that each start with --claim never meet"),
+                fix=fix,
+                free=free,
+            )
+
+
+def _as_neighbour(process: Process) -> Neighbour:
+    return Neighbour(
+        pid=process.pid,
+        name=process.name,
+        load=sum(thread.load for thread in process.busy),
+        running=CpuSet(thread.cpu for thread in process.busy),
+        cpus=cpus_of(process.busy),
+    )
+
+
+def _way_out(
+    process: Process, neighbour: Neighbour, neighbours: list[Neighbour], teams: list[Process], sample: Sample
+) -> tuple[Fix, CpuSet | None]:
+    """The fix, and the CPUs that the team can move to as it is."""
+    reach, command = sample.reach(process), command_of(process, sample)
+    relative = sample.relative(neighbour.pid)
+    if relative and command_of(relative, sample) == command:
+        return rerun(process), None  # a fellow worker, which was left out of the check
+
+    def cores_of(others: list[Process]) -> CpuSet:
+        return sample.whole_cores(CpuSet(thread.cpu for other in others for thread in other.busy))
+
+    quiet = reach - sample.whole_cores(CpuSet().union(*(each.running for each in neighbours)))
+    free = _enough(process, quiet - cores_of([team for team in teams if team is not process]), sample)
+    if free:
+        return Fix(line=our_command("fix --cpus", free, process.pid)), free
+    left = quiet - cores_of([team for team in teams if command_of(team, sample) != command])
+    origin = origin_of(process, sample)
+    workers = "1" if "--rank" in typed_options(origin) else origin.variables.get(protocol.WORKERS, "1")
+    if workers.isdecimal() and len(left) >= int(workers):
+        return rerun(origin, {"--cpus": left}), None
+    return rerun(origin, {"--claim": max(1, len(sample.cores(reach)) // 2), "--wait": True}), None
+
+
+def _enough(process: Process, free: CpuSet, sample: Sample) -> CpuSet | None:
+    """A core for each busy thread, on its own nodes if they have as many."""
+    running = CpuSet(thread.cpu for thread in process.busy)
+    near = CpuSet().union(*(node.cpus for node in sample.topology.nodes if node.cpus & running))
+    return next((cpus for cpus in (free & near, free) if len(sample.cores(cpus)) >= len(process.busy)), None)

@@ -1,0 +1,24 @@
+"""Checks the processes that a test has started."""
+
+import psutil
+
+from ompplace import CpuSet, check
+from support.running import CORES, IN_GUEST, PROGRAMS
+
+INTERVAL = 1.0 if IN_GUEST else 0.3
+CPUS = [min(core) for core in CORES][:2]
+PAIR = str(CpuSet(CPUS))
+STRICT = {"OMP_PLACES": ",".join(f"{{{cpu}}}" for cpu in CPUS), "OMP_NUM_THREADS": 2}
+BUSY = PROGRAMS / "busy.py"
+SPINNER = ["sh", "-c", "echo ready; while :; do :; done"]
+
+
+def findings(*processes):
+    """By code. Other work on this machine is not the test's doing."""
+    report = check([process.pid for process in processes], interval=INTERVAL)
+    ours = {each.pid for each in psutil.Process().children(recursive=True)}
+    return {finding.code: finding for finding in report.findings if set(finding.pids) <= ours}
+
+
+def faults(*processes):
+    return {code for code, finding in findings(*processes).items() if finding.severity == "fault"}
