@@ -10,7 +10,18 @@ from pathlib import Path
 import ompplace
 from benchmarks.measure import Settings
 
-SUITES = ("topology", "masks", "startup", "checking", "home", "children", "parents", "serving", "work")
+SUITES = (
+    "topology",
+    "masks",
+    "startup",
+    "checking",
+    "fixing",
+    "home",
+    "children",
+    "parents",
+    "serving",
+    "work",
+)
 
 
 def main() -> None:

@@ -77,6 +77,8 @@ class Cure:
             self._pools[top] = CpuSet().union(*(cpus_of(p.threads) | p.listed | p.planned for p in tree))
         is_on_plan = cpus_of(process.threads) <= process.planned or is_off_its_plan(process, self._sample)
         planned = (process.planned - process.reserved) & cpuset if is_on_plan else None
+        if process.has_hidden_plan:
+            planned = cpus_of(process.threads) | process.listed
         return (self._cpus or planned or self._pools[top]) & cpuset
 
     def _give(self, process: Process, threads: list[Thread], area: CpuSet) -> None:
@@ -196,7 +198,7 @@ class Cure:
     def _free_heirs(self, process: Process) -> None:
         """Whatever a pinned main thread started has its one core, and will pile up there when it works."""
         sample, main, pin = self._sample, process.threads[0], process.mask
-        if len(sample.cores(pin)) != 1 or process.planned:
+        if len(sample.cores(pin)) != 1 or process.planned or process.has_hidden_plan:
             return
         is_idle_pile = self._cpus is not None and not process.busy
         if not (main_was_pinned(process, sample) or is_idle_pile or self._mask(main) != pin):

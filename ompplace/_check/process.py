@@ -196,6 +196,10 @@ class Process:
         return cpus | self.reserved if cpus and self.is_in_family else cpus
 
     @property
+    def has_hidden_plan(self) -> bool:
+        return self.is_wiped and not self.planned and self.has_our_library
+
+    @property
     def reserved(self) -> CpuSet:
         return mask_in(self.variables.get(protocol.RESERVED, ""))
 

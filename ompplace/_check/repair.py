@@ -25,6 +25,7 @@ def plan_cure(sample: Sample, cpus: CpuSet | None) -> tuple[Cure, list[str]]:
             f"choose among {brief(sample.topology.online)}"
         )
     cure, notes = Cure(sample, sample.processes, cpus), {}
+    troubled = cure.troubled()
     for process, zone in cure.zones.items():
         cpuset = sample.cpuset(process)
         if cpus and not zone:
@@ -34,7 +35,7 @@ def plan_cure(sample: Sample, cpus: CpuSet | None) -> tuple[Cure, list[str]]:
         if cpus and zone != cpus:
             notes[cpuset] = f"the cpuset of {process} leaves only {brief(zone)} of --cpus"
         is_stuck = len(zone) == 1 < len(cpuset) and not cpus and not cure.moves(process)
-        if is_stuck and not (process.planned and process not in cure.troubled()):
+        if is_stuck and (process in troubled or not (process.planned or process.has_hidden_plan)):
             top = sample.lineage(process)[-1]
             notes.setdefault(
                 zone,
@@ -90,4 +91,4 @@ def beyond_reach(found: Examination) -> Iterator[str]:
         if finding.severity == FAULT and not finding.live and (cause := CODES[finding.code]):
             codes.setdefault(cause, {})[finding.code] = None
     for cause, names in codes.items():
-        yield f"fix only moves threads, and cannot change {cause}, as {' and '.join(names)} would need"
+        yield f"fix cannot change {cause}, which is what it would take to mend {' and '.join(names)}"

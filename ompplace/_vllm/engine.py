@@ -58,7 +58,9 @@ class _Workers(Manager):
         if replaceable and self.plan[0].bind != "none":
             base = {**base, protocol.PRELOAD: ":".join(replaceable)}
         placement, changes = super()._prepare(rank, command, base, cwd)
-        return placement, changes | self.variables
+        # Otherwise the worker's title overwrites its variables, where `check` and `fix` read the plan.
+        keeps_variables = {"SPT_NOENV": base.get("SPT_NOENV", protocol.ON)}
+        return placement, changes | keeps_variables | self.variables
 
 
 class EngineManager:

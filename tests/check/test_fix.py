@@ -228,3 +228,14 @@ def test_the_cpuset_is_the_limit(native, start, cgroup):
 def test_bad_input(start, words, message):
     words = words.replace("PID", str(start("sleep", 600).pid)).split()
     assert message in ompplace("fix", *words, status=2).stderr
+
+
+def test_a_placed_worker_whose_title_hides_its_plan_stays(native, start):
+    pytest.importorskip("setproctitle")
+    code = f"import setproctitle, teams, threading; library = teams.load({str(native.library('gnu'))!r})\n"
+    code += "threading.Timer(600, print).start(); setproctitle.setproctitle('a'); library.team_spin(0)"
+    # As under vLLM's plugin, the title takes the plan's variables and leaves the places.
+    inner = ["env", "-u", "OMPPLACE_CPUS", sys.executable, "-c", code]
+    job = start(*OMPPLACE, "run", "-n", 2, "--threads", 1, *inner, cwd=PROGRAMS, ready=2)
+    repair = fix(job.pid, interval=INTERVAL)
+    assert not repair.changes and all(map(is_others_work, repair.findings))

@@ -3,12 +3,13 @@
 import json
 import os
 import re
+import threading
 
 import pytest
 from support.running import CORES, HOST, PROGRAMS, need_cores, run, wait_for
 from support.vllm_server import MODEL, PROMPT, SETTINGS, Server, Tree
 
-from ompplace import CpuSet, check, parse_mask
+from ompplace import CpuSet, check, fix, parse_mask
 
 pytestmark = pytest.mark.timeout(1800)
 VENV = os.environ["OMPPLACE_TEST_VLLM"]
@@ -154,3 +155,34 @@ def test_without_the_plugin_the_plan_is_handed_over(started, stock):
     found = [CpuSet().union(*masks(worker).values()) for worker in server.members("VLLM::Worker")]
     assert sorted(map(list, found)) == sorted(map(list, ranks))
     assert "gets the plan through VLLM_CPU_OMP_THREADS_BIND" in server.log.read_text()
+
+
+def findings_under_load(server):
+    """Of several samples. Its client, like any other work on this machine, is not the server's fault."""
+    server.wait_until(server.is_ready)
+    client = threading.Thread(target=lambda: server.complete(tokens=480).read())
+    client.start()
+    reports = [check(server.process.pid, interval=0.5) for _ in range(4)]
+    text = run(f"{VENV}/bin/ompplace", "check", server.process.pid, status=None).stdout
+    assert client.is_alive() and len(text.splitlines()) < 50 and "(VLLM::Worker)" in text
+    client.join()
+    return [each for report in reports for each in report.findings if each.code != "busy-neighbour"]
+
+
+def test_checks_one_fix_gives_a_server_with_no_fault(started):
+    variables = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
+    server = started(Server, env=variables)
+    found = findings_under_load(server)
+    assert "pinned-main" in {each.code for each in found}
+    line = max({each.fix for each in found}, key=len)
+    assert line.count("vllm serve") == 1 and "YOUR_COMMAND" not in line
+
+    [worker] = server.members("VLLM::Worker")
+    assert {change.pid for change in fix(server.process.pid).changes} == {worker.pid}
+    assert "pinned-main" not in {each.code for each in findings_under_load(server)}
+
+    server.stop()
+    again = started(Server, ["sh", "-c", line], env=variables)  # The shell ignores the command after it.
+    again.port = server.port
+    assert findings_under_load(again) == []
+    assert fix(again.process.pid).changes == ()

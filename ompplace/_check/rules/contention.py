@@ -40,8 +40,8 @@ def main_was_pinned(process: Process, sample: Sample) -> bool:
         return False
     if any(not thread.mask <= process.mask for thread in process.threads):
         return True
-    planned = process.variables.get(protocol.CPUS)
-    return bool(process.binding and sample.mapped[process.pid].copies) and planned != str(process.mask)
+    may_be_planned = process.has_hidden_plan or process.variables.get(protocol.CPUS) == str(process.mask)
+    return bool(process.binding and sample.mapped[process.pid].copies) and not may_be_planned
 
 
 def are_on_siblings(busy: list[Thread], sample: Sample) -> bool:

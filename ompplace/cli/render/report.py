@@ -6,7 +6,7 @@ import os
 from collections import Counter
 
 from ompplace import _protocol as protocol
-from ompplace._check import Change, Examination, Finding, ProcessReport, Repair, Report, ThreadGroup
+from ompplace._check import Change, Examination, Finding, ProcessReport, Repair, Report
 from ompplace._cpuset import CpuSet
 from ompplace._text import brief, byte_size, counted, printable, shortened
 from ompplace.cli._output import BOLD, DIM, GREEN, RED, WIDTH, YELLOW, Painter, table, wrapped
@@ -78,9 +78,13 @@ def _processes(report: Report, paint: Painter) -> list[list[str]]:
     return blocks
 
 
-def _thread_names(group: ThreadGroup, room: int) -> str:
-    names = [printable(name) + f" x{count}" * (count > 1) for name, count in group.names]
-    return brief(", ".join(names), max(room, 24))
+def _thread_names(process: ProcessReport) -> list[str]:
+    """Those that are not the process's own, the busy groups' first."""
+    counts: Counter[str] = Counter()
+    for group in process.groups:
+        counts.update({name: count for name, count in group.names if name != process.name})
+    names = [name + f" x{count}" * (count > 1) for name, count in counts.items()]
+    return wrapped(brief(", ".join(names), WIDTH - 11), "  names    ")
 
 
 def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> list[str]:
@@ -102,12 +106,8 @@ def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> li
         load, waiting = sum(group.load for group in rest), sum(group.waiting for group in rest)
         rows.append([str(threads), str(busy), f"{load:.0%}", f"{waiting:.0%}", f"{len(rest)} other masks"])
     header, *body = table(rows)
-    if any(name != process.name for group in process.groups for name, _ in group.names):
-        width = max(map(len, (header, *body))) + 2
-        header = f"{header:{width}}names"
-        for at, group in enumerate(process.groups[:_MOST_GROUPS]):
-            body[at] = f"{body[at]:{width}}{_thread_names(group, WIDTH - 2 - width)}"
     lines += [f"  {line}" for line in (paint(header, DIM), *body)]
+    lines += _thread_names(process)
     runtimes = [each for each in process.runtimes if with_variables or each["in_use"] or each["preloaded"]]
     for runtime in sorted(runtimes, key=lambda runtime: not runtime["in_use"]):
         facts = [
@@ -121,7 +121,12 @@ def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> li
     memory = ", ".join(f"{byte_size(size)} on node {node}" for node, size in process.memory.items())
     lines += wrapped(memory, "  memory   ")
     if with_variables:
-        pairs = [(name, value) for name, value in process.variables.items() if not name.startswith(_OURS)]
+        count = process.variables.get(protocol.OMP_NUM_THREADS)
+        pairs = [
+            (name, value)
+            for name, value in process.variables.items()
+            if not name.startswith(_OURS) and not (name in protocol.COUNT_VARIABLES[1:] and value == count)
+        ]
         lines += wrapped(
             " ".join(f"{n}={v if len(v) < 40 else v[:36] + '...'}" for n, v in pairs), "  set      "
         )
