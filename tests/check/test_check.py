@@ -53,6 +53,11 @@ def test_oversized_team(native, start, provoke, placed):
     assert (f"run --map {PAIR} --no-home --" in finding.fix) == placed
 
 
+def test_two_teams_of_a_placed_worker_are_not_one(native, start, provoke):
+    command = [*OMPPLACE, "run", "--cpus", PAIR, native.python("gnu", "renamed"), BUSY, "threads", "gnu"]
+    assert "several teams of 2" in provoke("stacked-threads", start(*command, ready=2), ready=2).message
+
+
 def test_narrowed_runtime(native, start, provoke):
     victim = start(native.python("gnu", "renamed"), BUSY, "last", "gnu", "renamed", env=STRICT, ready=1)
     message = provoke("narrowed-runtime", victim, env=STRICT).message
@@ -116,7 +121,7 @@ def test_workers_on_siblings(native, start, provoke):
 @pytest.mark.live
 def test_busy_neighbour(native, start, provoke):
     victim = start(*OMPPLACE, "run", "--cpus", PAIR, native.program(), "spin", ready=1)
-    neighbour = start("taskset", "-c", CPUS[1], *SPINNER, ready=1)
+    neighbour = start("taskset", "-c", CPUS[1], native.plain_program("spinner"), ready=1)
     finding = provoke("busy-neighbour", victim)
     assert finding.pids == (victim.pid, neighbour.pid) and str(neighbour.pid) not in finding.fix.split()
     assert os.sched_getaffinity(neighbour.pid) == {CPUS[1]}

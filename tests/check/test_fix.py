@@ -6,7 +6,7 @@ import sys
 
 import psutil
 import pytest
-from support.checking import BUSY, CPUS, INTERVAL, PAIR, SPINNER, STRICT, faults, findings
+from support.checking import BUSY, CPUS, INTERVAL, PAIR, STRICT, faults, findings
 from support.running import CORES, HOST, OMPPLACE, PROGRAMS, need_cores, ompplace, run
 
 from ompplace import CpuSet, Error, fix
@@ -45,7 +45,7 @@ def piled(native, start):
 
 @pytest.mark.live
 def test_vllms_pile_up(native, start):
-    cpus = list(HOST.allowed)[:16]
+    cpus = list(HOST.allowed)
     env = {"TEST_CPUS": " ".join(map(str, cpus)), "OMP_WAIT_POLICY": "passive"}
     victim = start(native.python("gnu", "renamed"), BUSY, "pile", "gnu", "renamed", env=env, ready=1)
     assert masks(victim).count(CpuSet(cpus[:1])) == len(cpus)
@@ -196,7 +196,7 @@ print(len(os.sched_getaffinity(0)), ompplace.fix().ok, len(os.sched_getaffinity(
 @pytest.mark.live
 def test_a_team_moves_out_of_a_neighbours_way(native, start):
     worker = start(*OMPPLACE, "run", "--cpus", CPUS[0], native.program(), "spin", ready=1)
-    start("taskset", "-c", CPUS[0], *SPINNER, ready=1)
+    start("taskset", "-c", CPUS[0], native.plain_program("spinner"), ready=1)
     run("sh", "-c", findings(worker)["busy-neighbour"].live)
     assert cpus_of(worker).isdisjoint(CORES[0])
     assert [(each.code, each.severity) for each in findings(worker).values()] == [("plan-drift", "advice")]

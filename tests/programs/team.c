@@ -56,8 +56,11 @@ void team_spin(int threads)
 #pragma omp master
         if (write(1, "ready\n", 6) < 0)
             exit(1);
-        for (volatile int forever = 1; forever;)
-            ;
+        for (volatile int forever = 1; forever;) {
+#ifdef __x86_64__
+            __builtin_ia32_pause(); /* An emulator then gets on with its other CPUs. */
+#endif
+        }
     }
 }
 

@@ -118,4 +118,5 @@ if __name__ == "__main__":  # builds ahead, for a guest
     native.program("regions")
     native.program("fork_beside_loader")
     native.plain_program("tree")
+    native.plain_program("spinner")
     native.constructor()

@@ -66,7 +66,7 @@ def _explain_stack(process: Process, stacked: list[Thread], sample: Sample) -> D
         rivals = _rival_copies(process, sample)
         code = "narrowed-runtime" if rivals else "pinned-main"
         cause = f": {rivals or 'they inherited the mask of the main thread, which is pinned there'}"
-    elif _is_one_team(process):
+    elif _is_one_team(process) and not _takes_turns_with_blas(process, cpus):
         code, (cause, fix) = "oversized-team", _smaller_team(process, sample)
     elif teams > 1:
         code, cause = "piled-teams", f": {teams} teams each start on the first places of {process.binding[0]}"
@@ -82,12 +82,6 @@ def _explain_stack(process: Process, stacked: list[Thread], sample: Sample) -> D
             ": OpenBLAS has its own pool, and each pool spins while another works",
         )
         fix = rerun(process, inner_variables={protocol.OPENBLAS_NUM_THREADS: "1"})
-    elif (
-        process.is_planned
-        and len(process.busy) > max(size, len(process.planned))
-        and _has_one_leader(process)
-    ):
-        code, (cause, fix) = "oversized-team", _smaller_team(process, sample)
     elif size and len(process.busy) >= 2 * size:
         cause = f": there are several teams of {size}"
         fix = floating_teams(process, len(process.busy) // size, sample)
@@ -104,25 +98,19 @@ def _is_one_team(process: Process) -> bool:
     """A runtime deals out a large team in the order of its threads, some to each place and then the rest."""
     busy = sorted(process.busy, key=lambda thread: thread.tid)
     masks = [thread.mask for thread in busy]
-    places = list(dict.fromkeys(masks))
     if len(busy) <= len(process.planned or process.listed):
         return False
-    if process.is_worker and process.variables.get(protocol.BIND) == "threads" and process.has_our_library:
-        # It lets only one team be pinned.
-        return any(len(mask) == 1 < masks.count(mask) for mask in places if mask != process.mask)
+    places = list(dict.fromkeys(masks))
     each, rest = divmod(len(masks), len(places))
-    is_dealt = masks in (
-        [p for p in places for _ in range(each)] + places[:rest],
-        sorted(masks, key=places.index),
-    )
     has_leader = busy[0].tid == process.pid or len(places) > 2
+    if process.is_planned and process.variables.get(protocol.BIND) != "strict":
+        # Our library pins only one of the threads that are dealt to each place.
+        pinned = [at // each for at, mask in enumerate(masks) if mask != process.mask]
+        is_dealt = bool(pinned) and pinned == list(range(1, len(places)))
+        return (is_dealt and has_leader) or bool(process.count() and len(busy) % process.count())
+    dealt = [place for place in places for _ in range(each)] + places[:rest]
+    is_dealt = masks in (dealt, sorted(masks, key=places.index))
     return bool(process.binding) and len(places) > 1 and is_dealt and has_leader
-
-
-def _has_one_leader(process: Process) -> bool:
-    """For floating threads. Several teams usually come from a pool, whose main thread only waits."""
-    is_multiple = process.count() and len(process.busy) % process.count() == 0
-    return process.threads[0].busy or not is_multiple
 
 
 def _smaller_team(process: Process, sample: Sample) -> tuple[str, Fix]:
