@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
+
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._mask import parse_mask
-from ompplace._protocol import FAMILIES
+from ompplace._protocol import ALLOCATORS, FAMILIES
 from ompplace._record import Record
 from ompplace._text import brief, either, unquoted
 
@@ -109,6 +111,15 @@ def _runtime(flag: str, value: Any) -> str:
     return word if word in ("auto", "none", *FAMILIES) else str(value)
 
 
+def _allocator(flag: str, value: Any) -> str | None:
+    word = unquoted(str(value)).lower()
+    if word == "none" or word.removeprefix("lib") in ALLOCATORS:
+        return None if word == "none" else word.removeprefix("lib")
+    if "/" not in word and not os.path.isfile(str(value)):
+        raise PlanError(f"{flag} {value!r:.40}: use {either([*ALLOCATORS, 'the path of a library'])}")
+    return os.path.abspath(os.path.expanduser(str(value)))
+
+
 def is_off(text: str) -> bool:
     """For a variable that switches something off."""
     return unquoted(text).lower() in _NO and bool(unquoted(text))
@@ -181,6 +192,9 @@ class Options(Record):
         "team size (the whole share); keep sets no count",
         integrations=_ALL,
     )
+    l3: str = _choice(
+        "--l3", "packed spread", ": a small team over L3 groups", default="packed", integrations=_ALL
+    )
     equal: bool = _switch("--equal", "trim every team to the smallest", integrations=(JOBLIB, VLLM))
     reserve: int | None = _valued(
         "--reserve", "N", _number(0), "whole cores to leave free", integrations=(JOBLIB, VLLM)
@@ -198,6 +212,9 @@ class Options(Record):
         f"the preload: auto, {', '.join(FAMILIES)}, a path or none",
         default="auto",
         integrations=_ALL,
+    )
+    allocator: str | None = _valued(
+        "--allocator", "A", _allocator, f"also preload {', '.join(ALLOCATORS)} or a path", integrations=_ALL
     )
     claim: int | None = _valued("--claim", "N", _number(1), "take N cores that no other ompplace job holds")
     wait: bool = _switch("--wait", "with --claim, wait for free cores", needs_run=True)

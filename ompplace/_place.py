@@ -116,6 +116,8 @@ def _too_late(options: Options, placement: Placement) -> Iterator[str]:
         yield f"bind={options.bind!r} comes too late, so the threads float inside the mask; {restart}"
     if options.runtime not in ("auto", "none"):
         yield f"runtime={options.runtime!r} comes too late, since nothing can be preloaded now; {restart}"
+    if options.allocator:
+        yield f"allocator={options.allocator!r} comes too late, since nothing can be preloaded now; {restart}"
     if options.memory not in ("auto", "none") and placement.memory != "none":
         others = ", nor for other threads that are running" if len(procfs.thread_ids("self")) > 1 else ""
         yield f"memory={options.memory!r} does not hold for memory that is in use{others}; {restart}"

@@ -177,6 +177,30 @@ def family_of(name: str | None) -> str | None:
     return None if suffix.startswith("plugin") else _FAMILY_OF_STEM.get(stem)
 
 
+class Allocator:
+    def __init__(self, sonames: tuple[str, ...], packages: str) -> None:
+        self.sonames, self.packages = sonames, packages
+
+
+ALLOCATORS = {
+    "tcmalloc": Allocator(
+        ("libtcmalloc_minimal.so.4", "libtcmalloc.so.4"),
+        "Debian's libtcmalloc-minimal4 or conda's gperftools",
+    ),
+    "jemalloc": Allocator(("libjemalloc.so.2",), "Debian's libjemalloc2 or conda's jemalloc"),
+    "mimalloc": Allocator(
+        ("libmimalloc.so.3", "libmimalloc.so.2"), "Debian's libmimalloc-dev or conda's mimalloc"
+    ),
+}
+_OTHER_ALLOCATORS = ("tbbmalloc_proxy", "snmalloc", "hoard", "rpmalloc", "hardened_malloc", "scudo", "mesh")
+
+
+def allocator_of(path: str) -> str | None:
+    """The allocator that a library's name stands for."""
+    name = path.rpartition("/")[2].removeprefix("lib")
+    return next((each for each in (*ALLOCATORS, *_OTHER_ALLOCATORS) if name.startswith(each)), None)
+
+
 def is_our_library(path: str) -> bool:
     return path.endswith(OUR_LIBRARIES)
 

@@ -19,7 +19,7 @@ LAYERS = [
     VALUES,
     "_machine _planning _runtime _process _native",
     "_launch _check",
-    "_manager _place",
+    "_manager _place _tune",
 ]
 LAYERS += ["_vllm", "cli joblib ray vllm __init__ __main__"]
 LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in parts.split()}

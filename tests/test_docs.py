@@ -25,7 +25,11 @@ EXAMPLES = [
 ]
 for verb in VERBS:
     lines = help_text(verb).partition("examples:\n")[2].splitlines()
-    EXAMPLES.append(pytest.param("", "sh", "\n".join(line for line in lines if "pgrep" not in line), id=verb))
+    EXAMPLES.append(
+        pytest.param(
+            "", "sh", "\n".join(line for line in lines if not re.search("pgrep|bench.py", line)), id=verb
+        )
+    )
 ENV = {
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     "OMPI_ALLOW_RUN_AS_ROOT": 1,

@@ -61,8 +61,14 @@ def restart(process: Process, variables: Mapping[str, str | None], first: Iterab
 
 def with_our_preload(process: Process, entries: Iterable[str] | None = None) -> Fix:
     """Without these entries of LD_PRELOAD, or without any runtime. ompplace adds its own libraries again."""
+
+    def is_ours(entry: str) -> bool:
+        return protocol.is_our_library(entry) or (
+            "--allocator" in process.flags and bool(protocol.allocator_of(entry))
+        )
+
     listed = process.preloads
     unwanted = set(filter(protocol.family_of, listed) if entries is None else entries)
-    kept = [entry for entry in listed if entry not in unwanted and not protocol.is_our_library(entry)]
+    kept = [entry for entry in listed if entry not in unwanted and not is_ours(entry)]
     variables = {protocol.LD_PRELOAD: ":".join(kept) or None} if unwanted or process.is_wiped else {}
     return rerun(process, {"--runtime": None}, variables)

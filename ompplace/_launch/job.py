@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 
 from ompplace._known import known_program
+from ompplace._launch.command import Worker, resolve
+from ompplace._launch.environment import changed
 from ompplace._launch.grants import with_grant
 from ompplace._launch.launch import Launch
 from ompplace._launch.launchers import LAUNCHERS, own_ranks
+from ompplace._launch.overrides import describe_overrides
 from ompplace._options import KEEP, Options
 from ompplace._plan import narrow_to_rank
 from ompplace._planning.planner import make_plan
@@ -185,6 +188,28 @@ class Job:
             if server := find_server(program, self.options):
                 return ServerLaunch(self, program, base, server)
         return Launch(self, program, base, cwd)
+
+    def workers(
+        self, command: list[str], environ: Mapping[str, str], substitute: bool, more: Mapping[str, str]
+    ) -> tuple[list[Worker], list[str]]:
+        """All that it takes to start each worker, with `more` variables, and the warnings."""
+        workers: list[Worker] = []
+        warnings: list[str] = []
+        if not substitute and any("{rank}" in word.replace("${rank}", "") for word in command):
+            warnings.append("the command gets {rank} as it stands; to have it replaced, add --substitute")
+        launches: dict[tuple[str, ...], Launch] = {}
+        for rank in (placement.rank for placement in self.plan):
+            argv = [word.replace("{rank}", str(rank)) for word in command] if substitute else command
+            path, key = resolve(argv[0], environ), tuple(argv)
+            if key not in launches:
+                launch = launches[key] = self.prepare(argv, environ)
+                warnings += filter(
+                    None, [*launch.plan.warnings, *launch.choice.warnings, describe_overrides(launch)]
+                )
+            placement = launches[key].plan.for_rank(rank)
+            env = changed(environ, {**launches[key].changes(placement, self.id), **more})
+            workers.append(Worker(placement=placement, path=path, argv=argv, env=env))
+        return workers, warnings
 
 
 def _warned(topology: Topology, *messages: str) -> Topology:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ompplace import _protocol as protocol
 from ompplace._known import known_program
 from ompplace._launch.environment import count_variables, place_variables, users_variables, worker_changes
-from ompplace._launch.preloads import choose_preloads
+from ompplace._launch.preloads import allocator_preloads, choose_preloads
 from ompplace._options import VLLM, given_for, is_off
 
 TYPE_CHECKING = False
@@ -29,6 +29,7 @@ class Launch:
         self.job, self.program, self.base, self.users = job, program, base, users_variables(base)
         self.options, self.plan = job.options, job.plan
         self.known = known_program(program.words)
+        self.allocator = allocator_preloads(program, job.options.allocator)
         self._choose(cwd)
 
     def _choose(self, cwd: str) -> None:
@@ -73,8 +74,10 @@ class Launch:
     def changes(self, placement: Placement, job_id: str | None = None) -> Changes:
         """Programs that have the same CPUs and the same `job_id` take turns at the places."""
         facts = {protocol.WORKERS: str(self.plan.workers)}
+        preloads = (*self.allocator, *self.preloads)
+        if preloads:
+            facts[protocol.PRELOAD] = ":".join(preloads)
         if self.preloads:
-            facts[protocol.PRELOAD] = ":".join(self.preloads)
             facts[protocol.RUNTIME] = ":".join(self.runtime_preloads)
             facts[protocol.INHERIT] = protocol.ON if self.options.inherit else protocol.OFF
             if job_id:
@@ -84,7 +87,7 @@ class Launch:
             from ompplace._launch.parent import parent_facts
 
             facts |= parent_facts(self, placement)
-        return worker_changes(placement, self._given(placement), facts, self.preloads, self.base)
+        return worker_changes(placement, self._given(placement), facts, preloads, self.base)
 
     def _facts_for_vllm(self, placement: Placement) -> dict[str, str]:
         """Any script may turn out to start a vLLM, whose plugin then plans afresh in the command's share."""

@@ -14,14 +14,15 @@ _CHOSEN = "chosen"  # The options chose the command's CPUs, so its ranks use all
 
 def options_facts(given: Mapping[str, object], has_chosen_cpus: bool) -> dict[str, str]:
     words = [_CHOSEN] * has_chosen_cpus
-    # A runtime's path may hold any letter, so it comes last.
-    words += [f"{name}={given[name]}" for name in sorted(given, key=lambda name: name == "runtime")]
+    words += [f"{name}={value}".replace("%", "%25").replace(";", "%3B") for name, value in given.items()]
     return {protocol.OPTIONS: ";".join(words)} if words else {}
 
 
 def passed_options(environ: Mapping[str, str]) -> tuple[Options, bool]:
     """The options, and whether they chose the CPUs."""
-    text, _, runtime = environ.get(protocol.OPTIONS, "").partition("runtime=")
-    given = {name: value for name, _, value in (word.partition("=") for word in text.split(";")) if name}
+    words = [
+        word.replace("%3B", ";").replace("%25", "%") for word in environ.get(protocol.OPTIONS, "").split(";")
+    ]
+    given = {name: value for name, _, value in (word.partition("=") for word in words) if name}
     has_chosen_cpus = given.pop(_CHOSEN, None) is not None
-    return parse_options({**given, "runtime": runtime or None}), has_chosen_cpus
+    return parse_options(given), has_chosen_cpus

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from ompplace import _protocol as protocol
+from ompplace._errors import PreloadError
 from ompplace._record import Record
 from ompplace._runtime.choice import Choice, choose_runtime
 
@@ -42,6 +43,18 @@ def choose_preloads(program: Program, request: str, binds: bool) -> Preloads:
             choice=choice._replace(preload=None, family=None, reason=reason, accepts_preloads=False)
         )
     return Preloads(choice=choice, paths=(worker, *for_runtime), runtime_paths=for_runtime)
+
+
+def allocator_preloads(program: Program, request: str | None) -> tuple[str, ...]:
+    if request is None:
+        return ()
+    from ompplace._runtime.allocator import choose_allocator
+
+    path = choose_allocator(program, request)
+    try:
+        return (_loadable(path),) if path else ()
+    except OSError as error:
+        raise PreloadError(f"--allocator {request}: {path} cannot be preloaded: {error.strerror}") from None
 
 
 def _loadable(path: str) -> str:

@@ -171,7 +171,7 @@ class ServerLaunch(Launch):
     def _shortfalls(self) -> Iterator[str]:
         name, vllm = self.server.row.name, self.server.vllm
         if not vllm:
-            if flags := [DECLARED[each].flag for each in self._passed if each != "memory"]:
+            if flags := [DECLARED[each].flag for each in self._passed if each not in ("memory", "allocator")]:
                 yield f"{name} binds its own workers here, so {' and '.join(flags)} cannot be applied"
         elif vllm.no_plugin and vllm_binds(self.users) and self.job.options.bind != "none":
             how = f"gets the plan through {protocol.VLLM_BIND}"
@@ -182,17 +182,22 @@ class ServerLaunch(Launch):
                 "CPU, leaves its API server and engines unplaced, and ignores --bind and --memory; "
                 f"{vllm.remedy}"
             )
+        if vllm and vllm.no_plugin and self.allocator and self.job.options.allocator != "tcmalloc":
+            yield "without the plugin, a vLLM that ships tcmalloc puts that ahead of --allocator"
 
     def changes(self, placement: Placement, job_id: str | None = None) -> Changes:
         facts = {protocol.WORKERS: str(self.plan.workers), protocol.ROLE: protocol.PARENT}
         facts |= options_facts(self._passed, self.job.has_chosen_cpus)
         vllm = self.server.vllm
-        if not vllm or not vllm.no_plugin:
+        if vllm and not vllm.no_plugin:
             return worker_changes(placement, {}, facts, (), self.base)
-        preloads = [self.choice.preload] if self.choice.preload and not self.choice.is_users else []
+        runtime = [self.choice.preload] if vllm and self.choice.preload and not self.choice.is_users else []
+        preloads = [*self.allocator, *runtime]
         if preloads:
-            facts[protocol.PRELOAD] = preloads[0]
-        return worker_changes(placement, self._handed_over(placement), facts, preloads, self.base)
+            facts[protocol.PRELOAD] = ":".join(preloads)
+        return worker_changes(
+            placement, self._handed_over(placement) if vllm else {}, facts, preloads, self.base
+        )
 
     def _handed_over(self, parent: Placement) -> dict[str, str]:
         if parent.bind == "none":

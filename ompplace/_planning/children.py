@@ -91,6 +91,7 @@ def _divide(topology: Topology, options: Options, placement: Placement, commands
         smt=ALL_SIBLINGS if options.map is not None else options.smt,
         threads=options.threads,
         equal=options.equal,
+        l3=options.l3,
         bind="threads" if placement.bind == "strict" else placement.bind,
         memory=options.memory,
     )

@@ -74,6 +74,9 @@ def _place(draft: Draft, shares: list[CpuSet], teams: list[CpuSet]) -> tuple[Pla
     masks = shares if bind == "worker" else teams
     nodes = list(map(draft.table.nodes_of, masks))
     policies = {each: choose_memory(draft, each, bind) for each in dict.fromkeys(nodes)}
+    if draft.options.l3 == "spread" and (bind in ("worker", "none") or not draft.topology.l3):
+        why = "threads that are not pinned" if draft.topology.l3 else "a machine that shows no L3 groups"
+        draft.warnings.append(f"--l3 spread has no effect on {why}")
     if bind == "none":
         masks = [draft.topology.allowed] * len(teams)
     if bind in ("worker", "none"):

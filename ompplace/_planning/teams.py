@@ -27,11 +27,26 @@ def choose_teams(draft: Draft, shares: list[CpuSet]) -> list[CpuSet]:
         teams = [pick(share, smt, max(options.team_size, sizes[at])) for at, share in enumerate(shares)]
     draft.keep(CpuSet().union(*teams), Reason.SIBLING)
     wanted, why = _final_sizes(draft, sizes)
+    spreads = options.l3 == "spread"
     if wanted != sizes:
-        teams = [pick(share, smt, wanted[rank]) for rank, share in enumerate(shares)]
+        regions = [_spread(draft, *each) for each in zip(shares, wanted, strict=True)] if spreads else shares
+        teams = [pick(region, smt, wanted[rank]) for rank, region in enumerate(regions)]
         draft.keep(CpuSet().union(*teams), *why)
     _warn_of_imbalance(draft, teams)
     return teams
+
+
+def _spread(draft: Draft, share: CpuSet, threads: int) -> CpuSet:
+    """The cores for a team that takes the share's L3 groups in turn."""
+    table, fast = draft.table, share - draft.topology.efficiency
+    region = fast if table.count(fast) >= threads else share
+    groups = [group & region for group in draft.topology.l3 if not group.isdisjoint(region)]
+    sizes = list(map(table.count, groups))
+    if sum(sizes) <= threads:
+        return share
+    if threads < len(groups):  # evenly, and so over all nodes
+        return CpuSet().union(*(table.take(groups[at * len(groups) // threads], 1) for at in range(threads)))
+    return CpuSet().union(*map(table.take, groups, _level_down(sizes, threads)))
 
 
 def _allow_siblings(draft: Draft, threads: int, shares: list[CpuSet], sizes: list[int]) -> None:

@@ -76,7 +76,7 @@ def choose_runtime(program: Program, request: str = "auto") -> Choice:
         raise PreloadError(
             f"--runtime {request!r}: no such file; use auto, {', '.join(FAMILIES)}, none or a path"
         )
-    obstacle = _obstacle(program)
+    obstacle = obstacle_to_preloads(program)
     if obstacle:
         if request not in ("auto", "none"):
             raise PreloadError(f"--runtime {request}: {obstacle}; drop the option")
@@ -84,7 +84,7 @@ def choose_runtime(program: Program, request: str = "auto") -> Choice:
     return _Chooser(program, request).choose()
 
 
-def _obstacle(program: Program) -> str | None:
+def obstacle_to_preloads(program: Program) -> str | None:
     """Why nothing at all can be preloaded, our own libraries included."""
     if sys.platform != "linux":
         return "preloading works only on Linux"

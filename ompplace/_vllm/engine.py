@@ -46,7 +46,7 @@ class _Workers(Manager):
     def _prepare(
         self, rank: int, command: Sequence[str] | None, base: dict[str, str], cwd: str = ""
     ) -> tuple[Placement, Changes]:
-        """vLLM preloads torch's libgomp if it finds no runtime. That is no wish of the user's."""
+        """vLLM preloads torch's libgomp if it finds no runtime, and its tcmalloc. Neither is the user's."""
         users = protocol.preloads_in(base, protocol.VLLM_USERS_PRELOAD)
         replaceable = protocol.preloads_in(base, protocol.PRELOAD) + [
             path
@@ -55,7 +55,10 @@ class _Workers(Manager):
             and os.path.dirname(path).endswith(("/torch/lib", "/torch.libs"))
             and path not in users
         ]
-        if replaceable and self.plan[0].bind != "none":
+        replaceable *= self.plan[0].bind != "none"
+        if self._job.options.allocator:
+            replaceable += [p for p in protocol.preloads_in(base) if "/vllm/libs/" in p and p not in users]
+        if replaceable:
             base = {**base, protocol.PRELOAD: ":".join(replaceable)}
         placement, changes = super()._prepare(rank, command, base, cwd)
         # Otherwise the worker's title overwrites its variables, where `check` and `fix` read the plan.

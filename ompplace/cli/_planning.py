@@ -34,17 +34,22 @@ def given_environment() -> dict[str, str]:
     return environ
 
 
+def given_options(arguments: Arguments) -> dict[str, object]:
+    """The plan options by keyword, with None for those that were not typed."""
+    given: dict[str, object] = {}
+    for keyword, option in DECLARED.items():
+        name = option.flag.removeprefix("--")
+        given[keyword] = not option.default if name in arguments.flags else arguments.values.get(name)
+    return given
+
+
 def make_job(
     arguments: Arguments,
     environ: Mapping[str, str],
     hold_claim: bool = False,
     report: Callable[[str], None] | None = None,
 ) -> Job:
-    given: dict[str, object] = {}
-    for keyword, option in DECLARED.items():
-        name = option.flag.removeprefix("--")
-        given[keyword] = not option.default if name in arguments.flags else arguments.values.get(name)
-    options = parse_options(given)
+    options = parse_options(given_options(arguments))
     topology = Topology.read(arguments.values.get("sysroot"))
     engine = arguments.values.get("from")
     has_shares = engine is not None or options.map or options.strategy or options.near

@@ -6,9 +6,7 @@ import sys
 
 from ompplace import _protocol as protocol
 from ompplace._errors import Error
-from ompplace._launch.command import Worker, become, end_as_interrupted, exec_failure, resolve
-from ompplace._launch.environment import changed
-from ompplace._launch.overrides import describe_overrides
+from ompplace._launch.command import become, end_as_interrupted, exec_failure, resolve
 from ompplace._process.binding import Bound
 from ompplace._text import shell_word
 from ompplace.cli._output import say, warn
@@ -16,8 +14,6 @@ from ompplace.cli._planning import given_environment, make_job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ompplace._launch.job import Job
-    from ompplace._launch.launch import Launch
     from ompplace.cli._arguments import Arguments
 
 _LONGEST_OPTIONS = 4000
@@ -42,7 +38,9 @@ def _run(arguments: Arguments) -> int:
     if "substitute" not in flags:
         resolve(command[0], environ)  # before any wait for a claim
     job = make_job(arguments, environ, hold_claim=True, report=say)
-    workers = _workers(job, command, environ, "substitute" in flags, _typed_options(arguments))
+    workers, warnings = job.workers(command, environ, "substitute" in flags, _typed_options(arguments))
+    for message in job.to_print(warnings):
+        warn(message)
     if len(workers) == 1 and not job.claim and not flags & {"tag", "check"} and sys.platform != "win32":
         with Bound(workers[0].placement, warn):
             try:
@@ -68,28 +66,3 @@ def _typed_options(arguments: Arguments) -> dict[str, str]:
     words = [f"--{name}={shell_word(value.strip())}" for name, value in arguments.values.items()]
     text = " ".join(words + [f"--{name}" for name in sorted(arguments.flags)])
     return {protocol.FLAGS: text if len(text) <= _LONGEST_OPTIONS else "YOUR_OPTIONS"} if text else {}
-
-
-def _workers(
-    job: Job, command: list[str], environ: dict[str, str], substitute: bool, facts: dict[str, str]
-) -> list[Worker]:
-    workers: list[Worker] = []
-    warnings: list[str] = []
-    if not substitute and any("{rank}" in word.replace("${rank}", "") for word in command):
-        warnings.append("the command gets {rank} as it stands; to have it replaced, add --substitute")
-    launches: dict[tuple[str, ...], Launch] = {}
-    for rank in (placement.rank for placement in job.plan):
-        argv = [word.replace("{rank}", str(rank)) for word in command] if substitute else command
-        path = resolve(argv[0], environ)
-        key = tuple(argv)
-        if key not in launches:
-            launch = launches[key] = job.prepare(argv, environ)
-            warnings += filter(
-                None, [*launch.plan.warnings, *launch.choice.warnings, describe_overrides(launch)]
-            )
-        placement = launches[key].plan.for_rank(rank)
-        env = changed(environ, launches[key].changes(placement, job.id) | facts)
-        workers.append(Worker(placement=placement, path=path, argv=argv, env=env))
-    for message in job.to_print(warnings):
-        warn(message)
-    return workers

@@ -56,6 +56,7 @@ def main(arguments: Arguments) -> int:
             "plan": described,
             "runtime": launch.choice.to_json(),
             "known": known,
+            "allocator": next(iter(launch.allocator), None),
         }
         emit(json.dumps(whole, indent=1))
     else:
@@ -69,6 +70,7 @@ def main(arguments: Arguments) -> int:
                 *_section("known", _known(launch)),
                 *_section("children", [_children(launch)]),
                 *_runtime(launch.choice, paint),
+                *_section("allocator", [*launch.allocator] or ["your own"] * bool(job.options.allocator)),
             ],
         ]
         emit("\n\n".join("\n".join(block) for block in blocks))

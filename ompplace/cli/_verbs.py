@@ -29,6 +29,7 @@ class Verb(Record):
 
 _FROM = Option(flag="--from", value="ENGINE", help="obey the variables of vllm or sglang")
 _JSON = Option(flag="--json", help="print JSON")
+_SUBSTITUTE = Option(flag="--substitute", help="replace {rank} in the command with the worker's rank")
 _SYSROOT = Option(
     flag="--sysroot", value="PATH", help="read the machine from a capture, an archive or a folder"
 )
@@ -54,7 +55,7 @@ VERBS = {
         "torchrun, mpirun or srun it places just the launcher's rank.",
         options=(
             Option(flag="--tag", help="put the rank in front of each line of output"),
-            Option(flag="--substitute", help="replace {rank} in the command with the worker's rank"),
+            _SUBSTITUTE,
             Option(
                 flag="--grace", value="SECONDS", help="time to end, after SIGTERM or the last worker (10)"
             ),
@@ -110,6 +111,29 @@ VERBS = {
             Option(flag="--interval", value="SECONDS", help="length of each sample (0.25)"),
         ),
         examples=("ompplace fix --dry-run $$", "ompplace fix $(pgrep -of 'vllm serve')"),
+    ),
+    "tune": Verb(
+        summary="measure which plan suits a command best",
+        usage="[OPTIONS] -- COMMAND [ARGUMENTS]",
+        description="Runs COMMAND many times, and copies of it side by side, to find the best workers, "
+        "threads, binding, runtime and allocator. A plan option that you give is fixed.",
+        options=(
+            Option(flag="--budget", value="SECONDS", help="time for the whole search (300)"),
+            Option(
+                flag="--metric",
+                value="REGEX",
+                help="score by the last number that this matches in the output",
+            ),
+            Option(flag="--minimize", help="with --metric, less is better and the worst worker counts"),
+            _SUBSTITUTE,
+            _JSON,
+        ),
+        examples=(
+            "ompplace tune --budget 2 -- python worker.py",
+            "ompplace tune -n 1 --metric 'tokens/s: (\\S+)' -- python bench.py",
+        ),
+        plans=True,
+        starts_workers=True,
     ),
     "capture": Verb(
         summary="save this machine for --sysroot",

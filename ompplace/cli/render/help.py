@@ -20,6 +20,7 @@ examples:
   ompplace run -n 2 -- python worker.py
   ompplace check
   ompplace fix 4242
+  ompplace tune -- python job.py
 
 `ompplace VERB --help` lists a verb's options; `ompplace --version`, the version."""
 

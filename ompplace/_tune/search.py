@@ -1,0 +1,155 @@
+"""Chooses the next trial from those so far. It keeps no state, and reads no clock."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy
+
+from ompplace._tune.model import Estimate, Indices, Prior
+from ompplace._tune.values import BEHIND, FAILED, FINISHED, Candidate, Goal, Order, Trial
+from ompplace._tune.verdict import LEAST_ROUNDS, Verdict, fresh_gain, judge, merit
+
+MOST_TRIALS = 60
+_MOST_ROUNDS = 8  # of fresh runs, each of the challenger and of the command alone
+_FAR_BEHIND = 2.5  # times the time that the best plan would take for as many runs
+_HANG = 6  # times the time that it was expected to take
+_SETTLED = 0.01  # No plan can be expected to beat the leader by more.
+_TIE = 0.01
+
+
+class Search:
+    """The first of the `candidates` is the command alone, and the second the default plan."""
+
+    def __init__(self, candidates: Sequence[Candidate], goal: Goal) -> None:
+        self.candidates, self.goal = candidates, goal
+        self._prior = Prior(candidates)
+        self._number = {candidate: at for at, candidate in enumerate(candidates)}
+        self._workers = numpy.array([each.workers for each in candidates])
+        self._threads = numpy.array([each.threads for each in candidates])
+
+    def next(self, trials: Sequence[Trial]) -> Order | None:
+        """None once it is done."""
+        left = self.goal.budget - sum(trial.seconds for trial in trials)
+        if left <= 0 or len(trials) >= MOST_TRIALS:
+            return None
+        if len(trials) < 2:
+            limit = min(left, _hang_limit(trials[0].seconds)) if trials else left
+            return Order(candidate=self.candidates[len(trials)], limit=limit)
+        order = None if trials[-1].is_fresh else self._explore(trials, left)
+        return order or self._confirm(trials, left)
+
+    def verdict(self, trials: Sequence[Trial]) -> Verdict:
+        return judge(trials, self._challenger(trials), self.goal)
+
+    def _estimate(self, trials: Sequence[Trial]) -> Estimate:
+        scored = [trial for trial in trials if trial.outcome != FAILED]
+        # One that was stopped is worse than its score says, by an unknown amount.
+        values = [merit(trial.score, self.goal) - 0.3 * (trial.outcome == BEHIND) for trial in scored]
+        return Estimate(self._prior, [self._number[trial.candidate] for trial in scored], values)
+
+    def _eligible(self, trials: Sequence[Trial]) -> Indices:
+        """The plans that fit in memory, have had no mishap, and have no choice that always fails."""
+        allowed = self._workers * trials[0].memory <= self.goal.memory
+        allowed[[0, *(self._number[each.candidate] for each in trials if each.outcome != FINISHED)]] = False
+        failed = [trial.candidate for trial in trials if trial.outcome == FAILED]
+        if len(failed) > 1:
+            ran = [trial.candidate for trial in trials if trial.outcome == FINISHED]
+            most = max(each.workers for each in ran)
+            too_many = [each.workers for each in failed if each.workers > most]
+            if len(too_many) > 1:  # as when the copies need the same port, or all the memory
+                allowed &= self._workers < min(too_many)
+            failures = Counter(choice for each in failed for choice in each.choices)
+            works = {choice for each in ran for choice in each.choices}
+            broken = {choice for choice, count in failures.items() if count > 1} - works
+            allowed &= [broken.isdisjoint(each.choices) for each in self.candidates]
+        return numpy.flatnonzero(allowed)
+
+    def _seconds(self, trials: Sequence[Trial], among: Indices) -> numpy.typing.NDArray[numpy.float64]:
+        """A cautious guess from the plan with the nearest team: fewer threads are slower in proportion."""
+        ran = [trial for trial in trials if trial.outcome == FINISHED]
+        last = {trial.candidate.threads: trial.seconds for trial in ran}
+        ratios = numpy.array(list(last))[None] / self._threads[among, None]
+        nearest = abs(numpy.log(ratios)).argmin(axis=1)
+        slowdowns = numpy.maximum(1, ratios[numpy.arange(len(among)), nearest])
+        return numpy.asarray(numpy.array(list(last.values()))[nearest] * slowdowns)
+
+    def _explore(self, trials: Sequence[Trial], left: float) -> Order | None:
+        eligible = self._eligible(trials)
+        if not len(eligible):
+            return None
+        estimate = self._estimate(trials)
+        leader = int(eligible[estimate.means[eligible].argmax()])
+        rounds = self._rounds_needed(estimate, leader)
+        each_round = trials[0].seconds + float(self._seconds(trials, numpy.array([leader]))[0])
+        spare = left - min(rounds * each_round * 1.1, self.goal.budget / 2)
+        affordable = eligible[self._seconds(trials, eligible) <= spare]
+        room = MOST_TRIALS - 2 * rounds - len(trials)
+        if room <= 0 or not len(affordable):
+            return None
+        contenders = estimate.contenders(numpy.union1d(affordable, [leader]))
+        hopes = estimate.means[contenders] - estimate.means[leader] + 2 * estimate.doubts(leader, contenders)
+        if hopes.max() < _SETTLED:
+            return None
+        costs = self._seconds(trials, contenders)
+        # Time matters only where it would run out before the trials do.
+        prices = numpy.maximum(costs, spare / room)
+        values = (estimate.worths(contenders) + 1e-6 * numpy.maximum(hopes, 0)) / prices
+        chosen = int(numpy.where(costs <= spare, values, -1).argmax())
+        candidate = self.candidates[contenders[chosen]]
+        if self.goal.has_metric:
+            return Order(candidate=candidate, limit=min(left, _hang_limit(costs[chosen])))
+        best = max(trial.score for trial in trials if trial.outcome == FINISHED)
+        return Order(
+            candidate=candidate, limit=min(left, _FAR_BEHIND * candidate.workers / best + 0.5), races=True
+        )
+
+    def _rounds_needed(self, estimate: Estimate, leader: int) -> int:
+        gain = estimate.means[leader] - estimate.means[0] - estimate.doubts(leader, numpy.array([0]))[0]
+        needed = 2 * (3.5 * estimate.noise / max(gain, 0.01)) ** 2
+        return min(_MOST_ROUNDS, max(LEAST_ROUNDS, math.ceil(needed)))
+
+    def _challenger(self, trials: Sequence[Trial]) -> Candidate | None:
+        """The best plan as the search ended, or the simplest that ties with it."""
+        eligible = self._eligible(trials)
+        searched = [trial for trial in trials if not trial.is_fresh]
+        if len(searched) < 2 or not len(eligible):
+            return None
+        confirmed = [each.candidate for each in trials if each.is_fresh and not each.candidate.is_alone]
+        if confirmed and self._number[confirmed[-1]] in eligible:
+            return confirmed[-1]
+        estimate = self._estimate(searched)
+        # A plan that has never run may be right on paper only, so its doubt counts against it.
+        cautious = estimate.means[eligible] - 0.25 * estimate.spreads[eligible]
+        leader = int(eligible[cautious.argmax()])
+        losses = estimate.means[leader] - estimate.means[eligible]
+        is_tie = (losses <= _TIE) & (cautious >= cautious.max() - _TIE)
+        ties = eligible[is_tie][numpy.argsort(losses[is_tie], kind="stable")]
+        return min((self.candidates[int(at)] for at in ties), key=lambda candidate: len(candidate.choices))
+
+    def _confirm(self, trials: Sequence[Trial], left: float) -> Order | None:
+        challenger, alone = self._challenger(trials), self.candidates[0]
+        if challenger is None:
+            return None
+        runs = Counter(trial.candidate for trial in trials if trial.is_fresh)
+        rounds, measured = min(runs[challenger], runs[alone]), fresh_gain(trials, challenger, self.goal)
+        if runs[challenger] == runs[alone] and measured and rounds >= LEAST_ROUNDS:
+            is_hopeless = measured.size + measured.margin < 0.05
+            if measured.is_significant or is_hopeless or len(trials) + 2 > MOST_TRIALS:
+                return None
+        # The two take turns at going first, so that a drift of the machine's speed favours neither.
+        pair = [challenger, alone] if rounds % 2 == 0 else [alone, challenger]
+        candidate = min(pair, key=runs.__getitem__)
+        own = [each.seconds for each in trials if each.candidate == candidate and each.outcome == FINISHED]
+        seconds = own[-1] if own else float(self._seconds(trials, numpy.array([self._number[candidate]]))[0])
+        if seconds > left or sum(each.outcome == FAILED and each.is_fresh for each in trials) > 2:
+            return None
+        return Order(
+            candidate=candidate, limit=min(left, _hang_limit(max(own, default=seconds))), is_fresh=True
+        )
+
+
+def _hang_limit(seconds: float) -> float:
+    return float(_HANG * seconds + 2)

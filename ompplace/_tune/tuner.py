@@ -1,0 +1,140 @@
+"""Joins the search to real trials of one command."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from ompplace import _protocol as protocol
+from ompplace._errors import Error, PreloadError
+from ompplace._launch.command import CommandError, Worker
+from ompplace._launch.job import Job
+from ompplace._linux import adopt_orphans
+from ompplace._options import DECLARED, parse_options
+from ompplace._plan import Plan
+from ompplace._runtime.allocator import choose_allocator
+from ompplace._runtime.choice import choose_runtime
+from ompplace._runtime.program import identify
+from ompplace._runtime.survey import Survey
+from ompplace._topology import Topology
+from ompplace._tune.search import Search
+from ompplace._tune.space import candidates
+from ompplace._tune.trial import Runner
+from ompplace._tune.values import FAILED, FINISHED, Goal, Order, Trial
+
+_KEYWORDS = {option.flag: keyword for keyword, option in DECLARED.items()}
+
+
+class Tuner:
+    """`given` has the plan options by keyword, with None for those that are left open."""
+
+    def __init__(
+        self,
+        command: list[str],
+        given: Mapping[str, object],
+        environ: Mapping[str, str],
+        goal: Goal,
+        substitute: bool,
+    ) -> None:
+        self._command, self._given, self._environ, self._substitute = command, given, environ, substitute
+        self._topology = Topology.read()
+        job = self._job({})
+        if job.launcher or job.options.rank is not None:
+            raise Error("tune starts all the workers itself; drop --rank, and start it outside any launcher")
+        (self._first, *_), self.warnings = job.workers(command, environ, substitute, {})
+        fixed = {DECLARED[keyword].flag for keyword, value in given.items() if value is not None}
+        self._has_own_workers = bool(self._first.placement.children)
+        space = candidates(job.topology, fixed, self._plan, self._preloads(fixed))
+        self.search = Search(space, goal)
+        self.trials: list[Trial] = []
+
+    def _job(self, choices: Mapping[str, str], hold_claim: bool = False) -> Job:
+        options = parse_options({**self._given, **{_KEYWORDS[flag]: choices[flag] for flag in choices}})
+        return Job(self._topology, options, self._environ, hold_claim)
+
+    def _plan(self, choices: Mapping[str, str]) -> Plan:
+        job = self._job(choices)
+        # Only a launch knows the workers that a known program starts.
+        return job.prepare(self._first.argv, self._environ).plan if self._has_own_workers else job.plan
+
+    def _preloads(self, fixed: set[str]) -> dict[str, list[str]]:
+        """The other runtimes that are proved safe, and the allocators that are installed."""
+        program = identify(self._first.argv, self._environ)
+        usual = choose_runtime(program)
+
+        def is_safe(family: str) -> bool:
+            choice = choose_runtime(program, family)
+            return choice.preload != usual.preload and not choice.warnings
+
+        def those(names: Mapping[str, object], test: Callable[[str], object]) -> list[str]:
+            passed = []
+            for name in names:
+                try:
+                    passed += [name] * bool(test(name))
+                except PreloadError:
+                    continue
+            return passed
+
+        has_openmp = usual.accepts_preloads and Survey(program, None).consumers
+        values = {
+            "--runtime": those(protocol.FAMILIES, is_safe) if has_openmp else [],
+            "--allocator": those(protocol.ALLOCATORS, lambda name: choose_allocator(program, name)),
+        }
+        return {flag: names for flag, names in values.items() if flag not in fixed}
+
+    def run(
+        self, metric: re.Pattern[str] | None, warn: Callable[[str], None], tell: Callable[[Order], None]
+    ) -> None:
+        """Fills `trials`. `tell` is called now and then. Raises Error if the command is no good alone."""
+        adopt_orphans()
+        runner, since = Runner(self.search.goal, metric, warn), time.monotonic()
+        while order := self.search.next(self.trials):
+            tell(order)
+            trial = self._try(order, runner, partial(tell, order))
+            # The search's own time comes out of the budget too.
+            before, since = since, time.monotonic()
+            self.trials.append(trial._replace(seconds=since - before))
+            if len(self.trials) == 1 and trial.outcome != FINISHED:
+                raise _no_good(trial, order)
+
+    def _try(self, order: Order, runner: Runner, tick: Callable[[], None]) -> Trial:
+        begun, job = time.monotonic(), None
+        try:
+            if order.candidate.is_alone:
+                return runner.run(order, [self._alone()], begun, tick)
+            job = self._job(dict(order.candidate.choices), hold_claim=True)
+            if job.options.wait:
+                begun = time.monotonic()
+            workers, _ = job.workers(self._command, self._environ, self._substitute, {})
+            return runner.run(order, workers, begun, tick)
+        except (Error, OSError) as error:
+            if isinstance(error, CommandError) and not self.trials:
+                raise
+            return Trial(
+                candidate=order.candidate,
+                outcome=FAILED,
+                seconds=0,
+                is_fresh=order.is_fresh,
+                problem=str(error),
+            )
+        finally:
+            if job and job.claim:
+                job.claim.release()
+
+    def _alone(self) -> Worker:
+        untouched = self._first.placement._replace(bind="none", memory="none", children=())
+        return self._first._replace(placement=untouched, env=dict(self._environ))
+
+
+def _no_good(trial: Trial, order: Order) -> Error:
+    if trial.seconds >= order.limit:
+        advice = "tune needs a command that ends, in a small part of --budget"
+    else:
+        advice = "correct the pattern" if trial.problem.startswith("--metric") else "make it work first"
+    problem = trial.problem.replace("worker 0", "it")
+    ending = "".join(f"\n  {line}" for line in trial.stderr.splitlines())
+    return Error(
+        f"with the command alone, {problem}; {advice}" + (f". Its last lines:{ending}" * bool(ending))
+    )

@@ -1,0 +1,54 @@
+"""What the parts of `tune` pass to each other."""
+
+from __future__ import annotations
+
+from ompplace._record import Record
+
+FINISHED, BEHIND, FAILED = "finished", "behind", "failed"
+
+
+class Candidate(Record):
+    """One way to start the command. `choices` are the options of `run` that the user left open.
+
+    `filled` is the part of the cores that its teams use. The command alone has no plan at all.
+    """
+
+    choices: tuple[tuple[str, str], ...]
+    workers: int
+    threads: int
+    filled: float = 1.0
+    is_alone: bool = False
+
+
+class Trial(Record):
+    """One run of a candidate. If it was stopped as `BEHIND`, its `score` is the most that it could have got.
+
+    `is_fresh` marks the runs that confirm a winner, and `memory` is the peak of its largest process.
+    """
+
+    candidate: Candidate
+    outcome: str
+    seconds: float
+    score: float = 0.0
+    is_fresh: bool = False
+    memory: int = 0
+    problem: str = ""
+    stderr: str = ""
+
+
+class Goal(Record):
+    """Without `has_metric` a score is runs a second. `memory` is what all workers together may take."""
+
+    budget: float
+    has_metric: bool = False
+    minimizes: bool = False
+    memory: float = float("inf")
+
+
+class Order(Record):
+    """The next trial. It is stopped after `limit` seconds: as `BEHIND` if it `races`, and else as a hang."""
+
+    candidate: Candidate
+    limit: float
+    races: bool = False
+    is_fresh: bool = False

@@ -1,0 +1,92 @@
+"""`ompplace tune`."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import time
+
+import psutil
+
+from ompplace import _protocol as protocol
+from ompplace._errors import Error
+from ompplace._launch.command import end_as_interrupted, exit_status
+from ompplace._options import DECLARED
+from ompplace._text import counted
+from ompplace._tune.trial import compile_metric
+from ompplace._tune.values import Goal
+from ompplace.cli._arguments import Arguments
+from ompplace.cli._output import Painter, emit, say, warn
+from ompplace.cli._planning import given_environment, given_options
+from ompplace.cli.render.tuning import Progress, Rendering
+
+_USABLE_MEMORY = 0.8
+
+
+class _Ended(BaseException):
+    """By the signal in `args`."""
+
+
+def _end(number: int, frame: object) -> None:
+    raise _Ended(number)
+
+
+def main(arguments: Arguments) -> int:
+    begun, command, flags = time.monotonic(), arguments.operands, arguments.flags
+    if not command:
+        raise Error("tune needs a command, as in `ompplace tune -- python job.py`")
+    if sys.platform != "linux":
+        raise Error("tune needs Linux")
+    if "from" in arguments.values:
+        raise Error("tune cannot obey --from; give the lists with --map")
+    budget = arguments.seconds("budget", 300, 1, 7 * 86400)
+    metric = compile_metric(arguments.values["metric"]) if "metric" in arguments.values else None
+    if "minimize" in flags and metric is None:
+        raise Error("--minimize is for the number that --metric finds; add that, or drop --minimize")
+    environ = given_environment()
+    # The search uses numpy, whose threads would spin on into each trial.
+    os.environ.update(dict.fromkeys([protocol.OMP_NUM_THREADS, *protocol.FOLLOWING_COUNTS], "1"))
+    for name in protocol.BINDING_VARIABLES:
+        os.environ.pop(name, None)
+    from ompplace._tune.tuner import Tuner
+
+    memory = _USABLE_MEMORY * psutil.virtual_memory().available
+    goal = Goal(budget=budget, has_metric=bool(metric), minimizes="minimize" in flags, memory=memory)
+    tuner = Tuner(command, given_options(arguments), environ, goal, "substitute" in flags)
+    tuner.search.goal = goal._replace(budget=max(budget / 2, budget - (time.monotonic() - begun)))
+    for message in tuner.warnings:
+        warn(message)
+    most = max(each.workers for each in tuner.search.candidates)
+    copies = f", and up to {most} copies of it side by side," if most > 1 else ""
+    plans = counted(len(tuner.search.candidates) - 1, "plan")
+    say(f"tune will run the command many times{copies} for up to {budget:g} s, to choose among {plans}")
+
+    ending, progress = 0, Progress(begun + budget)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _end)
+    try:
+        tuner.run(metric, warn, lambda order: progress.show(order, len(tuner.trials)))
+    except _Ended as ended:
+        (ending,) = ended.args
+    finally:
+        progress.clear()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+    if tuner.trials:
+        verdict = tuner.search.verdict(tuner.trials)
+        result = Rendering(verdict, goal, _typed_options(arguments), command, is_complete=not ending)
+        emit(json.dumps(result.to_json(), indent=1) if "json" in flags else result.text(Painter()))
+    else:
+        say("it was stopped before any trial had ended")
+    return end_as_interrupted() if ending == signal.SIGINT else exit_status(-ending)
+
+
+def _typed_options(arguments: Arguments) -> list[tuple[str, str]]:
+    """Those that `run` takes too. A switch has no value."""
+    names = [option.flag[2:] for option in DECLARED.values()] + ["substitute"]
+    typed = [name for name in names if name in arguments.values or name in arguments.flags]
+    return [(f"--{name}", arguments.values.get(name, "").strip()) for name in typed]
