@@ -14,6 +14,7 @@ from support.running import IN_GUEST, kill_tree
 
 from ompplace import Topology
 
+pytest_plugins = ["support.scheduling"]
 pytest.register_assert_rewrite("support.promises")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -62,7 +63,9 @@ def machine(tree):
 def native(tmp_path_factory):
     if not shutil.which(CC[0]):
         pytest.skip(f"needs {CC[0]} with OpenMP")
-    return Native(os.environ.get("OMPPLACE_TEST_BUILD") or tmp_path_factory.mktemp("native"))
+    # xdist's workers would race to build in one folder.
+    shared = None if "PYTEST_XDIST_WORKER" in os.environ else os.environ.get("OMPPLACE_TEST_BUILD")
+    return Native(shared or tmp_path_factory.mktemp("native"))
 
 
 @pytest.fixture(scope="session")

@@ -56,7 +56,7 @@ def test_example(tmp_path, need, language, code):
     (tmp_path / "app").chmod(0o755)
     (tmp_path / "example").write_text(code)
     done = run(*(["sh", "-e"] if language == "sh" else [sys.executable]), "example", cwd=tmp_path, env=ENV)
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
 
 
 def test_equivalents_are_valid_calls(tree):
@@ -94,7 +94,7 @@ def test_every_option_and_finding_is_documented():
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
         for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", text)):
-            path = (ROOT if page == "README.md" else ROOT / "docs") / target
+            path = (ROOT if page == "README.md" else ROOT / "docs") / (target or page)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert not anchor or anchor in [
                 re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings

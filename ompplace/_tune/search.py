@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy
 
 from ompplace._tune.model import Estimate, Indices, Prior
-from ompplace._tune.values import BEHIND, FAILED, FINISHED, Candidate, Goal, Order, Trial
-from ompplace._tune.verdict import LEAST_ROUNDS, Verdict, fresh_gain, judge, merit
+from ompplace._tune.values import BEHIND, CUT, FAILED, FINISHED, Candidate, Goal, Order, Trial
+from ompplace._tune.verdict import LEAST_GAIN, LEAST_ROUNDS, Verdict, fresh_gain, judge, merit
 
 MOST_TRIALS = 60
 _MOST_ROUNDS = 8  # of fresh runs, each of the challenger and of the command alone
@@ -18,6 +18,7 @@ _FAR_BEHIND = 2.5  # times the time that the best plan would take for as many ru
 _HANG = 6  # times the time that it was expected to take
 _SETTLED = 0.01  # No plan can be expected to beat the leader by more.
 _TIE = 0.01
+_LIKELY = 1.0  # standard deviations
 
 
 class Search:
@@ -33,16 +34,27 @@ class Search:
     def next(self, trials: Sequence[Trial]) -> Order | None:
         """None once it is done."""
         left = self.goal.budget - sum(trial.seconds for trial in trials)
-        if left <= 0 or len(trials) >= MOST_TRIALS:
+        if left <= 0 or len(trials) >= MOST_TRIALS or (trials and trials[-1].outcome == CUT):
             return None
+        order: Order | None
         if len(trials) < 2:
-            limit = min(left, _hang_limit(trials[0].seconds)) if trials else left
-            return Order(candidate=self.candidates[len(trials)], limit=limit)
-        order = None if trials[-1].is_fresh else self._explore(trials, left)
-        return order or self._confirm(trials, left)
+            limit = _hang_limit(trials[0].seconds) if trials else math.inf
+            order = Order(candidate=self.candidates[len(trials)], limit=limit)
+        else:
+            order = None if trials[-1].is_fresh else self._explore(trials, left)
+            order = order or self._confirm(trials, left)
+        return order._replace(limit=left, late=CUT) if order and order.limit > left else order
 
     def verdict(self, trials: Sequence[Trial]) -> Verdict:
-        return judge(trials, self._challenger(trials), self.goal)
+        trials = [trial for trial in trials if trial.outcome != CUT]
+        challenger = self._challenger(trials)
+        return judge(trials, challenger, bool(challenger and self._is_likely(trials, challenger)), self.goal)
+
+    def _is_likely(self, trials: Sequence[Trial], challenger: Candidate) -> bool:
+        """Whether all the trials together make it likely to beat the command alone."""
+        estimate, at = self._estimate(trials), self._number[challenger]
+        doubt = estimate.doubts(at, numpy.array([0]))[0]
+        return bool(estimate.means[at] - estimate.means[0] > max(LEAST_GAIN, _LIKELY * doubt))
 
     def _estimate(self, trials: Sequence[Trial]) -> Estimate:
         scored = [trial for trial in trials if trial.outcome != FAILED]
@@ -100,11 +112,9 @@ class Search:
         chosen = int(numpy.where(costs <= spare, values, -1).argmax())
         candidate = self.candidates[contenders[chosen]]
         if self.goal.has_metric:
-            return Order(candidate=candidate, limit=min(left, _hang_limit(costs[chosen])))
+            return Order(candidate=candidate, limit=_hang_limit(costs[chosen]))
         best = max(trial.score for trial in trials if trial.outcome == FINISHED)
-        return Order(
-            candidate=candidate, limit=min(left, _FAR_BEHIND * candidate.workers / best + 0.5), races=True
-        )
+        return Order(candidate=candidate, limit=_FAR_BEHIND * candidate.workers / best + 0.5, late=BEHIND)
 
     def _rounds_needed(self, estimate: Estimate, leader: int) -> int:
         gain = estimate.means[leader] - estimate.means[0] - estimate.doubts(leader, numpy.array([0]))[0]
@@ -146,9 +156,7 @@ class Search:
         seconds = own[-1] if own else float(self._seconds(trials, numpy.array([self._number[candidate]]))[0])
         if seconds > left or sum(each.outcome == FAILED and each.is_fresh for each in trials) > 2:
             return None
-        return Order(
-            candidate=candidate, limit=min(left, _hang_limit(max(own, default=seconds))), is_fresh=True
-        )
+        return Order(candidate=candidate, limit=_hang_limit(max(own, default=seconds)), is_fresh=True)
 
 
 def _hang_limit(seconds: float) -> float:

@@ -61,8 +61,10 @@ class Runner:
                 return self._scored(trial, outputs) if self._metric else trial
             if code is not None:
                 return _mishap(trial, FAILED, describe_end(culprit, code), outputs[culprit][1])
-            problem = f"it was stopped after {seconds:.1f} s" + (", far behind the best" * order.races)
-            return _mishap(trial, BEHIND if order.races else FAILED, problem, outputs[culprit][1])
+            problem = f"it was stopped after {seconds:.1f} s" + (
+                ", far behind the best" * (order.late == BEHIND)
+            )
+            return _mishap(trial, order.late, problem, outputs[culprit][1])
 
     def _start(self, worker: Worker, stdout: IO[bytes] | None, stderr: IO[bytes]) -> subprocess.Popen[bytes]:
         try:

@@ -22,7 +22,7 @@ from ompplace._topology import Topology
 from ompplace._tune.search import Search
 from ompplace._tune.space import candidates
 from ompplace._tune.trial import Runner
-from ompplace._tune.values import FAILED, FINISHED, Goal, Order, Trial
+from ompplace._tune.values import CUT, FAILED, FINISHED, Goal, Order, Trial
 
 _KEYWORDS = {option.flag: keyword for keyword, option in DECLARED.items()}
 
@@ -97,7 +97,7 @@ class Tuner:
             before, since = since, time.monotonic()
             self.trials.append(trial._replace(seconds=since - before))
             if len(self.trials) == 1 and trial.outcome != FINISHED:
-                raise _no_good(trial, order)
+                raise _no_good(trial)
 
     def _try(self, order: Order, runner: Runner, tick: Callable[[], None]) -> Trial:
         begun, job = time.monotonic(), None
@@ -128,8 +128,8 @@ class Tuner:
         return self._first._replace(placement=untouched, env=dict(self._environ))
 
 
-def _no_good(trial: Trial, order: Order) -> Error:
-    if trial.seconds >= order.limit:
+def _no_good(trial: Trial) -> Error:
+    if trial.outcome == CUT:
         advice = "tune needs a command that ends, in a small part of --budget"
     else:
         advice = "correct the pattern" if trial.problem.startswith("--metric") else "make it work first"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ompplace._record import Record
 
 FINISHED, BEHIND, FAILED = "finished", "behind", "failed"
+CUT = "cut"  # by the end of the budget, which says nothing against the plan
 
 
 class Candidate(Record):
@@ -46,9 +47,9 @@ class Goal(Record):
 
 
 class Order(Record):
-    """The next trial. It is stopped after `limit` seconds: as `BEHIND` if it `races`, and else as a hang."""
+    """The next trial. If it takes `limit` seconds it is stopped, and `late` is its outcome."""
 
     candidate: Candidate
     limit: float
-    races: bool = False
+    late: str = FAILED
     is_fresh: bool = False

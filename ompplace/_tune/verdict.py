@@ -10,7 +10,7 @@ from ompplace._record import Record
 from ompplace._tune.values import FINISHED, Candidate, Goal, Trial
 
 _SURE = 2.33  # standard deviations, for one chance in a hundred
-_LEAST_GAIN = 0.02
+LEAST_GAIN = 0.02
 LEAST_ROUNDS = 2
 
 
@@ -79,10 +79,6 @@ class Gain(Record):
     def is_significant(self) -> bool:
         return self.size > self.margin
 
-    @property
-    def is_tie(self) -> bool:
-        return self.size <= max(self.error, _LEAST_GAIN) or self.rounds < LEAST_ROUNDS
-
 
 def fresh_gain(trials: Sequence[Trial], challenger: Candidate, goal: Goal) -> Gain | None:
     """The runs that chose the challenger do not count, since it was chosen for their luck too."""
@@ -96,7 +92,7 @@ def fresh_gain(trials: Sequence[Trial], challenger: Candidate, goal: Goal) -> Ga
     return Gain(
         size=statistics.fmean(ours) - statistics.fmean(alone),
         error=error,
-        margin=max(_LEAST_GAIN, _students_t(freedom) * error) if rounds >= LEAST_ROUNDS else math.inf,
+        margin=max(LEAST_GAIN, _students_t(freedom) * error) if rounds >= LEAST_ROUNDS else math.inf,
         rounds=rounds,
     )
 
@@ -107,8 +103,9 @@ def _students_t(freedom: int) -> float:
     return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
 
 
-def judge(trials: Sequence[Trial], challenger: Candidate | None, goal: Goal) -> Verdict:
-    """The first of the `trials` is of the command alone."""
+def judge(trials: Sequence[Trial], challenger: Candidate | None, is_likely: bool, goal: Goal) -> Verdict:
+    """The first of the `trials` is of the command alone, which a challenger beats if its gain is significant,
+    or if it `is_likely` and the fresh rounds show one too."""
     merits, (pooled, freedom) = _merits(trials, goal), _noise(trials, goal)
     results = {}
     for candidate in dict.fromkeys(trial.candidate for trial in trials):
@@ -122,7 +119,9 @@ def judge(trials: Sequence[Trial], challenger: Candidate | None, goal: Goal) -> 
         )
     measured = fresh_gain(trials, challenger, goal) if challenger else None
     baseline = results[trials[0].candidate]
-    best = results[challenger] if challenger and measured and not measured.is_tie else baseline
+    is_ahead = measured and measured.rounds >= LEAST_ROUNDS and measured.size > LEAST_GAIN
+    wins = measured and (measured.is_significant or (is_likely and is_ahead))
+    best = results[challenger] if challenger and wins else baseline
 
     def rank(result: Result) -> tuple[bool, bool, float]:
         return result is not best, bool(result.mishap), -merit(result.score, goal) if result.score else 0

@@ -25,6 +25,8 @@ from support.running import (
 
 from ompplace import CpuSet, Error, OMPProcessManager, check
 
+pytestmark = pytest.mark.alone
+
 
 def test_stacked_threads(native, start, provoke):
     env = {"OMP_NUM_THREADS": 2}

@@ -11,6 +11,8 @@ from support.running import CORES, HOST, OMPPLACE, PROGRAMS, need_cores, ompplac
 
 from ompplace import CpuSet, Error, fix
 
+pytestmark = pytest.mark.alone
+
 FIRSTS = [min(core) for core in CORES]
 
 

@@ -19,6 +19,8 @@ from support.running import HOST, OMPPLACE, PROGRAMS, kill_tree, ompplace, run, 
 
 from ompplace import check
 
+pytestmark = pytest.mark.alone
+
 FULL = {"OMP_NUM_THREADS": len(HOST.allowed)}
 
 

@@ -73,7 +73,9 @@ def test_a_helper_has_the_users_environment_whole(worker):
     expected = {**os.environ, "OMP_WAIT_POLICY": "passive", **USERS}
     for (variables,) in (environments := worker(code, env=USERS)):
         ours = {name for name in variables if name not in expected or variables[name] != expected[name]}
-        public = {f"OMPPLACE_{name}" for name in ("RANK", "WORKERS", "CPUS", "BIND", "DEPTH", "ROLE")}
+        public = {
+            f"OMPPLACE_{name}" for name in ("RANK", "WORKERS", "CPUS", "BIND", "DEPTH", "ROLE", "MANAGERS")
+        }
         assert (
             ours - {"PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE"} == public
             and USERS.items() <= variables.items()

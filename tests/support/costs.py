@@ -7,7 +7,7 @@ from ompplace._options import DECLARED, parse_options
 from ompplace._planning.planner import make_plan
 from ompplace._tune.search import Search
 from ompplace._tune.space import candidates
-from ompplace._tune.values import BEHIND, FINISHED, Goal, Trial
+from ompplace._tune.values import FINISHED, Goal, Trial
 
 MACHINES = [
     "cores 4 x 2",
@@ -93,7 +93,7 @@ def simulate(space, truth, seed, noise=0.1, budget=1e12):
     while order := search.next(trials):
         workers = order.candidate.workers
         seconds = workers / truth[order.candidate] * rng.lognormvariate(0, noise) * 100
-        outcome = FINISHED if seconds <= order.limit else BEHIND if order.races else "failed"
+        outcome = FINISHED if seconds <= order.limit else order.late
         seconds = min(seconds, order.limit)
         fields = {"candidate": order.candidate, "is_fresh": order.is_fresh, "score": workers / seconds}
         trials.append(Trial(outcome=outcome, seconds=seconds, **fields))

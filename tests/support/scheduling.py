@@ -1,0 +1,50 @@
+"""A pytest plugin that keeps tests which would disturb each other apart, and shortens a guest's run."""
+
+import fcntl
+from pathlib import Path
+
+import pytest
+
+# A claim is seen by the whole host, so the tests in these files take turns.
+CLAIMING = {
+    "test_arguments.py",
+    "test_changes.py",
+    "test_claims.py",
+    "test_docs.py",
+    "test_launch.py",
+    "test_place.py",
+    "test_plugin.py",
+    "test_ray.py",
+    "test_release_3046706.py",
+    "test_terminal.py",
+}
+CPUS_BYTE, CLAIMS_BYTE = 0, 1
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--first-cases-and",
+        metavar="FILE",
+        help="run only the first case of each parametrised test, and the cases whose ids the file lists",
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: bool(item.get_closest_marker("alone")))
+    if listed := config.getoption("--first-cases-and"):
+        wanted = set(Path(listed).read_text().splitlines())
+        wanted.update({item.nodeid.partition("[")[0]: item.nodeid for item in reversed(items)}.values())
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in wanted])
+        items[:] = [item for item in items if item.nodeid in wanted]
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    if not hasattr(item.config, "workerinput"):
+        return (yield)
+    with open(Path(item.config.option.basetemp).parent / "turns", "a+") as turns:
+        if item.path.name in CLAIMING:
+            fcntl.lockf(turns, fcntl.LOCK_EX, 1, CLAIMS_BYTE)
+        fcntl.lockf(turns, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH, 1, CPUS_BYTE)
+        return (yield)

@@ -1,0 +1,88 @@
+"""The search, on made-up machines and jobs. `python -m benchmarks searching` runs many more of them."""
+
+import pytest
+from support.costs import MACHINES, Space, job, simulate
+from support.machines import write_machine
+from threadpoolctl import threadpool_limits
+
+from ompplace import Topology
+from ompplace._tune.search import Search
+from ompplace._tune.values import FAILED, FINISHED, Goal, Trial
+
+
+@pytest.fixture(scope="module")
+def spaces(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("machines")
+    with threadpool_limits(1):
+        yield [
+            Space(Topology.read(write_machine(folder / str(at), text))) for at, text in enumerate(MACHINES)
+        ]
+
+
+def test_it_ends_near_the_best_in_60_trials(spaces):
+    misses = 0
+    for seed in range(40):
+        space = spaces[seed % len(spaces)]
+        truth = job(space, seed)
+        verdict, trials = simulate(space, truth, seed)
+        assert len(trials) <= 60 and [each.candidate for each in trials[:2]] == space.candidates[:2]
+        misses += truth[verdict.best.candidate] < 0.95 * max(truth.values())
+    assert misses <= 2
+
+
+def test_it_seldom_claims_a_gain_where_there_is_none(spaces):
+    flat = [(space, dict.fromkeys(space.candidates, 1.0)) for space in spaces[:4]]
+    assert sum(simulate(*flat[seed % 4], seed)[0].significant for seed in range(20)) <= 1
+
+
+def test_it_fits_the_budget_and_still_confirms(spaces):
+    truth = job(spaces[3], 3)
+    budget = 40 * 100 / truth[spaces[3].candidates[0]]
+    verdict, trials = simulate(spaces[3], truth, 0, budget=budget)
+    assert sum(each.seconds for each in trials) <= budget and len(trials) < 40
+    assert verdict.significant and verdict.rounds >= 2
+
+
+def test_it_is_a_function_of_the_trials(spaces):
+    space = spaces[2]
+    _, trials = simulate(space, job(space, 1), 1)
+    for count in range(0, len(trials), 7):
+        assert (
+            Search(space.candidates, Goal(budget=1e12)).next(trials[:count]).candidate
+            == trials[count].candidate
+        )
+
+
+def test_among_equals_the_simpler_plan_wins(spaces):
+    space = spaces[1]
+    truth = {each: 0.5 if each.is_alone else 1.0 for each in space.candidates}
+    assert simulate(space, truth, 0, noise=0.001)[0].best.candidate == space.candidates[1]
+
+
+def test_copies_that_cannot_run_side_by_side_or_fit_in_memory_are_given_up(spaces):
+    def tried(goal, works):
+        search, trials = Search(spaces[3].candidates, goal), []
+        while order := search.next(trials):
+            workers = order.candidate.workers
+            fields = {
+                "candidate": order.candidate,
+                "is_fresh": order.is_fresh,
+                "score": workers,
+                "memory": 10,
+            }
+            trials.append(Trial(outcome=FINISHED if works(workers) else FAILED, seconds=1, **fields))
+        return trials, search.verdict(trials).best.candidate.workers
+
+    trials, best = tried(Goal(budget=1e3), lambda workers: workers == 1)
+    assert best == 1 and 0 < sum(each.outcome == FAILED for each in trials) <= 7
+    trials, best = tried(Goal(budget=1e3, memory=45), lambda workers: True)
+    assert best == max(each.candidate.workers for each in trials) == 4
+
+
+def test_the_plans_follow_the_hierarchy_and_the_given_options(machine):
+    topology = machine("cores 24 x 2 apart\nsockets 2\nnodes 2\nl3 6")
+    choices = {choice for each in Space(topology).candidates for choice in each.choices}
+    assert {int(value) for flag, value in choices if flag == "--workers"} == {2, 6, 12, 24}
+    assert choices >= {("--smt", "all"), ("--bind", "worker"), ("--l3", "spread"), ("--threads", "4")}
+    given = {"--workers", "--smt", "--bind"}
+    assert not given & {flag for each in Space(topology, given).candidates for flag, _ in each.choices}
