@@ -20,6 +20,8 @@ SUITES = (
     "children",
     "parents",
     "serving",
+    "searching",
+    "tuning",
     "work",
 )
 

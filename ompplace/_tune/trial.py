@@ -19,6 +19,7 @@ from ompplace._launch.command import Worker, describe_end, exec_failure
 from ompplace._linux import die_with_parent
 from ompplace._process.binding import Bound
 from ompplace._process.descendants import descendants_of, stop_trees
+from ompplace._tune.front import ENDINGS
 from ompplace._tune.values import BEHIND, FAILED, FINISHED, Goal, Order, Trial
 
 _TICK = 0.5  # seconds between reports of progress
@@ -30,11 +31,10 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 class Runner:
-    """Its process must adopt orphans, so that it finds whatever a trial leaves."""
+    """Its process must adopt orphans and have no other children, so that it finds whatever a trial leaves."""
 
     def __init__(self, goal: Goal, metric: re.Pattern[str] | None, warn: Callable[[str], None]) -> None:
         self._goal, self._metric, self._warn = goal, metric, warn
-        self._inherited = {each.pid for each in descendants_of([os.getpid()])}  # from a shell that exec'd us
 
     def run(self, order: Order, workers: Sequence[Worker], begun: float, tick: Callable[[], None]) -> Trial:
         """`begun` is from before the workers were planned, since `run` takes that time too."""
@@ -84,10 +84,10 @@ class Runner:
 
     def _clean_up(self, processes: Sequence[subprocess.Popen[bytes]]) -> None:
         """A second Ctrl-C must not cut this short."""
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ENDINGS)
         try:
             for _ in range(5):
-                left = [each.pid for each in descendants_of([os.getpid()]) if each.pid not in self._inherited]
+                left = [each.pid for each in descendants_of([os.getpid()])]
                 stop_trees(left, _GRACE)
                 for process in processes:
                     process.poll()

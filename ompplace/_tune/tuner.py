@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -85,16 +86,28 @@ class Tuner:
         return {flag: names for flag, names in values.items() if flag not in fixed}
 
     def run(
-        self, metric: re.Pattern[str] | None, warn: Callable[[str], None], tell: Callable[[Order], None]
+        self,
+        metric: re.Pattern[str] | None,
+        warn: Callable[[str], None],
+        tell: Callable[[Order, float], None],
     ) -> None:
-        """Fills `trials`. `tell` is called now and then. Raises Error if the command is no good alone."""
+        """Fills `trials`. `tell` gets the seconds left now and then. Raises Error for a bad command."""
         adopt_orphans()
-        runner, since = Runner(self.search.goal, metric, warn), time.monotonic()
+        runner, since, pauses = Runner(self.search.goal, metric, warn), time.monotonic(), []
+        signal.signal(signal.SIGCONT, lambda number, frame: pauses.append(number))
+
+        def tick(order: Order) -> None:
+            spent = sum(trial.seconds for trial in self.trials) + time.monotonic() - since
+            tell(order, self.search.goal.budget - spent)
+
         while order := self.search.next(self.trials):
-            tell(order)
-            trial = self._try(order, runner, partial(tell, order))
+            tick(order)
+            trial = self._try(order, runner, partial(tick, order))
             # The search's own time comes out of the budget too.
             before, since = since, time.monotonic()
+            if pauses:  # After Ctrl-Z the trial's time means nothing.
+                pauses.clear()
+                continue
             self.trials.append(trial._replace(seconds=since - before))
             if len(self.trials) == 1 and trial.outcome != FINISHED:
                 raise _no_good(trial)

@@ -10,7 +10,7 @@ from ompplace._errors import Error
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
 __all__ = ["main"]
 
@@ -19,8 +19,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run `ompplace ARGV` and return its exit status. `run` may replace this process instead."""
     # Imports make no garbage, and at the default of 700 the passes over them take 2 ms of a launch.
     gc.set_threshold(50_000)
+    return _reporting_errors(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))
+
+
+def _reporting_errors(work: Callable[[], int]) -> int:
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        status = work()
         if sys.stdout:
             sys.stdout.flush()
         return status

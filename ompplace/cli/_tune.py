@@ -15,8 +15,10 @@ from ompplace._errors import Error
 from ompplace._launch.command import end_as_interrupted, exit_status
 from ompplace._options import DECLARED
 from ompplace._text import counted
+from ompplace._tune.front import ENDINGS, behind_a_front
 from ompplace._tune.trial import compile_metric
 from ompplace._tune.values import Goal
+from ompplace.cli import _reporting_errors
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._output import Painter, emit, say, warn
 from ompplace.cli._planning import given_environment, given_options
@@ -30,17 +32,29 @@ class _Ended(BaseException):
 
 
 def _end(number: int, frame: object) -> None:
+    _ignore_endings()
     raise _Ended(number)
 
 
+def _ignore_endings() -> None:
+    """The result is about to be printed."""
+    for number in ENDINGS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def main(arguments: Arguments) -> int:
-    begun, command, flags = time.monotonic(), arguments.operands, arguments.flags
-    if not command:
+    if not arguments.operands:
         raise Error("tune needs a command, as in `ompplace tune -- python job.py`")
     if sys.platform != "linux":
         raise Error("tune needs Linux")
     if "from" in arguments.values:
         raise Error("tune cannot obey --from; give the lists with --map")
+    code = behind_a_front(lambda: _reporting_errors(lambda: _tune(arguments)))
+    return end_as_interrupted() if code == exit_status(-signal.SIGINT) else exit_status(code)
+
+
+def _tune(arguments: Arguments) -> int:
+    begun, command, flags = time.monotonic(), arguments.operands, arguments.flags
     budget = arguments.seconds("budget", 300, 1, 7 * 86400)
     metric = compile_metric(arguments.values["metric"]) if "metric" in arguments.values else None
     if "minimize" in flags and metric is None:
@@ -63,26 +77,24 @@ def main(arguments: Arguments) -> int:
     plans = counted(len(tuner.search.candidates) - 1, "plan")
     say(f"tune will run the command many times{copies} for up to {budget:g} s, to choose among {plans}")
 
-    ending, progress = 0, Progress(begun + budget)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    ending, progress = 0, Progress()
+    for number in ENDINGS:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _end)
     try:
-        tuner.run(metric, warn, lambda order: progress.show(order, len(tuner.trials)))
+        tuner.run(metric, warn, lambda order, left: progress.show(order, len(tuner.trials), left))
     except _Ended as ended:
         (ending,) = ended.args
     finally:
+        _ignore_endings()
         progress.clear()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.SIG_DFL)
     if tuner.trials:
         verdict = tuner.search.verdict(tuner.trials)
         result = Rendering(verdict, goal, _typed_options(arguments), command, is_complete=not ending)
         emit(json.dumps(result.to_json(), indent=1) if "json" in flags else result.text(Painter()))
     else:
         say("it was stopped before any trial had ended")
-    return end_as_interrupted() if ending == signal.SIGINT else exit_status(-ending)
+    return exit_status(-ending)
 
 
 def _typed_options(arguments: Arguments) -> list[tuple[str, str]]:

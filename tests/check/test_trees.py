@@ -253,7 +253,7 @@ def test_no_id_finds_what_is_busy_worst_first(native, start):
 
 def test_with_no_id_an_ordinary_program_is_only_a_neighbour(native, start):
     team = start(*OMPPLACE, "run", "--cpus", PAIR, native.program(), "spin", ready=1)
-    other = start("taskset", "-c", CPUS[1], *SPINNER, ready=1)
+    other = start("taskset", "-c", CPUS[1], *SPINNER, ready=1, start_new_session=True)  # as a job of its own
     found = [each for each in check(all_busy=True, interval=INTERVAL).findings if other.pid in each.pids]
     assert [(each.code, each.pids[0]) for each in found] == [("busy-neighbour", team.pid)]
 

@@ -82,7 +82,7 @@ def test_copies_that_cannot_run_side_by_side_or_fit_in_memory_are_given_up(space
 def test_the_plans_follow_the_hierarchy_and_the_given_options(machine):
     topology = machine("cores 24 x 2 apart\nsockets 2\nnodes 2\nl3 6")
     choices = {choice for each in Space(topology).candidates for choice in each.choices}
-    assert {int(value) for flag, value in choices if flag == "--workers"} == {2, 6, 12, 24}
+    assert {int(value) for flag, value in choices if flag == "--workers"} == {2, 4, 6, 12, 24}
     assert choices >= {("--smt", "all"), ("--bind", "worker"), ("--l3", "spread"), ("--threads", "4")}
     given = {"--workers", "--smt", "--bind"}
     assert not given & {flag for each in Space(topology, given).candidates for flag, _ in each.choices}

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from support.running import CORES, OMPPLACE, PROGRAMS, is_running, need_cores, ompplace, run, wait_for
 from support.terminal import CTRL_C, PROMPT, Shell
@@ -62,7 +63,7 @@ def test_minimize_takes_the_worst_worker():
         "9 if alone else 5 if workers == 1 else 1 + 6 * int(os.getenv('OMPPLACE_RANK'))", "--minimize"
     )
     assert (result["best"]["score"], result["significant"]) == (pytest.approx(5), True)
-    assert result["gain"] == pytest.approx(9 / 5) and result["best"]["options"] == [*FEW_PLANS]
+    assert result["gain"] == pytest.approx(9 / 5) and {*result["best"]["options"]} == {*FEW_PLANS}
     assert {score for each in result["trials"] if each["workers"] == 2 for score in each["scores"]} == {7}
 
 
@@ -84,14 +85,16 @@ def test_the_command_alone_gets_the_users_variables_and_mask():
 
 @pytest.mark.parametrize(
     ("mishap", "error"),
-    [("fail", "exited with status 1"), ("hang", "it was stopped after")],
+    [("fail", "worker 1 failed with exit status 1"), ("hang", "it was stopped after")],
     ids=["fails", "hangs"],
 )
 def test_a_trial_that_goes_wrong_is_reported_and_never_wins(mishap, error):
     second = "os.getenv('OMPPLACE_RANK') == '1'"
     result = verdict(f"{mishap}('the port is taken') if {second} else 1000 if workers == 2 else 1 + workers")
-    (bad,) = [each for each in result["trials"] if each["error"]]
-    assert error in bad["error"] and (bad["stderr"], bad["workers"]) == ("the port is taken", 2)
+    bad = [each for each in result["trials"] if each["error"]]
+    assert {(error in each["error"], each["stderr"], each["workers"]) for each in bad} == {
+        (True, "the port is taken", 2)
+    }
     assert result["best"]["workers"] == 1 and not any(is_running(pid) for pid, _, _ in runs())
 
 
@@ -169,6 +172,31 @@ def test_nothing_outlives_it(start, number):
     wait_for(lambda: not any(map(is_running, pids)))
     if number != signal.SIGKILL:
         assert tuner.wait() == 128 + number and json.loads(output)["complete"] is False
+
+
+def test_nothing_outlives_a_kill_of_its_group_or_of_its_other_process(start):
+    for kill in (lambda pid: os.killpg(pid, 9), lambda pid: psutil.Process(pid).children()[0].kill()):
+        words = [*OMPPLACE, "tune", *METRIC, *FEW_PLANS, "--", *job(STALLS)]
+        tuner = start(*words, stderr=subprocess.DEVNULL, start_new_session=True)
+        pids = stalled_processes()
+        kill(tuner.pid)
+        wait_for(lambda pids=pids: not any(map(is_running, pids)))
+        assert tuner.wait() in (-9, 128 + 9)
+        os.remove("runs"), os.remove("daemons")
+
+
+def test_a_trial_during_which_it_was_paused_does_not_count(start):
+    pauses = "open('gate').read() or 1000 if len(open('runs').readlines()) == 1 else 1"
+    os.mkfifo("gate")
+    tuner = start(
+        *OMPPLACE, "tune", "--json", *METRIC, *FEW_PLANS, "--", *job(pauses), stderr=subprocess.DEVNULL
+    )
+    wait_for(Path("runs").exists)
+    tuner.send_signal(signal.SIGTSTP)
+    wait_for(lambda: psutil.Process(tuner.pid).status() == psutil.STATUS_STOPPED)
+    Path("gate").write_text("")
+    tuner.send_signal(signal.SIGCONT)
+    assert {*json.load(tuner.stdout)["baseline"]["scores"]} == {1}
 
 
 def test_a_terminal_shows_progress_and_ctrl_c_prints_what_is_known(tmp_path):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import sys
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,13 +36,12 @@ def _name(candidate: Candidate) -> str:
 class Progress:
     """One line that rewrites itself, on a terminal only."""
 
-    def __init__(self, deadline: float) -> None:
-        self._deadline = deadline
+    def __init__(self) -> None:
         self._is_shown = os.isatty(2) and os.environ.get("TERM") != "dumb"
 
-    def show(self, order: Order, done: int) -> None:
+    def show(self, order: Order, done: int, left: float) -> None:
         if self._is_shown:
-            minutes, seconds = divmod(max(0, round(self._deadline - time.monotonic())), 60)
+            minutes, seconds = divmod(max(0, round(left)), 60)
             what = "confirming " * order.is_fresh + _name(order.candidate)
             line = f"trial {done + 1}, at most {minutes}:{seconds:02} left: {what}"
             self._write(line[: (os.get_terminal_size(2).columns or WIDTH) - 1])
