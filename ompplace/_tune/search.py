@@ -17,6 +17,7 @@ _MOST_ROUNDS = 8  # of fresh runs, each of the challenger and of the command alo
 _FAR_BEHIND = 2.5  # times the time that the best plan would take for as many runs
 _HANG = 6  # times the time that it was expected to take
 _SETTLED = 0.01  # No plan can be expected to beat the leader by more.
+_LONGEST = 0.25  # of the budget, for one trial
 _TIE = 0.01
 _LIKELY = 1.0  # standard deviations
 
@@ -29,7 +30,7 @@ class Search:
         self._prior = Prior(candidates)
         self._number = {candidate: at for at, candidate in enumerate(candidates)}
         self._workers = numpy.array([each.workers for each in candidates])
-        self._threads = numpy.array([each.threads for each in candidates])
+        self._shares = numpy.array([each.share for each in candidates])
 
     def next(self, trials: Sequence[Trial]) -> Order | None:
         """None once it is done."""
@@ -47,7 +48,8 @@ class Search:
 
     def verdict(self, trials: Sequence[Trial]) -> Verdict:
         trials = [trial for trial in trials if trial.outcome != CUT]
-        challenger = self._challenger(trials)
+        tried = numpy.array([self._number[trial.candidate] for trial in trials], dtype=numpy.intp)
+        challenger = self._challenger(trials, numpy.intersect1d(self._eligible(trials), tried))
         return judge(trials, challenger, bool(challenger and self._is_likely(trials, challenger)), self.goal)
 
     def _is_likely(self, trials: Sequence[Trial], challenger: Candidate) -> bool:
@@ -80,10 +82,10 @@ class Search:
         return numpy.flatnonzero(allowed)
 
     def _seconds(self, trials: Sequence[Trial], among: Indices) -> numpy.typing.NDArray[numpy.float64]:
-        """A cautious guess from the plan with the nearest team: fewer threads are slower in proportion."""
+        """A cautious guess from the plan with the nearest share: fewer cores are slower in proportion."""
         ran = [trial for trial in trials if trial.outcome == FINISHED]
-        last = {trial.candidate.threads: trial.seconds for trial in ran}
-        ratios = numpy.array(list(last))[None] / self._threads[among, None]
+        last = {trial.candidate.share: trial.seconds for trial in ran}
+        ratios = numpy.array(list(last))[None] / self._shares[among, None]
         nearest = abs(numpy.log(ratios)).argmin(axis=1)
         slowdowns = numpy.maximum(1, ratios[numpy.arange(len(among)), nearest])
         return numpy.asarray(numpy.array(list(last.values()))[nearest] * slowdowns)
@@ -97,7 +99,8 @@ class Search:
         rounds = self._rounds_needed(estimate, leader)
         each_round = trials[0].seconds + float(self._seconds(trials, numpy.array([leader]))[0])
         spare = left - min(rounds * each_round * 1.1, self.goal.budget / 2)
-        affordable = eligible[self._seconds(trials, eligible) <= spare]
+        longest = min(spare, _LONGEST * self.goal.budget)
+        affordable = eligible[self._seconds(trials, eligible) <= longest]
         room = MOST_TRIALS - 2 * rounds - len(trials)
         if room <= 0 or not len(affordable):
             return None
@@ -109,7 +112,7 @@ class Search:
         # Time matters only where it would run out before the trials do.
         prices = numpy.maximum(costs, spare / room)
         values = (estimate.worths(contenders) + 1e-6 * numpy.maximum(hopes, 0)) / prices
-        chosen = int(numpy.where(costs <= spare, values, -1).argmax())
+        chosen = int(numpy.where(costs <= longest, values, -1).argmax())
         candidate = self.candidates[contenders[chosen]]
         if self.goal.has_metric:
             return Order(candidate=candidate, limit=_hang_limit(costs[chosen]))
@@ -121,9 +124,8 @@ class Search:
         needed = 2 * (3.5 * estimate.noise / max(gain, 0.01)) ** 2
         return min(_MOST_ROUNDS, max(LEAST_ROUNDS, math.ceil(needed)))
 
-    def _challenger(self, trials: Sequence[Trial]) -> Candidate | None:
+    def _challenger(self, trials: Sequence[Trial], eligible: Indices) -> Candidate | None:
         """The best plan as the search ended, or the simplest that ties with it."""
-        eligible = self._eligible(trials)
         searched = [trial for trial in trials if not trial.is_fresh]
         if len(searched) < 2 or not len(eligible):
             return None
@@ -140,7 +142,11 @@ class Search:
         return min((self.candidates[int(at)] for at in ties), key=lambda candidate: len(candidate.choices))
 
     def _confirm(self, trials: Sequence[Trial], left: float) -> Order | None:
-        challenger, alone = self._challenger(trials), self.candidates[0]
+        eligible = self._eligible(trials)
+        if not trials[-1].is_fresh:
+            fits = LEAST_ROUNDS * (self._seconds(trials, eligible) + trials[0].seconds) <= left
+            eligible = eligible[fits] if fits.any() else eligible
+        challenger, alone = self._challenger(trials, eligible), self.candidates[0]
         if challenger is None:
             return None
         runs = Counter(trial.candidate for trial in trials if trial.is_fresh)

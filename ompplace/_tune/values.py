@@ -20,6 +20,11 @@ class Candidate(Record):
     filled: float = 1.0
     is_alone: bool = False
 
+    @property
+    def share(self) -> float:
+        """The part of the cores that each worker has."""
+        return self.filled / self.workers
+
 
 class Trial(Record):
     """One run of a candidate. If it was stopped as `BEHIND`, its `score` is the most that it could have got.

@@ -87,12 +87,21 @@ def job(space, seed):
     return {candidate: score(candidate) for candidate in space.candidates}
 
 
-def simulate(space, truth, seed, noise=0.1, budget=1e12):
-    """The verdict and the trials. `noise` is the standard deviation of each run's logarithm."""
+def normal_noise(rng):
+    """A standard deviation of 10%, so a third of all runs are further off than that."""
+    return rng.lognormvariate(0, 0.1)
+
+
+def bounded_noise(rng):
+    return rng.uniform(0.9, 1.1)
+
+
+def simulate(space, truth, seed, noise=normal_noise, budget=1e12):
+    """The verdict and the trials. `noise` draws a factor for each run's time."""
     rng, search, trials = random.Random(seed), Search(space.candidates, Goal(budget=budget)), []
     while order := search.next(trials):
         workers = order.candidate.workers
-        seconds = workers / truth[order.candidate] * rng.lognormvariate(0, noise) * 100
+        seconds = workers / truth[order.candidate] * noise(rng) * 100
         outcome = FINISHED if seconds <= order.limit else order.late
         seconds = min(seconds, order.limit)
         fields = {"candidate": order.candidate, "is_fresh": order.is_fresh, "score": workers / seconds}

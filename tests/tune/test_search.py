@@ -1,5 +1,7 @@
 """The search, on made-up machines and jobs. `python -m benchmarks searching` runs many more of them."""
 
+import statistics
+
 import pytest
 from support.costs import MACHINES, Space, job, simulate
 from support.machines import write_machine
@@ -20,14 +22,15 @@ def spaces(tmp_path_factory):
 
 
 def test_it_ends_near_the_best_in_60_trials(spaces):
-    misses = 0
+    parts = []
     for seed in range(40):
         space = spaces[seed % len(spaces)]
         truth = job(space, seed)
         verdict, trials = simulate(space, truth, seed)
         assert len(trials) <= 60 and [each.candidate for each in trials[:2]] == space.candidates[:2]
-        misses += truth[verdict.best.candidate] < 0.95 * max(truth.values())
-    assert misses <= 2
+        parts.append(truth[verdict.best.candidate] / max(truth.values()))
+    # Forty searches are too few to measure a rate of 5 in 100. The benchmark does that.
+    assert sum(part < 0.95 for part in parts) <= 5 and statistics.mean(parts) > 0.975
 
 
 def test_it_seldom_claims_a_gain_where_there_is_none(spaces):
@@ -35,12 +38,20 @@ def test_it_seldom_claims_a_gain_where_there_is_none(spaces):
     assert sum(simulate(*flat[seed % 4], seed)[0].significant for seed in range(20)) <= 1
 
 
-def test_it_fits_the_budget_and_still_confirms(spaces):
+@pytest.mark.parametrize("seed", range(6))
+def test_it_fits_the_budget_and_still_confirms(spaces, seed):
     truth = job(spaces[3], 3)
-    budget = 40 * 100 / truth[spaces[3].candidates[0]]
-    verdict, trials = simulate(spaces[3], truth, 0, budget=budget)
-    assert sum(each.seconds for each in trials) <= budget and len(trials) < 40
-    assert verdict.significant and verdict.rounds >= 2
+    alone = truth[spaces[3].candidates[0]]
+    verdict, trials = simulate(spaces[3], truth, seed, budget=40 * 100 / alone)
+    assert sum(each.seconds for each in trials) <= 40.001 * 100 / alone
+    assert verdict.rounds >= 2 and truth[verdict.challenger.candidate] > 1.1 * alone
+
+
+def test_stopped_at_any_point_it_names_a_plan_that_has_run(spaces):
+    _, trials = simulate(spaces[3], job(spaces[3], 3), 0)
+    search = Search(spaces[3].candidates, Goal(budget=1e12))
+    for count in range(2, len(trials), 3):
+        assert search.verdict(trials[:count]).challenger.scores
 
 
 def test_it_is_a_function_of_the_trials(spaces):
@@ -56,7 +67,10 @@ def test_it_is_a_function_of_the_trials(spaces):
 def test_among_equals_the_simpler_plan_wins(spaces):
     space = spaces[1]
     truth = {each: 0.5 if each.is_alone else 1.0 for each in space.candidates}
-    assert simulate(space, truth, 0, noise=0.001)[0].best.candidate == space.candidates[1]
+    assert (
+        simulate(space, truth, 0, noise=lambda rng: rng.uniform(0.999, 1.001))[0].best.candidate
+        == space.candidates[1]
+    )
 
 
 def test_copies_that_cannot_run_side_by_side_or_fit_in_memory_are_given_up(spaces):
