@@ -3,6 +3,7 @@
 cimport cython
 from libc.errno cimport errno
 from libc.stdint cimport uint64_t
+from libc.stdlib cimport free, malloc, qsort
 from libc.string cimport memchr, memcmp, strncmp
 
 import os
@@ -290,30 +291,49 @@ cdef class Image:
             last += 1
         return last + 1
 
+    cdef bint may_name_openmp(self, uint64_t offset) except -1:
+        """By its first letters, which spares making a string of nearly every name."""
+        cdef const char* start = <const char*>self.view(offset, 1)
+        cdef size_t size = min(<uint64_t>4, self.window_start + self.window_size - offset)
+        return not (strncmp(start, b"GOMP", size) and strncmp(start, b"GOAC", size) and
+                    strncmp(start, b"omp_", size) and strncmp(start, b"kmp_", size) and
+                    strncmp(start, b"__km", size))
+
     cdef set symbols(self, bint defined):
-        cdef uint64_t index, name, entry, table, count = self.symbol_count(defined)
-        cdef const char* start
-        cdef list candidates = [], named = []
+        cdef uint64_t index, name, entry, table, size = 0, count = self.symbol_count(defined)
+        cdef list named = []
         if count > MAX_SYMBOLS:
             raise ValueError("its symbol table has no end")
         table = self.locate(self.symbol_table) if count else 0
-        for index in range(1, count):
-            entry = table + index * (8 + 2 * self.word)
-            name = self.number(entry, 4)
-            if (self.number(entry + (6 if self.word == 8 else 14), 2) != 0) == defined:
-                candidates.append((name, index))
-        # In the order of the names, so that the window passes over the strings once.
-        for name, index in sorted(candidates):
-            start = <const char*>self.view(self.strings + name, 1)
-            if start[0] in b"Gok_":
-                text = self.text(self.strings + name)
-                if text.startswith(("GOMP_", "GOACC_", "omp_", "kmp_", "__kmpc_")):
-                    named.append((index, text))
+        cdef uint64_t* candidates = <uint64_t*>malloc((count + 1) * sizeof(uint64_t))  # name, then index
+        if not candidates:
+            raise MemoryError
+        try:
+            for index in range(1, count):
+                entry = table + index * (8 + 2 * self.word)
+                name = self.number(entry, 4)
+                if (self.number(entry + (6 if self.word == 8 else 14), 2) != 0) == defined:
+                    candidates[size] = name << 32 | index
+                    size += 1
+            # In the order of the names, so that the window passes over the strings once.
+            qsort(candidates, size, sizeof(uint64_t), ascending)
+            for entry in candidates[:size]:
+                if self.may_name_openmp(self.strings + (entry >> 32)):
+                    text = self.text(self.strings + (entry >> 32))
+                    if text.startswith(("GOMP_", "GOACC_", "omp_", "kmp_", "__kmpc_")):
+                        named.append((entry & 0xffffffffU, text))
+        finally:
+            free(candidates)
         if not self.versym:
             return {(text, None) for _, text in named}
         table = self.locate(self.versym)
         return {(text, self.version_names.get(self.number(table + 2 * index, 2) & 0x7fff))
                 for index, text in sorted(named)}
+
+
+cdef int ascending(const void* left, const void* right) noexcept nogil:
+    cdef uint64_t a = (<const uint64_t*>left)[0], b = (<const uint64_t*>right)[0]
+    return (a > b) - (a < b)
 
 
 cdef bint names_library(const char* start, const char* end) noexcept nogil:

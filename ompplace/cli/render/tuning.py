@@ -172,9 +172,11 @@ class Rendering:
             text = f"{cause} before a winner was confirmed, so no gain is claimed. The likeliest so far is:"
             return [*wrapped(text), "  " + self._line(challenger.candidate)]
         if challenger and verdict.gain:
-            kind = "It is a tie" if verdict.gain > 0.95 else "No plan is better"
+            kind = "It is a tie, within the noise" if verdict.gain > 0.95 else "No plan is better"
             return wrapped(
                 f"{kind}: in {rounds}, {_name(challenger.candidate)} was {verdict.gain:.2f} times "
-                "as good as the command alone, which is no gain beyond the noise. Run the command as it is."
+                "as good as the command alone. Run the command as it is."
             )
-        return wrapped("No plan was measured to its end, so nothing is known to beat the command alone.")
+        text = "No plan was measured to its end, so nothing is known to beat the command alone."
+        is_short = self._is_complete and len(verdict.results) == 1
+        return wrapped(text + " Give it a larger --budget." * is_short)
