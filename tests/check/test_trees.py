@@ -258,6 +258,20 @@ def test_with_no_id_an_ordinary_program_is_only_a_neighbour(native, start):
     assert [(each.code, each.pids[0]) for each in found] == [("busy-neighbour", team.pid)]
 
 
+@pytest.mark.parametrize(
+    ("work", "is_listed"), [("time.sleep(600)", False), ("hashlib.sha256(bytes(1 << 22))", True)]
+)
+def test_with_no_id_the_caller_counts_only_if_its_other_threads_work(work, is_listed):
+    code = f"""
+import hashlib, os, threading, time, ompplace
+def work():
+    while True: {work}
+threading.Thread(target=work, daemon=True).start()
+print(os.getpid() in [process.pid for process in ompplace.check(all_busy=True).processes])
+"""
+    assert run(sys.executable, "-c", code).stdout == f"{is_listed}\n"
+
+
 def test_idle_processes_are_folded(native, start):
     script = start("sh", "-c", f"{'sleep 600 & ' * 9}{native.program()} spin 1", ready=1)
     text = ompplace("check", script.pid).stdout
