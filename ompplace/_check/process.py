@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from functools import cached_property, lru_cache
 
 from ompplace import _protocol as protocol
@@ -156,9 +157,10 @@ class Process:
         self.threads = [thread for thread in self.threads if thread.end(seconds)]
         loads = [thread.load for thread in self.threads]
         least = min(0.05, max(loads) / 20) if sum(loads) >= 0.1 else 0.05
+        sampler = threading.get_native_id()  # runnable whenever it looks, and asleep in between
         for thread in self.threads:
             works = thread.load >= least or thread.has_long_turns
-            thread.busy = works and thread.load + thread.waiting >= BUSY
+            thread.busy = works and thread.load + thread.waiting >= BUSY and thread.tid != sampler
 
     def read_memory(self) -> None:
         """Memory by node. The kernel walks the page tables for this, so it is only for several nodes."""

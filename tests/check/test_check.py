@@ -25,7 +25,7 @@ from support.running import (
 
 from ompplace import CpuSet, Error, OMPProcessManager, check
 
-pytestmark = pytest.mark.alone
+pytestmark = [pytest.mark.alone, pytest.mark.slow]
 
 
 def test_stacked_threads(native, start, provoke):
@@ -305,3 +305,14 @@ def test_watch_ends_with_the_process(start):
     time.sleep(0.1)
     assert all(report["ok"] and report["format"] == 1 for report in reports)
     assert watcher.wait(30) == 0
+
+
+def test_the_thread_that_checks_is_never_busy():
+    """It is runnable whenever it looks, and with many threads to read it has a long turn too."""
+    code = """
+import ompplace, threading, time
+[threading.Thread(target=time.sleep, args=[600], daemon=True).start() for _ in range(300)]
+time.sleep(0.1)
+print([ompplace.check(interval=0.05).processes[0].busy for _ in range(5)])
+"""
+    assert run(sys.executable, "-c", code).stdout == "[0, 0, 0, 0, 0]\n"
