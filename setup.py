@@ -34,6 +34,7 @@ class BuildExt(build_ext):
         return ext.libraries if ext.name.split(".")[-1] in PRELOADS else super().get_libraries(ext)
 
     def build_extensions(self) -> None:
+        self.parallel = self.parallel or os.cpu_count()  # an editable install drops it from `options`
         if sys.platform == "linux":
             # The builder's Python adds its own folder as a run path, which must not reach a wheel.
             self.compiler.linker_so = [word for word in self.compiler.linker_so if "-rpath" not in word]
@@ -87,8 +88,4 @@ if sys.platform == "linux":
         for name, sources in PRELOADS.items()
     ]
 
-setup(
-    ext_modules=extensions,
-    cmdclass={"build_ext": BuildExt},
-    options={"build_ext": {"parallel": os.cpu_count()}},
-)
+setup(ext_modules=extensions, cmdclass={"build_ext": BuildExt})

@@ -11,7 +11,7 @@ from support.running import CORES, HOST, OMPPLACE, PROGRAMS, need_cores, ompplac
 
 from ompplace import CpuSet, Error, fix
 
-pytestmark = pytest.mark.alone
+pytestmark = [pytest.mark.alone, pytest.mark.slow]
 
 FIRSTS = [min(core) for core in CORES]
 

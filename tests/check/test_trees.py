@@ -19,7 +19,7 @@ from support.running import HOST, OMPPLACE, PROGRAMS, kill_tree, ompplace, run, 
 
 from ompplace import check
 
-pytestmark = pytest.mark.alone
+pytestmark = [pytest.mark.alone, pytest.mark.slow]
 
 FULL = {"OMP_NUM_THREADS": len(HOST.allowed)}
 

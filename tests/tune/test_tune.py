@@ -17,6 +17,8 @@ from support.terminal import CTRL_C, PROMPT, Shell
 from ompplace import CpuSet
 from ompplace._tune.trial import compile_metric, last_number
 
+pytestmark = pytest.mark.slow
+
 METRIC = ("--metric", "score: ([0-9.]+)")
 FEW_PLANS = ("--cpus", str(CpuSet().union(*CORES[:2])), "--smt", "1", "--allocator", "none")
 
