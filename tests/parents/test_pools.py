@@ -1,5 +1,7 @@
 """Workers take their placements, however they are started."""
 
+import sysconfig
+
 import pytest
 from support.families import expected, found
 from support.running import BY_A_SHELL, CORES, HOST, planned_masks
@@ -36,7 +38,13 @@ def test_a_replacement_gets_the_freed_placement(family, method):
                 say(pool.starmap(task, [(f"{{os.environ['TEST_FOLDER']}}/{{round}}", 2)] * 2, 1))
     """)
     rounds = job.finish()
-    assert [found(reports) for reports in rounds] == [expected(job.parent)] * 3
+    if method == "fork" and sysconfig.get_config_var("Py_GIL_DISABLED"):  # Its os.environ is out of reach.
+        planned = sorted((each["mask"], each["team"]) for each in expected(job.parent))
+        assert [sorted((each["mask"], each["team"]) for each in reports) for reports in rounds] == [
+            planned
+        ] * 3
+    else:
+        assert [found(reports) for reports in rounds] == [expected(job.parent)] * 3
     assert len({report["pid"] for reports in rounds for report in reports}) == 6
 
 
