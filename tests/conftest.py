@@ -35,6 +35,9 @@ def forget_tuning():
 
 forget_tuning()
 
+# With it `print` writes each word and the newline apart, so the lines of workers that share a pipe would mix.
+os.environ.pop("PYTHONUNBUFFERED", None)
+
 # Under `&` or nohup these are ignored, which ompplace would rightly pass on to the workers that tests signal.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for number in (signal.SIGHUP, signal.SIGQUIT):
