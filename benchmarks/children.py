@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import ROOT
-from benchmarks.measure import Settings, compare, has, interleave, skipped
+from benchmarks.measure import Settings, Timer, compare, has, interleave, skipped
 from ompplace import OMPProcessManager
 
 RUN = [sys.executable, "-m", "ompplace", "run", "--"]
-ROUNDS = 15
+# A pool varies threefold, so a small difference needs many rounds. With nothing set, a round may take 15 s.
+ROUNDS = {"nothing set": 9, "the release": 75}
 # Each prints the time before and after, so that the launch does not count.
 FORKS = """
 import os, time
@@ -41,16 +42,16 @@ def _ask(worker: subprocess.Popen[str], pool: str) -> float:
     return float(worker.stdout.readline())
 
 
-def _report(title: str, times: dict[str, list[float]], **target: float) -> None:
-    compare(f"{title} / nothing set", times["ompplace"], times["nothing"], **target)
-    if "release" in times:
-        compare(f"{title} / the release", times["ompplace"], times["release"], **target)
+def _report(title: str, timers: dict[str, Timer], **target: float) -> None:
+    for rival in filter(timers.get, ROUNDS):
+        times = interleave({name: timers[name] for name in ("ompplace", rival)}, ROUNDS[rival])
+        compare(f"{title} / {rival}", times["ompplace"], times[rival], **target)
 
 
 def run(settings: Settings) -> None:
-    clones = {"nothing": ROOT, "ompplace": ROOT, "release": settings.against}
+    clones = {"nothing set": ROOT, "ompplace": ROOT, "the release": settings.against}
     rivals = {
-        name: ([] if name == "nothing" else RUN, {**os.environ, "PYTHONPATH": str(Path(clone).resolve())})
+        name: ([] if name == "nothing set" else RUN, {**os.environ, "PYTHONPATH": str(Path(clone).resolve())})
         for name, clone in clones.items()
         if clone
     }
@@ -58,7 +59,7 @@ def run(settings: Settings) -> None:
         timers = {
             name: partial(_printed_seconds, [*prefix, *words], env) for name, (prefix, env) in rivals.items()
         }
-        _report(title, interleave(timers, ROUNDS))
+        _report(title, timers)
     workers = OMPProcessManager().plan[0].threads
     if workers < 2 or not has("torch", "sklearn"):
         return skipped("the pools", "torch, scikit-learn and two cores")
@@ -72,4 +73,4 @@ def run(settings: Settings) -> None:
         (names,) = {worker.stdout.readline().strip() for worker in running.values()}
         for pool in [name for name in names.split("|") if settings.only in name]:
             timers = {name: partial(_ask, worker, pool) for name, worker in running.items()}
-            _report(pool, interleave(timers, ROUNDS), at_most=1.1)
+            _report(pool, timers, at_most=1.1)
