@@ -109,6 +109,8 @@ class Installation:
         if real in self._scanned:
             return
         self._scanned.add(real)
+        # As with PYTHONPATH=. in a container. /usr and /tmp are no packages, and anyone may write to /tmp.
+        everything = everything and real != "/"
         names = _names(folder)
         recorded = {"__pycache__"}
         for name in names:

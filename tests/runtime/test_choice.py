@@ -10,6 +10,10 @@ import pytest
 from support.native import CC, install
 from support.running import PROGRAMS, ompplace, run, show
 
+from ompplace._runtime import installation
+from ompplace._runtime.choice import choose_runtime
+from ompplace._runtime.program import identify
+
 TEAMS = PROGRAMS / "teams.py"
 SYSTEM = {"the system", "needed by a package"}  # the second is conda's, under its Python
 
@@ -118,6 +122,21 @@ def test_native_program_gets_what_the_loader_would_load(native, tmp_path, tags):
 def test_an_opaque_script_gets_no_runtime(tmp_path):
     runtime = choice("--", "sh", "-c", "python train.py")
     assert runtime["preload"] is None and "proved safe" in runtime["reason"]
+
+
+def test_the_root_on_pythons_path_does_not_bring_the_whole_disk_in_reach(native):
+    python = native.python("gnu")
+    assert choice("--", python, env={"PYTHONPATH": "."}, cwd="/") == choice("--", python)
+
+
+def test_a_search_that_gives_up_says_so(native, tmp_path, monkeypatch):
+    for number in range(3):
+        (tmp_path / "data" / str(number)).mkdir(parents=True)
+    monkeypatch.setattr(installation, "MAX_WALK", 2)
+    program = identify([str(native.python("gnu"))], {"PYTHONPATH": str(tmp_path)})
+    chosen = choose_runtime(program)
+    assert chosen.preload is None and f"{tmp_path}/data has too many files" in chosen.warnings[0]
+    assert choose_runtime(program, "gnu").preload and not choose_runtime(program, "none").warnings
 
 
 def test_damaged_and_foreign_copies_are_skipped_with_a_reason(native, tmp_path):
