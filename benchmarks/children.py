@@ -12,7 +12,7 @@ from benchmarks.measure import Settings, Timer, compare, has, interleave, skippe
 from ompplace import OMPProcessManager
 
 RUN = [sys.executable, "-m", "ompplace", "run", "--"]
-# A pool varies threefold, so a small difference needs many rounds. With nothing set, a round may take 15 s.
+# A pool varies threefold, so a small difference needs many rounds. With nothing set, a round may take 30 s.
 ROUNDS = {"nothing set": 9, "the release": 75}
 # Each prints the time before and after, so that the launch does not count.
 FORKS = """

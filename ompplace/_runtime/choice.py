@@ -144,9 +144,7 @@ class _Chooser:
         elif self.blind_spot:
             winner, reason = None, f"{self.blind_spot}, so no runtime can be proved safe"
             if self.survey.consumers:  # so a preload would have helped
-                self.warnings.append(
-                    f"{reason}, and none is preloaded; keep large folders off Python's path, or set --runtime"
-                )
+                self.warnings.append(f"{reason}, and none is preloaded; name one with --runtime, or none")
         else:
             winner, reason = self._pick()
         self._warn_of_a_clash()
