@@ -22,7 +22,7 @@ _LONG = (*_SHORT.values(), "--config", "--device-ids", "--kv-transfer-config")
 def flags_in(words: Sequence[str]) -> dict[str, str]:
     """vLLM takes underscores for dashes, and any prefix that is unique."""
     found = {}
-    for word, following in zip(words, [*words[1:], ""], strict=True):
+    for word, following in zip(words, [*words, ""][1:], strict=True):
         flag, equals, value = word.partition("=")
         flag = _SHORT.get(flag, flag.replace("_", "-").partition(".")[0])
         names = [flag] if flag in _LONG else [name for name in _LONG if name.startswith(flag) and flag[8:]]
