@@ -13,11 +13,8 @@ from setuptools.command.build_ext import build_ext
 CYTHON_MODULES = ["_cpuset", "_mask", "_tree", "_sysfs", "_core", "_elf", "_linux"]
 PROTOCOL = runpy.run_path("ompplace/_protocol.py")
 NATIVE = Path("ompplace/_native")
-REGIONS_SOURCES = ["regions.c", "guard.c", "objects.c"]
-WORKER_SOURCES = ["objects.c", *sorted({path.name for path in NATIVE.glob("*.c")} - {*REGIONS_SOURCES})]
-SOURCES = {PROTOCOL["WORKER_LIBRARY"]: WORKER_SOURCES, PROTOCOL["REGIONS_LIBRARY"]: REGIONS_SOURCES}
-# A wheel cannot hold a link, so each library is built a second time under its former name.
-SOURCES |= {PROTOCOL["FORMER_NAMES"][name]: sources for name, sources in SOURCES.items()}
+WORKER_SOURCES = sorted({path.name for path in NATIVE.glob("*.c")} - {"regions.c"})
+SOURCES = {PROTOCOL["WORKER_LIBRARY"]: WORKER_SOURCES, PROTOCOL["REGIONS_LIBRARY"]: ["regions.c"]}
 PRELOADS = {name.removesuffix(".so"): sources for name, sources in SOURCES.items()}
 
 
@@ -38,15 +35,7 @@ class BuildExt(build_ext):
         if sys.platform == "linux":
             # The builder's Python adds its own folder as a run path, which must not reach a wheel.
             self.compiler.linker_so = [word for word in self.compiler.linker_so if "-rpath" not in word]
-        preloads = [each for each in self.extensions if each.name.split(".")[-1] in PRELOADS]
-        everything, self.extensions = (
-            self.extensions,
-            [each for each in self.extensions if each not in preloads],
-        )
         super().build_extensions()
-        self.extensions = everything
-        for each in preloads:  # in turn, since they share object files
-            self.build_extension(each)
 
 
 # The sanitizer build asks for level 0, which compiles in a third of the time.
@@ -80,6 +69,7 @@ if sys.platform == "linux":
             depends=["ompplace/_protocol.py", *map(str, [*NATIVE.glob("*.h"), *NATIVE.glob("*.map")])],
             extra_link_args=[
                 f"-Wl,-soname,{name}.so",
+                "-Wl,-z,now",  # Binding a symbol late takes kilobytes of stack, which may be a signal's.
                 *([f"-Wl,--version-script={NATIVE}/regions.map"] if "regions.c" in sources else []),
             ],
             libraries=["dl", "pthread"],

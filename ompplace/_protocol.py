@@ -19,11 +19,14 @@ HOME = "OMPPLACE_HOME"
 CHILD = "OMPPLACE_CHILD"
 CHILDREN = "OMPPLACE_CHILDREN"
 VLLM = "OMPPLACE_VLLM"
+DEBUG_FILE = "OMPPLACE_DEBUG"
 
 # Our internal variables, which docs/architecture.md explains.
 ROLE = "OMPPLACE_ROLE"
 BIND = "OMPPLACE_BIND"
 THREADS = "OMPPLACE_THREADS"
+DEFAULT_THREADS = "OMPPLACE_DEFAULT_THREADS"
+TEAM = "OMPPLACE_TEAM"
 DEPTH = "OMPPLACE_DEPTH"
 INHERIT = "OMPPLACE_INHERIT"
 PRELOAD = "OMPPLACE_PRELOAD"
@@ -32,11 +35,11 @@ JOB = "OMPPLACE_JOB"
 GIVEN = "OMPPLACE_GIVEN"
 GIVEN_SEPARATOR = "/"  # between its NAME=value entries, since places hold commas and colons
 USER_PREFIX = "OMPPLACE_USER_"
-SCOPED = "OMPPLACE_SCOPED"  # only in env files from 3046706
 PLACEMENTS = "OMPPLACE_PLACEMENTS"
 RESERVED = "OMPPLACE_RESERVED"
 PROGRAM = "OMPPLACE_PROGRAM"
 RANK_SOURCES = "OMPPLACE_RANK_SOURCES"
+STARTERS_CHILD = "OMPPLACE_STARTERS_CHILD"
 LAUNCHERS = "OMPPLACE_LAUNCHERS"
 MANAGERS = "OMPPLACE_MANAGERS"
 BEFORE_PLACE = "OMPPLACE_BEFORE_PLACE"
@@ -46,9 +49,10 @@ SHARE = "OMPPLACE_SHARE"
 VLLM_SERVER = "OMPPLACE_VLLM_SERVER"
 VLLM_USERS_PRELOAD = "OMPPLACE_VLLM_USERS_PRELOAD"
 WORKER_ONLY_VARIABLES = (
-    *(THREADS, INHERIT, PRELOAD, RUNTIME, JOB, GIVEN, SCOPED),
-    *(PLACEMENTS, RESERVED, PROGRAM, RANK_SOURCES),
+    *(TEAM, INHERIT, RUNTIME, JOB),
+    *(PLACEMENTS, RESERVED, PROGRAM, RANK_SOURCES, STARTERS_CHILD),
 )
+LAUNCH_VARIABLES = (*WORKER_ONLY_VARIABLES, THREADS, DEFAULT_THREADS, PRELOAD, GIVEN)
 # These are about one command, and a launch inside it drops them.
 COMMAND_VARIABLES = (CHILD, CHILDREN, OPTIONS, FLAGS, SHARE, LAUNCHERS)
 
@@ -60,9 +64,8 @@ WORKER = "worker"
 HELPER = "helper"
 PARENT = "parent"
 UNDER_PARENT = "under-parent"  # a worker that finds its own placement, or a wrapper on the way to one
-PLANNED_ROLES = (WORKER, PARENT, UNDER_PARENT)  # those that have the variables of a launch
-
-WATCHER_NAME = "ompplace"  # of the thread that the worker library runs under --children
+UNDER_UNKNOWN_PARENT = "under-unknown-parent"  # the same behind a shell, where any worker may be the parent
+PLANNED_ROLES = (WORKER, PARENT, UNDER_PARENT, UNDER_UNKNOWN_PARENT)
 
 # The variables of the loader, the runtimes and other thread pools.
 LD_PRELOAD = "LD_PRELOAD"
@@ -74,8 +77,6 @@ OMP_PROC_BIND = "OMP_PROC_BIND"
 OMP_TOOL_LIBRARIES = "OMP_TOOL_LIBRARIES"
 GOMP_CPU_AFFINITY = "GOMP_CPU_AFFINITY"
 KMP_AFFINITY = "KMP_AFFINITY"
-KMP_TOPOLOGY_METHOD = "KMP_TOPOLOGY_METHOD"
-FLAT_TOPOLOGY = "flat"
 KMP_BLOCKTIME = "KMP_BLOCKTIME"
 KMP_INIT_AT_FORK = "KMP_INIT_AT_FORK"
 KMP_TPAUSE = "KMP_TPAUSE"
@@ -83,6 +84,10 @@ MKL_NUM_THREADS = "MKL_NUM_THREADS"
 MKL_DYNAMIC = "MKL_DYNAMIC"
 MKL_THREADING_LAYER = "MKL_THREADING_LAYER"
 OPENBLAS_NUM_THREADS = "OPENBLAS_NUM_THREADS"
+GOTO_NUM_THREADS = "GOTO_NUM_THREADS"
+NUMEXPR_THREADS = "NUMEXPR_NUM_THREADS"
+RAYON_THREADS = "RAYON_NUM_THREADS"
+JOBLIB_CPUS = "LOKY_MAX_CPU_COUNT"
 NUMBA_THREADS = "NUMBA_NUM_THREADS"
 ACCELERATE_THREADS = "VECLIB_MAXIMUM_THREADS"
 VLLM_BIND = "VLLM_CPU_OMP_THREADS_BIND"
@@ -95,17 +100,19 @@ FOLLOWING_COUNTS = (MKL_NUM_THREADS, OPENBLAS_NUM_THREADS, "BLIS_NUM_THREADS")
 ORT_THREADS = "ORT_INTRA_OP_NUM_THREADS"
 LLAMA_THREADS = "LLAMA_ARG_THREADS"
 MASK_BLIND_COUNTS = (ORT_THREADS, LLAMA_THREADS)
-# Each is set to the team's size.
+# These follow the mask, and get the launch's default where that has more CPUs than may be used.
+DEFAULTED_COUNTS = (OMP_NUM_THREADS, RAYON_THREADS)
+# When CPUs are divided, each is set to the team's size.
 COUNT_VARIABLES = (
     OMP_NUM_THREADS,
     *FOLLOWING_COUNTS,
-    "NUMEXPR_NUM_THREADS",
+    NUMEXPR_THREADS,
     "NUMEXPR_MAX_THREADS",
     NUMBA_THREADS,
-    "RAYON_NUM_THREADS",
+    RAYON_THREADS,
     *MASK_BLIND_COUNTS,
 )
-# Inherited, each of these would change a team's size. They are removed, since an empty value still counts.
+# Each of these can only make a team smaller.
 LIMIT_VARIABLES = (
     OMP_DYNAMIC,
     OMP_THREAD_LIMIT,
@@ -115,8 +122,11 @@ LIMIT_VARIABLES = (
     "KMP_DEVICE_THREAD_LIMIT",
     "KMP_MAX_THREADS",
     "KMP_LIBRARY",
+)
+# Each of these could make one larger than our count.
+RIVAL_COUNTS = (
     "MKL_DOMAIN_NUM_THREADS",
-    "GOTO_NUM_THREADS",
+    GOTO_NUM_THREADS,
     *(f"BLIS_{loop}_NT" for loop in ("JC", "PC", "IC", "JR", "IR")),
 )
 # At 0 these leave every team one thread. Any other value is about nested teams, and stays.
@@ -132,13 +142,13 @@ BINDING_VARIABLES = (
 )
 # These decide how an idle thread waits. They are the user's to set.
 WAITING_VARIABLES = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", KMP_BLOCKTIME)
+# What a launch sets or removes for the worker's runtime alone. A helper gets the user's values back.
+WORKERS_SETTINGS = (*BINDING_VARIABLES, HOME, MKL_THREADING_LAYER, KMP_BLOCKTIME, KMP_TPAUSE)
 
 # Our preloaded libraries. vLLM takes any preload with "libomp" in its name for LLVM's runtime.
 WORKER_LIBRARY = "ompplace-worker.so"
 REGIONS_LIBRARY = "ompplace-regions.so"
-# Each is also installed under the name that env files from 3046706 have.
-FORMER_NAMES = {WORKER_LIBRARY: "libompplace-worker.so", REGIONS_LIBRARY: "libompplace-home.so"}
-OUR_LIBRARIES = (*FORMER_NAMES, *FORMER_NAMES.values())
+OUR_LIBRARIES = (WORKER_LIBRARY, REGIONS_LIBRARY)
 
 # The runtime families.
 GNU = "gnu"
@@ -219,9 +229,5 @@ def binding_in(variables: Mapping[str, str]) -> list[str]:
 
 def role_in(variables: Mapping[str, str]) -> str | None:
     """The role of a process that has these variables, or None if it is not under ompplace."""
-    if ROLE in variables:
-        return variables[ROLE] if variables[ROLE] in (*PLANNED_ROLES, HELPER) else None
-    # Env files from 3046706 state no role. Its workers had a count and a rank, and their children a rank.
-    if THREADS in variables:
-        return WORKER
-    return HELPER if RANK in variables else None
+    role = variables.get(ROLE)
+    return role if role in (*PLANNED_ROLES, HELPER) else None

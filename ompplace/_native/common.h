@@ -1,13 +1,12 @@
-/* Shared by the two preloaded libraries. They run inside any program, so they need only libc. */
-#ifndef OMPPLACE_COMMON_H
-#define OMPPLACE_COMMON_H
+/* Shared by all files of the preloaded libraries. They run inside any program, so they need only libc.
+ * docs/architecture.md says what each hook may do, and which file may use which. */
+#pragma once
 
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
 #include <dlfcn.h>
 #include <errno.h>
-#include <link.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdbool.h>
@@ -22,22 +21,22 @@
 #define EXPORT __attribute__((visibility("default")))
 #define PER_THREAD __thread __attribute__((tls_model("initial-exec")))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
-#define CALLER __builtin_return_address(0)
 
-extern char **environ;
+/* For what one thread changes while others read it without the lock. */
+#define LOAD(variable) __atomic_load_n(&(variable), __ATOMIC_ACQUIRE)
+#define STORE(variable, value) __atomic_store_n(&(variable), value, __ATOMIC_RELEASE)
 
-/* The calls of one runtime that both libraries need. */
-typedef struct {
-    int (*get_level)(void);
-    int (*get_max_threads)(void);
-    void (*set_num_threads)(int);
-} Api;
+/* Puts errno back as the block ends. */
+#define KEEP_ERRNO __attribute__((cleanup(restore_errno))) int kept_errno = errno
+static inline void restore_errno(const int *kept)
+{
+    errno = *kept;
+}
 
-/* How the regions library tells the worker library what the program asks of the preloaded runtime. */
-EXPORT void ompplace_before_region(const Api *api, unsigned threads);
-EXPORT void ompplace_before_reading_count(const Api *api);
-EXPORT void ompplace_before_setting_count(void);
-EXPORT int ompplace_runtimes_started(void);
+typedef char *const *List;
+
+/* How the regions library tells the worker library of a region. `threads` is 0 for the default number. */
+EXPORT void ompplace_enter_region(const void *code, unsigned threads);
 
 static inline bool starts_with(const char *text, const char *start)
 {
@@ -77,50 +76,34 @@ static inline void copy_without(char *out, const char *list, const char *unwante
     *out = 0;
 }
 
-/* objects.c: loaded programs and libraries, read from memory. */
-typedef struct {
-    const char *path;
-    uintptr_t bias, start, end;
-    const ElfW(Dyn) *dynamic;
-    const ElfW(Phdr) *thread_data;
-} Object;
-
-/* A symbol that an object looks up. `slot` holds the result, once the loader has bound it. */
-typedef struct {
-    const char *name;
-    size_t index;
-    bool is_own, is_weak;
-    void *const *slot;
-} Reference;
-
-/* Where a walk through an object's references has got to. */
-typedef struct {
-    const char *next, *end, *later, *later_end; /* The relocations are in two tables. */
-    size_t step, symbols_wanted;
-    uintptr_t bias;
-    const ElfW(Sym) *symbols;
-    const char *strings;
-} References;
-
-Object object_from(const struct dl_phdr_info *listing);
-bool find_object(const void *address, Object *object);
-const char *soname_of(const Object *object);
-bool needs_a_runtime(const Object *object);
-bool is_runtime_name(const char *name);
-/* A large library's own symbols take tens of milliseconds to read, so they can be left out. */
-References references_of(const Object *object, bool with_own);
-bool next_reference(References *walk, Reference *reference);
-/* The version that a reference asks of a runtime, or NULL. */
-const char *runtime_version(const Object *object, const Reference *reference);
-
-static inline bool contains(const Object *object, const void *address)
+/* A file's name may hold a terminal's control characters. */
+static inline void make_printable(char *text)
 {
-    return object->start <= (uintptr_t)address && (uintptr_t)address < object->end;
+    for (; *text; text++)
+        if ((unsigned char)*text < ' ' || *text == 0x7f)
+            *text = '?';
 }
 
-/* guard.c: stops a program whose calls our preload would split. */
-void start_guard(const void *inside_runtime);
-void guard_caller(const void *code);
-void guard_loaded_code(void);
+static inline uint64_t hash_of(uint64_t sum, const char *text)
+{
+    do
+        sum = (sum ^ (unsigned char)*text) * 0x100000001b3; /* FNV-1a */
+    while (*text++);
+    return sum;
+}
 
-#endif
+/* printf is not for signal handlers, and needs kilobytes of stack. */
+typedef struct {
+    char text[12];
+} Decimal;
+
+static inline Decimal decimal(unsigned number)
+{
+    Decimal result = {0};
+    int last = 0;
+    for (unsigned rest = number; rest >= 10; rest /= 10)
+        last++;
+    for (; last >= 0; last--, number /= 10)
+        result.text[last] = '0' + number % 10;
+    return result;
+}

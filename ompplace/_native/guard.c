@@ -1,57 +1,65 @@
-/* Stops a program before it computes with its OpenMP calls split between our preload and another runtime.
- *
- * The preload was proved safe for the files in reach at the launch. Any other file is checked here, when it
- * opens its first region, so a library that is loaded and never used stops nothing.
- */
-#include "common.h"
-
-#pragma weak ompplace_runtimes_started
+/* The preload was proved safe for the files in reach at the launch. Any other file is checked here, when it
+ * opens its first region, so a library that is loaded and never used stops nothing. */
+#include "guard.h"
+#include "state.h"
 
 enum { SPLIT_STATUS = 125, MOST_CHECKED = 2048 };
 
-static Object runtime, this_library;
-static bool is_on;
-static pid_t first_pid;
-static Object checked[MOST_CHECKED];
-static const Object *last_seen = checked;
-static int checked_count, runtimes_seen;
+typedef struct {
+    uintptr_t start, end; /* `end` is 0 in a free slot. */
+    uint64_t path_hash;
+} Checked;
 
 typedef struct {
-    const char *missing;  /* a symbol that goes to another runtime */
-    bool uses_preload;    /* for something that depends on which team is running */
-    bool opens_regions;   /* through this library, so it can be checked then */
+    const char *missing; /* a symbol that goes to another runtime */
+    bool uses_preload;   /* for something that depends on which team is running */
+    bool opens_regions;  /* through the regions library, so it can be checked then */
 } Calls;
 
-void start_guard(const void *inside_runtime)
+static const Runtime *preload;
+static pid_t first_pid;
+static Checked checked[MOST_CHECKED];
+static int slots_used, runtimes_seen = 1, closing;
+
+void guard_runtime(const Runtime *runtime)
 {
-    first_pid = getpid();
-    is_on = find_object(inside_runtime, &runtime) && find_object(&is_on, &this_library)
-            && listed(getenv(PRELOAD), runtime.path, strlen(runtime.path));
+    if (listed(state.runtime_preloads, runtime->object.path, strlen(runtime->object.path))) {
+        first_pid = getpid();
+        STORE(preload, runtime);
+    }
 }
 
+static bool preload_has(const char *name, const char *version)
+{
+#ifdef __GLIBC__
+    void *found = version ? dlvsym(preload->handle, name, version) : dlsym(preload->handle, name);
+#else
+    void *found = dlsym(preload->handle, name);
+    (void)version;
+#endif
+    dlerror();
+    return found;
+}
+
+/* A call that is not bound yet, or is bound to a profiler's wrapper or to ours, ends in the first runtime that
+ * has the symbol. */
 static bool goes_to_preload(const Object *object, const Reference *reference, const char *version)
 {
     const void *target = *reference->slot;
-    bool is_unbound = contains(object, target) && !reference->is_own;
-    if (is_unbound || contains(&this_library, target)) {
-#ifdef __GLIBC__
-        target = version ? dlvsym(RTLD_NEXT, reference->name, version) : dlsym(RTLD_NEXT, reference->name);
-#else
-        (void)version;
-        target = dlsym(RTLD_NEXT, reference->name);
-#endif
-        dlerror();
-    }
-    return contains(&runtime, target);
+    Object definer;
+    if (reference->is_own && contains(object, target))
+        return false;
+    if (find_object(target, &definer) && is_runtime_name(soname_of(&definer)))
+        return contains(&preload->object, target);
+    return preload_has(reference->name, version);
 }
 
 /* Own symbols matter only in code that has a runtime linked into it. */
 static Calls calls_of(const Object *object, bool with_own)
 {
-    References walk = references_of(object, with_own);
     Calls calls = {0};
     Reference reference;
-    while (next_reference(&walk, &reference)) {
+    for (References walk = references_of(object, with_own); next_reference(&walk, &reference);) {
         const char *name = reference.name;
         bool is_compilers = starts_with(name, "GOMP_") || starts_with(name, "__kmpc_");
         bool is_stateless = starts_with(name, "omp_get_wt") || starts_with(name, "omp_get_num_procs");
@@ -67,20 +75,16 @@ static Calls calls_of(const Object *object, bool with_own)
     return calls;
 }
 
-static void stop_if_split(const Object *object, const Calls *calls)
+static __attribute__((noinline)) void stop(const Object *object, const char *missing)
 {
     char message[3000];
-    if (!calls->missing || !calls->uses_preload)
-        return;
-    int size = snprintf(message, sizeof message,
-                        "ompplace: error: %.1000s was loaded after the launch and needs %.100s, which the "
-                        "preloaded %.1000s lacks, so it would compute wrong numbers; run it again with "
-                        "--runtime none\n",
-                        object->path, calls->missing, runtime.path);
-    for (int at = 0; at < size - 1; at++)
-        message[at] = (unsigned char)message[at] < ' ' || message[at] == 0x7f ? '?' : message[at];
-    while (write(STDERR_FILENO, message, size) < 0 && errno == EINTR)
-        ;
+    snprintf(message, sizeof message,
+             "ompplace: error: %.1000s was loaded after the launch and needs %.100s, which the preloaded %.1000s "
+             "lacks, so it would compute wrong numbers; run it again with --runtime none",
+             object->path, missing, preload->object.path);
+    make_printable(message);
+    debug("stops the program, since %s needs %s", object->path, missing);
+    write_text(STDERR_FILENO, strcat(message, "\n"));
     _exit(SPLIT_STATUS);
 }
 
@@ -97,11 +101,13 @@ static int note_object(struct dl_phdr_info *listing, size_t size, void *data)
     return loaded->count == MOST_CHECKED;
 }
 
-/* For when a second runtime has started: checks the code that opens no region through this library. */
+/* For when a further runtime has started: checks the code that opens no region through the regions library. */
 void guard_loaded_code(void)
 {
+    KEEP_ERRNO;
+    STORE(runtimes_seen, count_runtimes());
     /* A fork may have inherited the lock of the loader's list. And dlsym must not be called under it. */
-    Loaded *loaded = is_on && getpid() == first_pid ? calloc(1, sizeof *loaded) : NULL;
+    Loaded *loaded = LOAD(preload) && getpid() == first_pid ? calloc(1, sizeof *loaded) : NULL;
     if (!loaded)
         return;
     dl_iterate_phdr(note_object, loaded);
@@ -111,44 +117,74 @@ void guard_loaded_code(void)
         if (!handle)
             continue;
         Calls calls = is_runtime_name(soname_of(object)) ? (Calls){0} : calls_of(object, false);
-        if (!calls.opens_regions)
-            stop_if_split(object, &calls);
+        if (calls.missing && calls.uses_preload && !calls.opens_regions)
+            stop(object, calls.missing);
         dlclose(handle);
     }
     dlerror();
     free(loaded);
 }
 
-static __attribute__((noinline)) void check_new_caller(const void *code)
+static bool is_checked(uintptr_t code)
 {
-    for (const Object *known = checked; known < checked + checked_count; known++)
-        if (contains(known, code)) {
-            last_seen = known;
-            return;
-        }
-    int saved = errno;
-    Object object = {.start = (uintptr_t)code, .end = (uintptr_t)code + 1}; /* as for code made at run time */
-    if (find_object(code, &object) && !is_runtime_name(soname_of(&object))) {
-        Calls calls = calls_of(&object, !needs_a_runtime(&object));
-        stop_if_split(&object, &calls);
-    }
-    int at = checked_count;
-    if (at < MOST_CHECKED && __sync_bool_compare_and_swap(&checked_count, at, at + 1)) {
-        checked[at].start = object.start;
-        __atomic_store_n(&checked[at].end, object.end, __ATOMIC_RELEASE);
-    }
-    errno = saved;
+    for (int index = LOAD(slots_used); index--;)
+        if (code < LOAD(checked[index].end) && LOAD(checked[index].start) <= code)
+            return true;
+    return false;
 }
 
-void guard_caller(const void *code)
+static void note_as_checked(const Object *object)
 {
-    if (!is_on)
-        return;
-    if (!contains(last_seen, code))
-        check_new_caller(code);
-    int started = ompplace_runtimes_started ? ompplace_runtimes_started() : 0;
-    if (started > 1 && started != runtimes_seen) {
-        runtimes_seen = started;
-        guard_loaded_code();
+    int index = 0;
+    lock_state();
+    while (index < slots_used && checked[index].end)
+        index++;
+    if (index < MOST_CHECKED && !is_checked(object->start)) {
+        checked[index].path_hash = hash_of(0, object->path);
+        STORE(checked[index].start, object->start);
+        STORE(checked[index].end, object->end);
+        STORE(slots_used, index < slots_used ? slots_used : index + 1);
     }
+    unlock_state();
+}
+
+static __attribute__((noinline)) void check_caller(const void *code)
+{
+    KEEP_ERRNO;
+    Object object;
+    if (!find_object(code, &object)) /* It was made at run time, and has no symbols. */
+        return;
+    Calls calls = is_runtime_name(soname_of(&object)) ? (Calls){0} : calls_of(&object, !needs_a_runtime(&object));
+    if (calls.missing && calls.uses_preload)
+        stop(&object, calls.missing);
+    note_as_checked(&object);
+}
+
+void guard_region(const void *code)
+{
+    if (!LOAD(preload))
+        return;
+    if (LOAD(closing) || !is_checked((uintptr_t)code))
+        check_caller(code);
+    if (count_runtimes() > LOAD(runtimes_seen))
+        guard_loaded_code();
+}
+
+/* The next library may get the addresses of a closed one, even before this thread has struck that off. */
+int close_guarded(int (*close_library)(void *), void *handle)
+{
+    if (!LOAD(preload))
+        return close_library(handle);
+    __atomic_add_fetch(&closing, 1, __ATOMIC_SEQ_CST);
+    int failure = close_library(handle);
+    for (int index = LOAD(slots_used); !failure && index--;) {
+        Checked *each = &checked[index];
+        Object now;
+        bool is_there = LOAD(each->end) && find_object((void *)LOAD(each->start), &now)
+                        && now.end == LOAD(each->end) && hash_of(0, now.path) == each->path_hash;
+        if (!is_there)
+            STORE(each->end, 0);
+    }
+    __atomic_sub_fetch(&closing, 1, __ATOMIC_SEQ_CST);
+    return failure;
 }

@@ -1,5 +1,4 @@
-/* Reads the dynamic sections of loaded programs and libraries. */
-#include "common.h"
+#include "objects.h"
 
 Object object_from(const struct dl_phdr_info *listing)
 {
@@ -10,6 +9,10 @@ Object object_from(const struct dl_phdr_info *listing)
         if (segment->p_type == PT_LOAD) {
             object.start = address < object.start ? address : object.start;
             object.end = address + segment->p_memsz; /* Segments are in ascending order. */
+            if (segment->p_flags & PF_W) {
+                object.data_start = address;
+                object.data_end = address + segment->p_filesz;
+            }
         } else if (segment->p_type == PT_DYNAMIC) {
             object.dynamic = (const void *)address;
         } else if (segment->p_type == PT_TLS) {
@@ -110,6 +113,18 @@ bool needs_a_runtime(const Object *object)
         if (entry->d_tag == DT_NEEDED && is_runtime_name(text(object, entry->d_un.d_val)))
             return true;
     return false;
+}
+
+static int stop_at_consumer(struct dl_phdr_info *listing, size_t size, void *unused)
+{
+    Object object = object_from(listing);
+    (void)size, (void)unused;
+    return needs_a_runtime(&object);
+}
+
+bool has_loaded_openmp_code(void)
+{
+    return dl_iterate_phdr(stop_at_consumer, NULL);
 }
 
 References references_of(const Object *object, bool with_own)

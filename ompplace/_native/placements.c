@@ -1,174 +1,120 @@
-/* Under --children: the table of placements, and moving this process into one or out of it.
- *
- * A worker holds its placement by a lock, so any death frees it. Whatever changes `family` needs `places_lock`.
- */
-#include "worker.h"
+#include "placements.h"
+#include "locks.h"
+#include "variables.h"
 
-/* An entry of the table is CPUS:THREADS:MEMORY_MODE:MEMORY_NODES. The first entry is the pool's. */
-typedef struct {
-    Mask cpus, nodes;
-    int first_cpu, threads, memory_mode;
-} Placement;
+/* An entry of the table is CPUS:TEAM:THREADS:MEMORY_MODE:MEMORY_NODES. The first entry is the parent's. */
+enum { CPUS_FIELD, TEAM_FIELD, THREADS_FIELD, MODE_FIELD, NODES_FIELD, FIELDS };
+typedef const char *Entry[FIELDS];
 
-static char **entries;
-static void *held;
-static int late_moves;
-static PER_THREAD int late_moves_followed;
+static Entry *table;
+static int placement_count, rank = NO_NUMBER, launchers_number = NO_NUMBER;
+static uint64_t launch_key;
+static Placement own;
 static bool has_set_policy;
 
-static const char *next_field(const char *text)
+static void read_entry(const Entry entry, int number, Placement *placement)
 {
-    text += strcspn(text, ":");
-    return text + (*text != 0);
+    memset(placement, 0, sizeof *placement);
+    placement->number = number;
+    placement->cpu_list = entry[CPUS_FIELD];
+    placement->threads = atoi(entry[THREADS_FIELD]);
+    placement->memory_mode = atoi(entry[MODE_FIELD]);
+    add_cpus(&placement->cpus, entry[CPUS_FIELD]);
+    add_cpus(&placement->team, entry[TEAM_FIELD]);
+    add_cpus(&placement->nodes, entry[NODES_FIELD]);
 }
 
-static Placement placement_at(int number)
+/* False if the table is missing or damaged. */
+bool read_placements(void)
 {
-    Placement placement = {0};
-    const char *cpus = entries[number + 1], *threads = next_field(cpus), *mode = next_field(threads);
-    placement.first_cpu = parse_cpus(cpus, &placement.cpus);
-    placement.threads = atoi(threads);
-    placement.memory_mode = atoi(mode);
-    parse_cpus(next_field(mode), &placement.nodes);
-    return placement;
-}
-
-/* Takes the text over, and puts this process in the pool. Returns false if the table is damaged. */
-bool read_placements(char *table)
-{
-    size_t count = 1;
-    for (const char *letter = table; *letter; letter++)
+    char *text = lasting_copy(value_in(environ, PLACEMENTS));
+    int count = 1;
+    for (const char *letter = text; *letter; letter++)
         count += *letter == *GIVEN_SEPARATOR;
-    if (!(entries = malloc(count * sizeof *entries)))
+    if (!*text || !(table = lasting_memory(count * sizeof *table)))
         return false;
-    for (size_t index = 0; index < count; index++)
-        entries[index] = strsep(&table, GIVEN_SEPARATOR);
-    Placement pool = placement_at(NO_PLACEMENT);
-    family.placements = (int)count - 1;
-    family.pool_text = strndup(entries[0], strcspn(entries[0], ":"));
-    family.pool = plan.cpus = pool.cpus;
-    plan.first_cpu = NO_CPU;
-    return pool.first_cpu != NO_CPU;
+    const char *job = value_in(environ, JOB);
+    launch_key = hash_of(hash_of(hash_of(0, job ? job : ""), state.depth), text);
+    for (int index = 0; index < count; index++) {
+        char *fields = strsep(&text, GIVEN_SEPARATOR);
+        for (int field = 0; field < FIELDS; field++)
+            if (!(table[index][field] = strsep(&fields, ":")))
+                return false;
+    }
+    placement_count = count - 1;
+    read_entry(table[0], NO_NUMBER, &state.launch);
+    return next_cpu(&state.launch.cpus, NO_CPU) != NO_CPU;
 }
 
-int threads_of(int number)
+void read_rank(void)
 {
-    return atoi(next_field(entries[number + 1]));
+    const char *sources = value_in(environ, RANK_SOURCES);
+    for (char *names = sources ? lasting_copy(sources) : NULL; rank == NO_NUMBER && names && *names;)
+        rank = number_in(environ, strsep(&names, ":"));
+    /* Under torchrun's --virtual-local-rank every local rank is 0. If the hosts are alike, RANK still tells. */
+    int size = number_in(environ, "LOCAL_WORLD_SIZE"), global_rank = number_in(environ, "RANK");
+    if (rank == 0 && size > 0 && global_rank > 0 && number_in(environ, "WORLD_SIZE") % size == 0)
+        rank = global_rank % size;
+    launchers_number = number_in(environ, STARTERS_CHILD);
 }
 
-static uint64_t key_of(int number)
+bool has_rank(void)
 {
-    return plan.key + PLACEMENT_KEYS + number;
+    return rank != NO_NUMBER;
 }
 
-int count_held(int locks)
+void enter(const Placement *placement)
 {
-    return family.placements ? count_locks(locks, key_of(0), family.placements) : 0;
+    set_mask(0, &placement->cpus);
+    if (placement->memory_mode)
+        STORE(has_set_policy, true);
+    if (LOAD(has_set_policy)) /* Otherwise the one in force may be the user's. */
+        set_memory_policy(placement->memory_mode, &placement->nodes);
 }
 
-bool lock_placement(int locks, int number)
+/* A launcher that was taken for a worker only waits for its ranks, so one of them may use its placement. */
+static int lock_a_placement(void)
 {
-    return number >= 0 && number < family.placements && try_lock(locks, key_of(number));
-}
-
-/* One with room for that many threads. */
-int lock_any_placement(int locks, int threads)
-{
-    for (int number = 0; number < family.placements; number++)
-        if (threads_of(number) >= threads && lock_placement(locks, number))
+    if (has_rank()) {
+        bool is_free = rank < placement_count && (rank == launchers_number || lock_placement(launch_key, rank));
+        return is_free ? rank : NO_NUMBER;
+    }
+    for (int number = 0; number < placement_count; number++)
+        if (lock_placement(launch_key, number))
             return number;
-    return NO_PLACEMENT;
+    return NO_NUMBER;
 }
 
-static __attribute__((noinline)) void set_policy(int number)
+bool take_placement(void)
 {
-    Placement placement = placement_at(number);
-    if (placement.memory_mode || has_set_policy) /* Otherwise the one in force may be the user's. */
-        set_memory_policy(placement.memory_mode, &placement.nodes);
-    has_set_policy |= placement.memory_mode != 0;
+    assert_locked();
+    int number = lock_a_placement();
+    if (number == NO_NUMBER)
+        return false;
+    read_entry(table[number + 1], number, &own);
+    STORE(state.placement, &own);
+    debug("takes placement %d, on CPUs %s", number, own.cpu_list);
+    return true;
 }
 
-/* Only a thread itself can change its policy, so after a late move each does that when it next calls us. */
-void follow_memory_policy(void)
+/* The parent may use them beside the workers' CPUs. */
+void take_reserved_cpus(void)
 {
-    int moves = __atomic_load_n(&late_moves, __ATOMIC_ACQUIRE);
-    if (late_moves_followed == moves)
-        return;
-    int saved = errno;
-    late_moves_followed = moves;
-    set_policy(family.number);
-    errno = saved;
+    own = state.launch;
+    if (add_cpus(&own.cpus, value_in(environ, RESERVED)) && has_our_mask()) {
+        state.placement = &own;
+        enter(&own);
+    }
+}
+
+void forget_placement_in_fork(void)
+{
+    state.placement = &state.launch;
 }
 
 void publish_placement(void)
 {
-    char number[12];
-    const char *cpus = entries[family.number + 1];
-    set_own_variable(CPUS, cpus, strcspn(cpus, ":"));
-    if (family.last_number == NO_PLACEMENT)
-        set_own_variable(CHILD, NULL, 0);
-    else
-        set_own_variable(CHILD, number, snprintf(number, sizeof number, "%d", family.last_number));
-}
-
-static void move_to(int number, const Mask *from)
-{
-    Placement placement = placement_at(number);
-    unseat_mates();
-    plan.cpus = placement.cpus;
-    plan.first_cpu = number == NO_PLACEMENT || !plan.pins_threads ? NO_CPU : placement.first_cpu;
-    family.number = number;
-    family.last_number = number == NO_PLACEMENT ? family.last_number : number;
-    move_threads(family.pid, from, &plan.cpus);
-    seat_mates();
-}
-
-/* For a process that has not yet computed. The lock is in `locks`, which this closes. */
-void start_in(int number, int locks)
-{
-    Mask from = mask_of(0);
-    held = NULL;
-    if (number != NO_PLACEMENT)
-        held = hold_locks(locks);
-    else if (locks >= 0)
-        close(locks);
-    family.last_number = NO_PLACEMENT;
-    move_to(number, &from);
-    set_policy(number);
-    publish_placement();
-    tell_python();
-}
-
-/* For a process that is running. This may run after vfork, where it must not allocate. */
-void change_to(int number, int locks)
-{
-    Mask from = plan.cpus;
-    void *given_up = held;
-    held = number == NO_PLACEMENT ? NULL : hold_locks(locks);
-    move_to(number, &from);
-    if (given_up)
-        release_locks(given_up);
-    __atomic_add_fetch(&late_moves, 1, __ATOMIC_RELEASE);
-    if (getpid() == family.pid)
-        publish_placement();
-    tell_python_when_ready();
-}
-
-/* A fork has its worker's CPUs, but not the lock. */
-void forget_lock(void)
-{
-    held = NULL;
-}
-
-/* For the calling thread, which is about to start a program that finds a placement for itself. */
-void enter_pool(void)
-{
-    set_mask(0, &family.pool);
-    set_policy(NO_PLACEMENT);
-}
-
-void leave_pool(const Mask *former)
-{
-    set_mask(0, former);
-    set_policy(family.number);
+    const Placement *placement = state.placement;
+    set_own_variable(CPUS, placement->cpu_list);
+    set_own_variable(CHILD, placement->number == NO_NUMBER ? NULL : decimal(placement->number).text);
 }

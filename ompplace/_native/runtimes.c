@@ -1,136 +1,189 @@
-/* Knows the runtimes in this process, and makes each libgomp forget its threads in a fork.
- *
- * Every runtime asks for the mask as it starts, and is noticed then. So nothing here walks the loader's list,
- * whose lock a fork may inherit.
- */
-#include "worker.h"
+/* Nothing here walks the loader's list, whose lock a fork may inherit. */
+#include "runtimes.h"
+#include "state.h"
+#include "variables.h"
 
-enum { MOST_RUNTIMES = 16 };
+enum { MOST_SUSPECTS = 64 }; /* Most are tags of the dynamic section, of which there are some 30. */
 
-static Runtime runtimes[MOST_RUNTIMES];
-static int runtime_count;
-/* Where each libgomp keeps this thread's state, once the thread has led a team in it. */
-static PER_THREAD void *pool_state[MOST_RUNTIMES];
-
-/* The settings that a thread keeps in that state. An older copy lacks some. */
+/* What it takes to restart one copy of libgomp. An older copy lacks some of the calls. */
 typedef struct {
-    int (*get_dynamic)(void), (*get_nested)(void), (*get_max_active_levels)(void);
-    void (*set_dynamic)(int), (*set_nested)(int), (*set_max_active_levels)(int);
+    int (*get_level)(void), (*get_max_threads)(void), (*get_dynamic)(void), (*get_nested)(void);
+    int (*get_max_active_levels)(void);
+    void (*set_num_threads)(int), (*set_dynamic)(int), (*set_nested)(int), (*set_max_active_levels)(int);
     void (*get_schedule)(int *, int *), (*set_schedule)(int, int);
     uintptr_t (*get_default_allocator)(void);
     void (*set_default_allocator)(uintptr_t);
-} Settings;
-static Settings settings_of[MOST_RUNTIMES];
+    size_t thread_data_id;
 
-EXPORT int ompplace_runtimes_started(void)
+    unsigned long threads_started;
+    int suspect_count;
+    struct {
+        unsigned long *word, at_fork;
+    } suspects[MOST_SUSPECTS];
+} Libgomp;
+
+static Runtime runtimes[MOST_RUNTIMES];
+static Libgomp copies[MOST_RUNTIMES];
+static int runtime_count;
+/* Where each libgomp keeps this thread's data, once the thread has led a team in it. */
+static PER_THREAD char *thread_data[MOST_RUNTIMES];
+
+int count_runtimes(void)
 {
-    return runtime_count;
+    return LOAD(runtime_count);
 }
 
-Runtime *runtime_at(const void *code)
+const Runtime *runtime_at(const void *address)
 {
-    for (int index = __atomic_load_n(&runtime_count, __ATOMIC_ACQUIRE); index--;)
-        if (contains(&runtimes[index].object, code))
+    for (int index = count_runtimes(); index--;)
+        if (contains(&runtimes[index].object, address))
             return &runtimes[index];
     return NULL;
 }
 
-#define FIND(table, name) (table).name = dlsym(runtime.handle, "omp_" #name)
+#define FIND(name) (copy.name = dlsym(handle, "omp_" #name))
 
-/* Returns NULL if the code is no runtime's. */
-Runtime *notice_runtime(const void *code)
+static Libgomp find_calls(void *handle)
 {
-    Runtime runtime = {0}, *known = runtime_at(code);
-    Settings settings = {0};
-    if (known || !find_object(code, &runtime.object) || !is_runtime_name(soname_of(&runtime.object)))
-        return known;
-    read_plan();
-    /* It must stay loaded from here on, since a fork calls it. */
-    if (!plan.is_active || !(runtime.handle = dlopen(runtime.object.path, RTLD_LAZY | RTLD_NOLOAD)))
-        return NULL;
-    if (has_started_main)
-        note_openmp_use();
-    runtime.is_gnu = starts_with(soname_of(&runtime.object), GNU_STEM);
-    /* Left to itself, libomp finds the topology by moving to each CPU, which would look like pinning. */
-    runtime.has_our_places = (plan.pins_threads || family.standing != WITHOUT_PARENT) && is_our_plan(environ)
-                             && has_our_places(environ)
-                             && (runtime.is_gnu || same(getenv(KMP_TOPOLOGY_METHOD), FLAT_TOPOLOGY));
-    FIND(runtime.api, get_level), FIND(runtime.api, get_max_threads), FIND(runtime.api, set_num_threads);
-    FIND(settings, get_dynamic), FIND(settings, set_dynamic);
-    FIND(settings, get_nested), FIND(settings, set_nested);
-    FIND(settings, get_max_active_levels), FIND(settings, set_max_active_levels);
-    FIND(settings, get_schedule), FIND(settings, set_schedule);
-    FIND(settings, get_default_allocator), FIND(settings, set_default_allocator);
+    Libgomp copy = {0};
+    FIND(get_level);
+    FIND(get_max_threads), FIND(set_num_threads);
+    FIND(get_dynamic), FIND(set_dynamic);
+    FIND(get_nested), FIND(set_nested);
+    FIND(get_max_active_levels), FIND(set_max_active_levels);
+    FIND(get_schedule), FIND(set_schedule);
+    FIND(get_default_allocator), FIND(set_default_allocator);
+#ifdef __GLIBC__
+    dlinfo(handle, RTLD_DI_TLS_MODID, &copy.thread_data_id);
+#endif
     dlerror();
-    pthread_mutex_lock(&places_lock);
-    if (runtime_count < MOST_RUNTIMES && runtime.api.get_level) {
-        settings_of[runtime_count] = settings;
-        *(known = &runtimes[runtime_count]) = runtime;
-        __atomic_store_n(&runtime_count, runtime_count + 1, __ATOMIC_RELEASE);
-    }
-    pthread_mutex_unlock(&places_lock);
-    return known;
+    return copy;
 }
 
-/* For when the calling thread starts a team mate. libomp and libiomp5 see to forks by themselves. */
-void note_pool(Runtime *runtime)
+/* A runtime reads the environment as it starts, so at that moment we may too. */
+const Runtime *add_runtime(const void *address)
 {
-#ifdef __GLIBC__
-    extern void *__tls_get_addr(size_t *module_and_offset) __attribute__((weak));
-    size_t module_and_offset[2] = {0, 0};
-    void **state = &pool_state[runtime - runtimes];
-    if (*state || !runtime->is_gnu || !runtime->object.thread_data
-        || dlinfo(runtime->handle, RTLD_DI_TLS_MODID, module_and_offset))
+    Runtime runtime = {0}, *added = NULL;
+    if (!find_object(address, &runtime.object) || !is_runtime_name(soname_of(&runtime.object)))
+        return NULL;
+    /* It must stay loaded from here on, since a fork calls it. */
+    if (!(runtime.handle = dlopen(runtime.object.path, RTLD_LAZY | RTLD_NOLOAD)))
+        return NULL;
+    runtime.is_gnu = starts_with(soname_of(&runtime.object), GNU_STEM);
+    runtime.binds_itself = state.is_strict || has_own_places(environ) || is_programs_own(environ, OMP_PROC_BIND);
+    runtime.has_our_places = !runtime.binds_itself && is_our_launch(environ) && is_as_given(environ, OMP_PLACES);
+    runtime.binds_itself |= !runtime.has_our_places && value_in(environ, OMP_PLACES);
+    Libgomp copy = runtime.is_gnu ? find_calls(runtime.handle) : (Libgomp){0};
+    lock_state();
+    if ((runtime.number = runtime_count) < MOST_RUNTIMES) {
+        copies[runtime.number] = copy;
+        *(added = &runtimes[runtime.number]) = runtime;
+        STORE(runtime_count, runtime.number + 1);
+    }
+    unlock_state();
+    debug("%s starts%s", runtime.object.path, runtime.binds_itself ? ", and binds its threads itself" : "");
+    return added;
+}
+
+/* libgomp counts its threads in a private variable, and hardly spins once they outnumber the CPUs. In a fork
+ * that count still has the parent's. So the fork notes each variable that could be it. */
+static void note_suspects(const Runtime *runtime, Libgomp *copy)
+{
+    uintptr_t start = runtime->object.data_start;
+    unsigned long *word = (void *)(start + -start % sizeof *word);
+    copy->suspect_count = 0;
+    for (; (uintptr_t)(word + 1) <= runtime->object.data_end && copy->suspect_count < MOST_SUSPECTS; word++)
+        if (*word > 1 && *word <= 1 + copy->threads_started) {
+            copy->suspects[copy->suspect_count].word = word;
+            copy->suspects[copy->suspect_count++].at_fork = *word;
+        }
+}
+
+/* libgomp raises its count just before it starts a team. If one suspect alone has grown by then, that is it. */
+static void discount_parents_threads(Libgomp *copy)
+{
+    int grown = 0, last = 0;
+    for (int index = 0; index < copy->suspect_count; index++)
+        if (LOAD(*copy->suspects[index].word) > copy->suspects[index].at_fork)
+            grown++, last = index;
+    if (grown == 1)
+        __atomic_fetch_sub(copy->suspects[last].word, copy->suspects[last].at_fork - 1, __ATOMIC_RELAXED);
+    debug("libgomp %s the parent's threads", grown == 1 ? "no longer counts" : "still counts");
+    copy->suspect_count = 0;
+}
+
+/* For the thread that starts it. */
+void note_new_thread(const Runtime *runtime)
+{
+    Libgomp *copy = &copies[runtime->number];
+    if (!copy->thread_data_id || !copy->get_schedule)
         return;
+#ifdef __GLIBC__
     /* For a copy that came by dlopen, dlinfo knows the address only once it has been asked for this way. */
-    if (__tls_get_addr)
-        __tls_get_addr(module_and_offset);
-    dlinfo(runtime->handle, RTLD_DI_TLS_DATA, state);
-#else
-    (void)runtime;
+    extern void *__tls_get_addr(size_t *module_and_offset) __attribute__((weak));
+    if (!thread_data[runtime->number]) {
+        if (__tls_get_addr)
+            __tls_get_addr((size_t[]){copy->thread_data_id, 0});
+        dlinfo(runtime->handle, RTLD_DI_TLS_DATA, &thread_data[runtime->number]);
+    }
 #endif
+    lock_state();
+    copy->threads_started++;
+    if (copy->suspect_count)
+        discount_parents_threads(copy);
+    unlock_state();
 }
 
 /* libgomp's pool hangs off the thread's own data. With that as it was at the start, the thread is new to
  * libgomp, and no layout is assumed. */
-static void start_afresh(const Runtime *runtime, const Settings *calls, char *state)
+static void forget_pool(const Runtime *runtime, const Libgomp *copy, char *data)
 {
     const ElfW(Phdr) *image = runtime->object.thread_data;
-    int threads = runtime->api.get_max_threads(), dynamic = calls->get_dynamic(), nested = calls->get_nested();
-    int levels = calls->get_max_active_levels(), schedule, chunk;
-    uintptr_t allocator = calls->get_default_allocator ? calls->get_default_allocator() : 0;
-    calls->get_schedule(&schedule, &chunk);
+    int threads = copy->get_max_threads(), dynamic = copy->get_dynamic(), nested = copy->get_nested();
+    int levels = copy->get_max_active_levels(), schedule, chunk;
+    uintptr_t allocator = copy->get_default_allocator ? copy->get_default_allocator() : 0;
+    copy->get_schedule(&schedule, &chunk);
 
-    memcpy(state, (const void *)(runtime->object.bias + image->p_vaddr), image->p_filesz);
-    memset(state + image->p_filesz, 0, image->p_memsz - image->p_filesz);
+    /* The old pool is never freed, and a leak checker must still find a pointer to it. */
+    void *old_data = lasting_memory(image->p_memsz);
+    if (old_data)
+        memcpy(old_data, data, image->p_memsz);
+    memcpy(data, (const void *)(runtime->object.bias + image->p_vaddr), image->p_filesz);
+    memset(data + image->p_filesz, 0, image->p_memsz - image->p_filesz);
 
-    runtime->api.set_num_threads(threads);
-    calls->set_dynamic(dynamic);
-    calls->set_nested(nested); /* From GCC 11 this also sets the levels, so it comes first. */
-    calls->set_max_active_levels(levels);
-    calls->set_schedule(schedule, chunk);
-    if (calls->set_default_allocator)
-        calls->set_default_allocator(allocator);
+    copy->set_num_threads(threads);
+    copy->set_dynamic(dynamic);
+    copy->set_nested(nested); /* From GCC 11 this also sets the levels, so it comes first. */
+    copy->set_max_active_levels(levels);
+    copy->set_schedule(schedule, chunk);
+    if (copy->set_default_allocator)
+        copy->set_default_allocator(allocator);
+    debug("%s starts afresh, with a count of %d", runtime->object.path, threads);
 }
 
-/* For a fork. libgomp's next region would wait for the parent's threads for ever, but a thread that is inside
- * a region still needs its state. libomp starts again by itself, without the places. */
-void forget_pools(void)
+/* libomp starts again by itself. In LLVM 14 a place list then crashes it, and KMP_INIT_AT_FORK makes it
+ * register its handlers twice, so that the next fork hangs. */
+static void withdraw_from_libomp(void)
 {
-    for (int index = 0; index < runtime_count; index++)
-        if (!runtimes[index].is_gnu) {
-            withdraw_for_kmp_restart();
-            runtimes[index].must_float = family.standing == WITHOUT_PARENT;
-        } else if (pool_state[index] && runtimes[index].api.get_level() == 0) {
-            start_afresh(&runtimes[index], &settings_of[index], pool_state[index]);
-            pool_state[index] = NULL;
-        }
+    static const char *const names[] = {KMP_INIT_AT_FORK, BINDING_VARIABLES};
+    for (size_t index = 0; index < COUNT(names); index++)
+        if (is_as_given(environ, names[index]))
+            set_own_variable(names[index], NULL);
 }
 
-/* In each libgomp where the calling thread still has `old_count`. Any other is the program's own. */
-void replace_count(int old_count, int new_count)
+/* libgomp's next region would wait for the parent's threads for ever. A thread that is inside a region still
+ * needs its data. */
+void restart_runtimes_in_fork(void)
 {
-    for (const Runtime *runtime = runtimes; runtime < runtimes + runtime_count; runtime++)
-        if (runtime->is_gnu && runtime->api.get_level() == 0 && runtime->api.get_max_threads() == old_count)
-            runtime->api.set_num_threads(new_count);
+    for (int index = 0; index < runtime_count; index++) {
+        Libgomp *copy = &copies[index];
+        if (!runtimes[index].is_gnu)
+            withdraw_from_libomp();
+        if (!copy->threads_started || copy->get_level() > 0)
+            continue;
+        note_suspects(&runtimes[index], copy);
+        if (thread_data[index])
+            forget_pool(&runtimes[index], copy, thread_data[index]);
+        thread_data[index] = NULL;
+    }
 }

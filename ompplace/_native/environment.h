@@ -1,0 +1,26 @@
+/* Works out the variables of the next program. No count is taken away, and nothing that the program has set.
+ * This may run after vfork, so it allocates nothing and takes no lock. */
+#pragma once
+#include "common.h"
+
+enum { MOST_EDITS = 64 };
+
+typedef struct {
+    struct {
+        const char *name, *value; /* A value of NULL removes the variable. */
+    } list[MOST_EDITS];
+    size_t count;
+    const char *dropped_preloads, *kept_preload; /* entries of LD_PRELOAD */
+    Decimal number;
+} Edits;
+
+typedef struct {
+    const char *path; /* NULL if it is not known */
+    List argv, environment;
+    const char *role;
+} Successor;
+
+void choose_edits(Edits *edits, const Successor *next);
+size_t size_when_edited(List environment);
+List edited(List environment, const Edits *edits, void *space);
+char *edited_by_shell(const char *command, const Edits *edits); /* a line to free, or NULL */

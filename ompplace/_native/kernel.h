@@ -1,0 +1,30 @@
+/* Masks, files and memory, straight from the kernel. Nothing here allocates or is a cancellation point. */
+#pragma once
+#include "common.h"
+
+enum { NO_CPU = -1, MOST_CPUS = 8192 }; /* what a kernel can be built for; cpu_set_t stops at 1,024 */
+typedef struct {
+    cpu_set_t part[MOST_CPUS / CPU_SETSIZE];
+} Mask;
+
+bool has_cpu(const Mask *mask, int cpu);
+int next_cpu(const Mask *mask, int after);
+bool add_cpus(Mask *mask, const char *list); /* False if the list is empty or damaged. */
+
+/* Thread 0 is the calling one. */
+bool read_mask(pid_t thread, Mask *mask);
+bool set_mask(pid_t thread, const Mask *mask);
+bool has_mask(pid_t thread, const Mask *mask);
+bool may_use_all(const Mask *mask);
+int count_own_cpus(void);
+bool pin_to(pid_t thread, int cpu);
+bool is_pinned_to(pid_t thread, int cpu);
+void move_threads(const Mask *from, const Mask *to);
+void set_memory_policy(int mode, const Mask *nodes);
+pid_t this_thread(void);
+
+int open_file(const char *path, int flags);
+ssize_t read_at(int file, void *buffer, size_t size, off_t offset);
+void write_text(int file, const char *text);
+void close_file(int file);
+void *map_memory(size_t size);

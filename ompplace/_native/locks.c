@@ -1,0 +1,110 @@
+/* A lock is a read lock on bytes of the dynamic loader's file, which all can open and only root can replace.
+ * Byte N stands for CPU N, and the launches' placements come after the CPUs.
+ *
+ * Such a lock lasts as long as its open file (fcntl(2), F_OFD_SETLK), and a mapping of a regular file keeps
+ * that open (POSIX, mmap). Read locks do not exclude each other, so each taker looks for others afterwards.
+ */
+#include "locks.h"
+#include "objects.h"
+
+#include <fcntl.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+
+enum {
+    MOST_TRIES = 8,
+    LONGEST_PAUSE_NS = 400000, /* many times what taking a lock needs */
+    PAST_THE_END = 1 << 30,    /* Mapped from here, the file is not taken for a second copy of the loader. */
+};
+
+typedef struct {
+    const Mask *cpus; /* NULL for the one byte at `offset` */
+    off_t offset;
+} Bytes;
+
+static const char *lock_file = "";
+
+void find_lock_file(void)
+{
+    Object loader;
+    if (find_object((void *)getauxval(AT_BASE), &loader))
+        lock_file = loader.path;
+}
+
+static bool on_range(int file, int command, short type, off_t start, off_t size)
+{
+    struct flock range = {.l_type = type, .l_start = start, .l_len = size};
+    return !fcntl(file, command, &range) && (command == F_OFD_SETLK || range.l_type == F_UNLCK);
+}
+
+static bool on_each_range(int file, int command, short type, Bytes bytes)
+{
+    if (!bytes.cpus)
+        return on_range(file, command, type, bytes.offset, 1);
+    for (int first = next_cpu(bytes.cpus, NO_CPU), end; first != NO_CPU; first = next_cpu(bytes.cpus, end)) {
+        for (end = first + 1; has_cpu(bytes.cpus, end);)
+            end++;
+        if (!on_range(file, command, type, first, end - first))
+            return false;
+    }
+    return true;
+}
+
+/* Locks that are held through `file` itself do not count. */
+static bool are_free(int file, Bytes bytes)
+{
+    return on_each_range(file, F_OFD_GETLK, F_WRLCK, bytes);
+}
+
+/* Two that come at the same moment both step back, each for a time of its own. */
+static bool take(int file, Bytes bytes)
+{
+    for (unsigned tries = 1; tries <= MOST_TRIES && are_free(file, bytes); tries++) {
+        if (!on_each_range(file, F_OFD_SETLK, F_RDLCK, bytes))
+            return false;
+        if (are_free(file, bytes))
+            return true;
+        on_range(file, F_OFD_SETLK, F_UNLCK, 0, 0);
+        unsigned scattered = this_thread() * tries * 2654435761u; /* Knuth's multiplicative hash */
+        syscall(SYS_nanosleep, &(struct timespec){0, scattered % LONGEST_PAUSE_NS}, NULL);
+    }
+    return false;
+}
+
+static bool is_held(Bytes bytes)
+{
+    int file = open_file(lock_file, O_RDONLY);
+    bool result = file >= 0 && !are_free(file, bytes);
+    close_file(file);
+    return result;
+}
+
+static Lock *lock_bytes(Bytes bytes)
+{
+    int file = open_file(lock_file, O_RDONLY);
+    void *mapping = take(file, bytes) ? mmap(NULL, 1, PROT_NONE, MAP_PRIVATE, file, PAST_THE_END) : MAP_FAILED;
+    close_file(file);
+    if (mapping == MAP_FAILED)
+        return NULL;
+    if (!madvise(mapping, 1, MADV_DONTFORK) && is_held(bytes))
+        return mapping;
+    unlock(mapping);
+    return NULL;
+}
+
+Lock *lock_cpus(const Mask *cpus)
+{
+    return lock_bytes((Bytes){.cpus = cpus});
+}
+
+Lock *lock_placement(uint64_t launch, int number)
+{
+    return lock_bytes((Bytes){.offset = MOST_CPUS + (off_t)(launch & (UINTPTR_MAX >> 2)) + number});
+}
+
+void unlock(Lock *lock)
+{
+    munmap(lock, 1);
+}

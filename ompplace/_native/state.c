@@ -1,0 +1,112 @@
+#include "state.h"
+#include "objects.h"
+#include "variables.h"
+
+#include <fcntl.h>
+#include <stdarg.h>
+
+State state = {.placement = &state.launch, .debug_file = ""};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static sigset_t holders_signals;
+static PER_THREAD bool holds_lock;
+
+static const char *copy_of(const char *name)
+{
+    return lasting_copy(value_in(environ, name));
+}
+
+/* False if the variables are not those of a launch. */
+bool read_state(void)
+{
+    const char *bind = value_in(environ, BIND);
+    Object library;
+    if (!add_cpus(&state.launch.cpus, value_in(environ, CPUS)) || !find_object(&state, &library))
+        return false;
+    state.launch.number = NO_NUMBER;
+    state.launch.cpu_list = copy_of(CPUS);
+    state.pid = getpid();
+    state.pins_threads = same(bind, "threads");
+    state.is_strict = same(bind, "strict");
+    state.keeps_mask = state.pins_threads || same(bind, "worker");
+    state.is_inherited = same(value_in(environ, INHERIT), ON);
+    state.goes_home = same(value_in(environ, HOME), ON);
+    state.depth = copy_of(DEPTH);
+    state.library = library.path;
+    state.preloads = copy_of(PRELOAD);
+    state.runtime_preloads = copy_of(RUNTIME);
+    state.program = copy_of(PROGRAM);
+    state.debug_file = copy_of(DEBUG_FILE);
+    add_cpus(&state.launch.team, value_in(environ, TEAM));
+    return true;
+}
+
+/* The depth differs in the variables that ompplace, run inside this worker, makes for another worker. */
+bool is_our_launch(List environment)
+{
+    return LOAD(state.role) != AS_STRANGER && same(value_in(environment, DEPTH), state.depth);
+}
+
+/* False if the program has given the calling thread a mask of its own. Under a parent any mask will do that
+ * has all the workers' CPUs, since one that is started from variables alone has no narrower one. */
+bool has_our_mask(void)
+{
+    return has_mask(0, &LOAD(state.placement)->cpus)
+           || (state.parentage != NO_PARENT && may_use_all(&state.launch.cpus));
+}
+
+static void require(bool is_true)
+{
+#ifdef OMPPLACE_CHECKED
+    if (!is_true)
+        abort();
+#endif
+    (void)is_true;
+}
+
+void assert_locked(void)
+{
+    require(holds_lock);
+}
+
+void lock_state(void)
+{
+    sigset_t all, before;
+    require(!holds_lock);
+    sigfillset(&all);
+    sigdelset(&all, SIGSYS); /* A seccomp filter's trap kills a thread that blocks it. */
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    pthread_mutex_lock(&lock);
+    holders_signals = before;
+    holds_lock = true;
+}
+
+void unlock_state(void)
+{
+    assert_locked();
+    sigset_t before = holders_signals;
+    holds_lock = false;
+    pthread_mutex_unlock(&lock);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+/* Its holder, if any, was another thread. We hold nothing across a fork, since others' handlers may need it. */
+void reset_lock_in_fork(void)
+{
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+}
+
+void append_to_debug_file(const char *format, ...)
+{
+    KEEP_ERRNO;
+    char line[320];
+    va_list arguments;
+    int size = snprintf(line, sizeof line, "%d/%d %.40s: ", getpid(), this_thread(), program_invocation_short_name);
+    va_start(arguments, format);
+    vsnprintf(line + size, sizeof line - size - 1, format, arguments);
+    va_end(arguments);
+    make_printable(line);
+    int file = open_file(state.debug_file, O_WRONLY | O_APPEND | O_CREAT);
+    write_text(file, strcat(line, "\n"));
+    close_file(file);
+}

@@ -1,0 +1,51 @@
+/* What this process is, and where it belongs. */
+#pragma once
+#include "kernel.h"
+
+#include <signal.h>
+
+/* The manual's roles. Only lifecycle.c changes one. */
+typedef enum {
+    AS_STRANGER, /* There is no launch, so the library does nothing. */
+    AS_WRAPPER,
+    AS_WORKER,
+    AS_FORK, /* of a worker, in whose placement it stays */
+    AS_HELPER,
+    AS_PARENT,
+} Role;
+
+typedef enum { NO_PARENT, KNOWN_PARENT, UNKNOWN_PARENT } Parentage;
+
+typedef struct {
+    Mask cpus, team, nodes; /* `team` is empty if nothing is pinned. */
+    int number, threads, memory_mode;
+    const char *cpu_list;
+} Placement;
+
+typedef struct {
+    Role role;
+    Parentage parentage;
+    const Placement *placement; /* `launch`, until a parent or one of its workers gets its own */
+    pid_t pid, session;         /* After vfork, `pid` is still the caller's. */
+    bool computes;              /* It is Python or has OpenMP code. */
+
+    /* The rest is as the launch gave it. The texts are copies, since a process title overwrites the originals. */
+    Placement launch;
+    bool pins_threads, keeps_mask, is_strict, is_inherited, goes_home;
+    const char *depth, *library, *preloads, *runtime_preloads, *program, *debug_file;
+} State;
+
+extern State state;
+
+bool read_state(void);
+bool is_our_launch(List environment);
+bool has_our_mask(void);
+
+/* One lock covers `state` and the teams. It blocks signals, so that no handler can find it held. */
+void lock_state(void);
+void unlock_state(void);
+void reset_lock_in_fork(void);
+void assert_locked(void); /* aborts only in a build with OMPPLACE_CHECKED */
+
+#define debug(...) (*state.debug_file ? append_to_debug_file(__VA_ARGS__) : (void)0)
+void append_to_debug_file(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -1,0 +1,259 @@
+/* A member is a thread that a runtime has started, and its leader is the thread that it was started by.
+ * The leader that holds the lock on the team's CPUs is the owner. Each of its members has a seat, a CPU to
+ * itself. The first CPU is the owner's home, and nobody's seat. A mask that the program has set is never touched.
+ */
+#include "team.h"
+#include "locks.h"
+#include "state.h"
+
+struct Member {
+    const Runtime *runtime; /* NULL in a free slot */
+    void *(*body)(void *), *argument;
+    const void *leader; /* NULL once that has ended. libomp then lends the thread to the next leader. */
+    pid_t thread;       /* 0 until it has settled */
+    int seat;
+};
+
+static Member members[MOST_CPUS];
+static int slots_used;
+/* For each CPU, a bit for each runtime with a member there. One leader runs one team at a time. */
+static uint16_t seats[MOST_CPUS];
+_Static_assert(MOST_RUNTIMES <= 16, "a bit for each runtime");
+
+static const void *owner;
+static Lock *owners_lock;
+static int home;
+
+static pthread_key_t leader_key;
+static PER_THREAD Member *own_record;
+static PER_THREAD char identity; /* Its address stands for the thread. */
+
+#define EACH_MEMBER(member)                                                                                   \
+    for (Member *member = members; member < members + slots_used; member++)                                   \
+        if (member->runtime)
+
+bool is_member(void)
+{
+    return own_record;
+}
+
+static void pin(const Member *member)
+{
+    assert_locked();
+    bool floats = member->seat != NO_CPU && member->thread && has_mask(member->thread, &state.placement->cpus);
+    if (floats && pin_to(member->thread, member->seat))
+        debug("thread %d is pinned to CPU %d", member->thread, member->seat);
+}
+
+static void give_seat(Member *member)
+{
+    assert_locked();
+    if (!owner || member->leader != owner || member->seat != NO_CPU)
+        return;
+    int bit = 1 << member->runtime->number, cpu = home;
+    do
+        cpu = next_cpu(&state.placement->team, cpu);
+    while (cpu != NO_CPU && seats[cpu] & bit);
+    if (cpu == NO_CPU)
+        return;
+    STORE(seats[cpu], seats[cpu] | bit);
+    STORE(member->seat, cpu);
+    pin(member);
+}
+
+static void take_seat_away(Member *member)
+{
+    assert_locked();
+    if (member->seat == NO_CPU)
+        return;
+    if (member->thread && is_pinned_to(member->thread, member->seat))
+        set_mask(member->thread, &state.placement->cpus);
+    STORE(seats[member->seat], seats[member->seat] & ~(1 << member->runtime->number));
+    STORE(member->seat, NO_CPU);
+}
+
+static void end_leader(void *unused)
+{
+    (void)unused;
+    lock_state();
+    EACH_MEMBER(member) {
+        if (member->leader == &identity) {
+            take_seat_away(member);
+            member->leader = NULL;
+        }
+    }
+    if (owner == &identity) {
+        unlock(owners_lock);
+        STORE(owner, NULL);
+        debug("the pinned team has ended");
+    }
+    unlock_state();
+}
+
+static void make_leader_key(void)
+{
+    pthread_key_create(&leader_key, end_leader);
+}
+
+static void become_leader(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_leader_key);
+    pthread_setspecific(leader_key, &identity);
+}
+
+static bool works_for_caller(const Member *member)
+{
+    return member->leader == &identity || (!member->leader && !member->runtime->is_gnu);
+}
+
+static void take_cpus_if_free(void)
+{
+    assert_locked();
+    const Placement *placement = state.placement;
+    if (owner || own_record || next_cpu(&placement->team, NO_CPU) == NO_CPU)
+        return;
+    bool leads_a_team = false;
+    EACH_MEMBER(member)
+        leads_a_team |= works_for_caller(member);
+    if (!leads_a_team || !has_mask(0, &placement->cpus) || !(owners_lock = lock_cpus(&placement->team)))
+        return;
+    home = next_cpu(&placement->team, NO_CPU);
+    STORE(owner, &identity);
+    debug("this thread's team has the places, from CPU %d", home);
+    EACH_MEMBER(member) {
+        if (works_for_caller(member)) {
+            member->leader = &identity;
+            give_seat(member);
+        }
+    }
+}
+
+bool has_floating_team(void)
+{
+    return !LOAD(owner) && LOAD(slots_used);
+}
+
+void pin_team_if_free(void)
+{
+    become_leader();
+    lock_state();
+    take_cpus_if_free();
+    unlock_state();
+}
+
+Member *add_member(const Runtime *runtime, void *(*body)(void *), void *argument)
+{
+    Member *member = members;
+    become_leader();
+    lock_state();
+    while (member < members + slots_used && member->runtime)
+        member++;
+    if (member == members + COUNT(members)) {
+        unlock_state();
+        return NULL;
+    }
+    if (member == members + slots_used)
+        STORE(slots_used, slots_used + 1);
+    *member = (Member){runtime, body, argument, .leader = &identity, .seat = NO_CPU};
+    take_cpus_if_free();
+    give_seat(member);
+    if (member->seat == NO_CPU)
+        debug("a new thread floats, since %s", owner == &identity ? "all seats are taken" : "its team has no places");
+    unlock_state();
+    return member;
+}
+
+void remove_member(void *record)
+{
+    Member *leaver = record;
+    lock_state();
+    bool frees_a_seat = leaver->seat != NO_CPU;
+    take_seat_away(leaver);
+    leaver->runtime = NULL;
+    /* A team that shrinks and grows again starts its new threads before the old ones have gone. */
+    EACH_MEMBER(member) {
+        if (frees_a_seat)
+            give_seat(member);
+    }
+    unlock_state();
+}
+
+void settle_member(void)
+{
+    if (!own_record)
+        return;
+    lock_state();
+    /* libgomp has followed our place list, which knows of no other team. And libomp gives each thread the mask
+     * that the process had when the runtime started. */
+    const Placement *placement = state.placement;
+    if (own_record->runtime->has_our_places || (placement != &state.launch && has_mask(0, &state.launch.cpus)))
+        set_mask(0, &placement->cpus);
+    own_record->thread = this_thread();
+    pin(own_record);
+    unlock_state();
+}
+
+/* A fork has forgotten the record that its thread had. */
+static void end_member(void *unused)
+{
+    Member *member = own_record;
+    (void)unused;
+    own_record = NULL;
+    if (member)
+        remove_member(member);
+}
+
+void *run_member(void *record)
+{
+    void *result;
+    own_record = record;
+    if (own_record->runtime->is_gnu)
+        settle_member();
+    pthread_cleanup_push(end_member, NULL);
+    result = own_record->body(own_record->argument);
+    pthread_cleanup_pop(true);
+    return result;
+}
+
+/* The owner may run anywhere in the mask, and beside a busy process the scheduler can leave it on the seat of a
+ * member that spins waiting for it. So it moves to its home, and gets its mask back. */
+void go_home(void)
+{
+    if (LOAD(owner) != &identity)
+        return;
+    KEEP_ERRNO;
+    const Mask *cpus = &LOAD(state.placement)->cpus;
+    int cpu = sched_getcpu();
+    bool is_on_a_seat = cpu >= 0 && cpu < MOST_CPUS && LOAD(seats[cpu]);
+    if (is_on_a_seat && has_mask(0, cpus) && pin_to(0, home))
+        set_mask(0, cpus);
+}
+
+/* This may run after vfork, so it takes no lock. */
+bool unpin_for_child(void)
+{
+    int seat = own_record ? LOAD(own_record->seat) : NO_CPU;
+    return seat != NO_CPU && is_pinned_to(0, seat) && set_mask(0, &LOAD(state.placement)->cpus);
+}
+
+void pin_again(void)
+{
+    /* After vfork or _Fork the record is another thread's, whose mask has not changed. */
+    if (!own_record || own_record->thread != this_thread())
+        return;
+    lock_state();
+    pin(own_record);
+    unlock_state();
+}
+
+void forget_teams_in_fork(void)
+{
+    if (!slots_used)
+        return;
+    unpin_for_child();
+    memset(seats, 0, sizeof seats);
+    slots_used = 0;
+    own_record = NULL;
+    owner = NULL;
+}
