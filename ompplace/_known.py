@@ -13,6 +13,8 @@ class Known(Record):
     commands: str  # the names of its scripts and modules
     verb: str = ""  # the first argument, if the command has several uses
 
+    is_python: bool = True
+
     # Its number of workers, from the first of these that is there.
     flags: str = ""
     argument_variable: str = ""  # holds more arguments
@@ -96,6 +98,7 @@ KNOWN = (
     Known(
         name="xargs",
         commands="xargs",
+        is_python=False,
         flags="-P --max-procs",
         default=1,
         valued_letters="EILadns",
@@ -105,15 +108,8 @@ KNOWN = (
         runs_a_command=True,
         alone_unless="",
     ),
-    Known(
-        name="make",
-        commands="make gmake",
-        flags="-j --jobs",
-        argument_variable="MAKEFLAGS",
-        default=1,
-        valued_letters="CEIWfo",
-        alone_unless="",
-    ),
+    # Its -j is only an upper limit, so one ready target must get all the CPUs.
+    Known(name="make", commands="make gmake", is_python=False),
     Known(
         name="pytest",
         commands="pytest py.test",

@@ -42,6 +42,7 @@ class Manager:
 
     def __init__(self, job: Job, warn: Callable[[str], None] = warn) -> None:
         self._job, self._warn = job, warn
+        job.sets_counts = True
         self.topology: Topology = job.topology
         self.plan: Plan = job.plan
         self._roster = Roster(job.plan)
@@ -61,7 +62,12 @@ class Manager:
         self._warn(message)
 
     def _prepare(
-        self, rank: int, command: Sequence[str] | None, base: dict[str, str], cwd: str = ""
+        self,
+        rank: int,
+        command: Sequence[str] | None,
+        base: dict[str, str],
+        cwd: str = "",
+        as_variables: bool = False,
     ) -> tuple[Placement, Changes]:
         """The placement differs from the plan's if the command is a known program."""
         self._roster.refuse_if_closed()
@@ -70,7 +76,7 @@ class Manager:
         for message in (*launch.plan.warnings, *launch.choice.warnings):
             if message not in self.plan.warnings:
                 self._report(message)
-        return placement, launch.changes(placement, self._job.id)
+        return placement, launch.changes(placement, self._job.id, as_variables)
 
     def _bound(self, placement: Placement) -> Bound:
         """A worker that is not bound must still not inherit the reserved cores from this process."""
@@ -83,7 +89,7 @@ class Manager:
         The mask is not in it: start the worker on `plan.for_rank(rank).cpus`.
         """
         base = original_environment()
-        return changed(base, self._prepare(rank, _words(command), base)[1])
+        return changed(base, self._prepare(rank, _words(command), base, as_variables=True)[1])
 
     def popen(self, rank: int, args: Word | Sequence[Word], **keywords: Any) -> subprocess.Popen[Any]:
         """`subprocess.Popen` in a worker's place. An `env` keyword replaces os.environ as the base."""
@@ -113,7 +119,8 @@ class Manager:
 
         @contextmanager
         def enter() -> Iterator[dict[str, str]]:
-            environment = self.env(rank)
+            base = original_environment()
+            environment = changed(base, self._prepare(rank, None, base)[1])
             with self._roster.lock, self._bound(placement):
                 self._roster.refuse_if_closed()
                 yield environment | self._roster.marked(environment)
@@ -147,7 +154,7 @@ class Manager:
 
     @contextmanager
     def _applied(self, rank: int, command: list[str] | None, more: dict[str, str]) -> Iterator[Placement]:
-        placement, changes = self._prepare(rank, command, original_environment())
+        placement, changes = self._prepare(rank, command, original_environment(), as_variables=True)
         with ExitStack() as stack:
             stack.enter_context(installed(changes | more))
             if sys.platform != "win32":

@@ -37,6 +37,10 @@ class Placement(Record):
     @property
     def places(self) -> str:
         """The value for `OMP_PLACES`; empty if the threads are not pinned."""
+        if self.bind == "threads" and self.cpus != self.team:
+            others = self.team - CpuSet([min(self.team)])
+            whole = self.cpus.places(wide_first=True).partition("}")[0] + "}"
+            return f"{whole},{others.places()}" if others else whole
         if self.bind == "threads":
             return self.team.places(wide_first=True)
         return self.team.places() if self.bind == "strict" else ""

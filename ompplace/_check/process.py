@@ -139,7 +139,7 @@ class Process:
         self.role = protocol.role_in(self.variables)
         self.is_planned = self.role in protocol.PLANNED_ROLES
         self.is_worker = self.role == protocol.WORKER
-        self.is_in_family = self.role in (protocol.PARENT, protocol.UNDER_PARENT)
+        self.is_in_family = self.is_planned and not self.is_worker
         self.job = found.get(protocol.JOB, "") if self.is_planned else ""
         self.flags = found.get(protocol.FLAGS, "") if self.is_planned else ""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import os
 
 from ompplace import _protocol as protocol
 from ompplace._errors import PlanError
@@ -17,31 +17,23 @@ if TYPE_CHECKING:
 
 Changes = dict[str, str | None]
 
-# Linux has no Accelerate. There its count must stay unset: variables.c learns joblib's figure from it.
-COUNTS = (*protocol.COUNT_VARIABLES, *(() if sys.platform == "linux" else (protocol.ACCELERATE_THREADS,)))
 _MAX_STRING = 131_071
+
+
+def given_in(base: Mapping[str, str]) -> set[str]:
+    """The variables that still have the value that an outer launch gave them."""
+    entries = base.get(protocol.GIVEN, "").split(protocol.GIVEN_SEPARATOR) if protocol.role_in(base) else []
+    return {name for name, _, value in (entry.partition("=") for entry in entries) if base.get(name) == value}
 
 
 def users_variables(base: Mapping[str, str]) -> dict[str, str]:
     """`base` as the user or the program set it, with what an outer launch gave taken back."""
-    if protocol.role_in(base) not in protocol.PLANNED_ROLES:
+    if not protocol.role_in(base):
         return dict(base)
-    given = base.get(protocol.GIVEN, "").split(protocol.GIVEN_SEPARATOR)
-    ours = {*protocol.WORKER_ONLY_VARIABLES, *base.get(protocol.SCOPED, "").split(":")}
-    ours |= {name for name, _, value in (entry.partition("=") for entry in given) if base.get(name) == value}
+    ours = {*protocol.LAUNCH_VARIABLES, *given_in(base)}
     saved = {name for name in base if name.startswith(protocol.USER_PREFIX)}
     variables = {name.removeprefix(protocol.USER_PREFIX): base[name] for name in saved}
     return variables | {name: value for name, value in base.items() if name not in ours and name not in saved}
-
-
-def limits_in(variables: Mapping[str, str]) -> list[str]:
-    """The variables that would cut a team below its count."""
-    names = [name for name in protocol.LIMIT_VARIABLES if name in variables]
-    return names + [name for name in protocol.LEVEL_VARIABLES if variables.get(name, "").strip() == "0"]
-
-
-def count_variables(placement: Placement) -> dict[str, str]:
-    return {**dict.fromkeys(COUNTS, str(placement.threads)), protocol.MKL_DYNAMIC: "FALSE"}
 
 
 def place_variables(placement: Placement, family: str | None) -> dict[str, str]:
@@ -50,10 +42,7 @@ def place_variables(placement: Placement, family: str | None) -> dict[str, str]:
         return {protocol.KMP_AFFINITY: f"granularity=fine,proclist=[{placement.team}],explicit"}
     if not placement.places:
         return {}
-    variables = {protocol.OMP_PLACES: placement.places, protocol.OMP_PROC_BIND: "close"}
-    if placement.bind == "threads":
-        variables[protocol.KMP_TOPOLOGY_METHOD] = protocol.FLAT_TOPOLOGY  # runtimes.c says why
-    return variables
+    return {protocol.OMP_PLACES: placement.places, protocol.OMP_PROC_BIND: "close"}
 
 
 def worker_changes(
@@ -62,17 +51,16 @@ def worker_changes(
     facts: Mapping[str, str],
     preloads: Sequence[str],
     base: Mapping[str, str],
+    removed: Sequence[str] = (),
 ) -> Changes:
     """What to set in `base` for one worker, with None for what to remove.
 
-    Its children get the user's values back for the `given` variables. The `facts` are ompplace's own.
+    The user's values of the `given` and `removed` variables are saved. The `facts` are ompplace's own.
     """
     users = users_variables(base)
     for name in protocol.COMMAND_VARIABLES:
         users.pop(name, None)
-    displaced = set(given)
-    if protocol.OMP_NUM_THREADS in given:
-        displaced.update(limits_in(users), [protocol.ACCELERATE_THREADS])
+    displaced = {*given, *removed}
     if placement.bind != "none":
         displaced.update(protocol.BINDING_VARIABLES)
     kept = {name: value for name, value in users.items() if name not in displaced}
@@ -97,6 +85,8 @@ def worker_changes(
     changes[protocol.THREADS] = str(placement.threads)
     changes[protocol.RANK] = str(placement.rank)
     changes[protocol.CPUS] = str(placement.cpus)
+    if base.get(protocol.DEBUG_FILE):  # The program may change its folder.
+        changes[protocol.DEBUG_FILE] = os.path.abspath(base[protocol.DEBUG_FILE])
     if marks := launcher_marks(base):
         changes[protocol.LAUNCHERS] = ":".join(marks.values())
     changes |= facts

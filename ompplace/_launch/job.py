@@ -48,6 +48,8 @@ class Job:
         self.launcher: Launcher | None = None
         self.near: Near | None = None
         self.kmp_defaults: Mapping[str, str] = {}  # for libomp and libiomp5, unless the user has set them
+        self.sets_counts = False  # also for a lone worker
+        self.forces_counts = bool(options.team_size)  # Otherwise the user's are ceilings.
         # Where the command is a server: the options that describe its ranks, and what to say about them.
         self.layout_of_ranks: dict[str, object] = {}
         self.notes: list[str] = []

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import os
+
 from ompplace import _protocol as protocol
 from ompplace._known import known_program
-from ompplace._launch.environment import count_variables, place_variables, users_variables, worker_changes
+from ompplace._launch.counts import counts_within, for_pools_in_python, limits_in, users_counts
+from ompplace._launch.environment import given_in, place_variables, users_variables, worker_changes
 from ompplace._launch.preloads import allocator_preloads, choose_preloads
 from ompplace._options import VLLM, given_for, is_off
+from ompplace._planning.teams import with_siblings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,17 +22,18 @@ if TYPE_CHECKING:
     from ompplace._plan import Placement
     from ompplace._runtime.program import Program
 
-# Python programs that start the real one as a child, and so would be taken for the worker.
-_PYTHON_WRAPPERS = ("conda", "pdm", "hatch", "accelerate", "deepspeed")
-
 
 class Launch:
-    """`options` and `plan` are the job's, but for what a `known` program's command says."""
+    """`options` and `plan` are the job's, but for what a `known` program's command says.
+
+    `ceilings` are the user's counts, unless --threads beats them.
+    """
 
     def __init__(self, job: Job, program: Program, base: Mapping[str, str], cwd: str = "") -> None:
         self.job, self.program, self.base, self.users = job, program, base, users_variables(base)
         self.options, self.plan = job.options, job.plan
         self.known = known_program(program.words)
+        self.ceilings = {} if job.forces_counts else users_counts(self.users)
         self.allocator = allocator_preloads(program, job.options.allocator)
         self._choose(cwd)
 
@@ -38,30 +43,55 @@ class Launch:
             from ompplace._launch.reading import adapt
 
             self.options, self.plan = adapt(job, self.known, program, cwd)
-        self.is_python_wrapper = program.script in _PYTHON_WRAPPERS and not self.known
+        if self.is_plain and not self.options.smt:
+            wanted = users_counts(users_variables(program.environ))
+            wanted.pop(protocol.NUMEXPR_LIMIT, None)
+            self.plan = with_siblings(job.topology, self.plan, max(wanted.values(), default=0))
         bind = self.plan[0].bind
-        chosen = choose_preloads(program, self.options.runtime, binds=bind != "none")
+        chosen = choose_preloads(program, self.options.runtime, bind != "none", self._has_default)
         self.preloads, self.runtime_preloads, self.choice = chosen.paths, chosen.runtime_paths, chosen.choice
         self.pins = bind != "threads" or self.choice.accepts_preloads or self.options.bind != "auto"
         self.choice = self.choice._replace(warnings=(*self.choice.warnings, *self._shortfalls()))
+
+    @property
+    def divides(self) -> bool:
+        """Whether the command, or each of its workers, gets counts in its variables."""
+        options = self.options
+        is_one_of_several = self.plan.workers > 1 or bool(options.children)
+        has_outer_counts = not given_in(self.base).isdisjoint(protocol.FOLLOWING_COUNTS)
+        is_asked = bool(options.team_size) or self.job.sets_counts
+        return not options.keeps_counts and (is_one_of_several or has_outer_counts or is_asked)
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.divides and not self.options.keeps_counts
+
+    @property
+    def _has_default(self) -> bool:
+        """Whether a pool would start more threads than the plan has, going by the mask or by the host."""
+        placement = self.plan[0]
+        is_too_few = placement.threads < max(len(placement.cpus), len(self.job.topology.cores))
+        return self.is_plain and is_too_few and not self._has_pool_flag
+
+    @property
+    def _has_pool_flag(self) -> bool:
+        return bool(self.known and {*self.program.words} & {*self.known.pool_flags.split()})
 
     def _shortfalls(self) -> Iterator[str]:
         job, options, choice, bind = self.job, self.options, self.choice, self.plan[0].bind
         if not self.pins:
             yield (
                 f"{choice.reason}, so ompplace cannot keep several teams off the same CPUs, and sets only "
-                "the mask and the counts; for a program with one team, --bind threads pins it"
+                "the mask; for a program with one team, --bind threads pins it"
             )
         elif bind != "none" and not choice.accepts_preloads and options.children:
             yield f"{choice.reason}, so its workers get their counts, but all share the same CPUs"
-        elif bind != "none" and not choice.accepts_preloads:
-            yield f"{choice.reason}, so any further team or child gets the same places and counts"
-        if self.is_python_wrapper and self.preloads and not (options.inherit or options.children):
-            script = self.program.script
-            yield (
-                f"{script} is taken for the worker, so the programs that it starts get its CPUs but no "
-                f"places; put ompplace after {script} on the command line, or add --children N"
-            )
+        elif bind in ("threads", "strict") and not choice.accepts_preloads:
+            yield f"{choice.reason}, so any further team or child gets the same places"
+        if debug_file := self.base.get(protocol.DEBUG_FILE):
+            target = debug_file if os.path.exists(debug_file) else os.path.dirname(debug_file) or "."
+            if os.path.isdir(debug_file) or not os.access(target, os.W_OK):
+                yield f"{protocol.DEBUG_FILE}={debug_file!r:.80} cannot be written; name another file"
         binding = protocol.binding_in(self.users)
         workers = job.plan.workers * (options.children or 1)
         start_alike = job.workers_start_alike or (options.children or 1) > 1
@@ -71,8 +101,11 @@ class Launch:
                 "same places; unset it, or drop --bind none"
             )
 
-    def changes(self, placement: Placement, job_id: str | None = None) -> Changes:
-        """Programs that have the same CPUs and the same `job_id` take turns at the places."""
+    def changes(self, placement: Placement, job_id: str | None = None, as_variables: bool = False) -> Changes:
+        """Parents with the same CPUs and `job_id` share their placements.
+
+        `as_variables` is for a caller that starts the worker itself. It adds the counts and a place list.
+        """
         facts = {protocol.WORKERS: str(self.plan.workers)}
         preloads = (*self.allocator, *self.preloads)
         if preloads:
@@ -80,6 +113,8 @@ class Launch:
         if self.preloads:
             facts[protocol.RUNTIME] = ":".join(self.runtime_preloads)
             facts[protocol.INHERIT] = protocol.ON if self.options.inherit else protocol.OFF
+            if placement.bind in ("threads", "strict"):
+                facts[protocol.TEAM] = str(placement.team)
             if job_id:
                 facts[protocol.JOB] = job_id
         facts |= self._facts_for_vllm(placement)
@@ -87,7 +122,42 @@ class Launch:
             from ompplace._launch.parent import parent_facts
 
             facts |= parent_facts(self, placement)
-        return worker_changes(placement, self._given(placement), facts, preloads, self.base)
+        given, removed = self._settings(placement, as_variables), []
+        if self.divides or (as_variables and self.is_plain):
+            given = self._counts(placement) | given
+            removed = [*protocol.RIVAL_COUNTS, *(limits_in(self.users) if self.job.forces_counts else ())]
+        elif self._has_default:
+            given = self._defaults_as_variables(placement) | given
+            if self.preloads:
+                facts[protocol.DEFAULT_THREADS] = str(placement.threads)
+        given |= self._for_joblib(placement)
+        return worker_changes(placement, given, facts, preloads, self.base, removed)
+
+    def _counts(self, placement: Placement) -> dict[str, str]:
+        given = counts_within(placement.threads, self.ceilings)
+        if self.job.forces_counts or protocol.MKL_DYNAMIC not in self.users:
+            given[protocol.MKL_DYNAMIC] = "FALSE"
+        if self.known and self._has_pool_flag:
+            given.pop(self.known.pool_setting, None)
+        return given
+
+    def _defaults_as_variables(self, placement: Placement) -> dict[str, str]:
+        """Under a quota or a claim, for what the worker library's default cannot reach."""
+        if not self.job.topology.quota and not self.options.claim:
+            return {}
+        given = for_pools_in_python(placement.threads, self.users)
+        is_mask_enough = placement.threads == len(placement.cpus)
+        if not (self.preloads or is_mask_enough or protocol.OMP_NUM_THREADS in self.users):
+            given[protocol.OMP_NUM_THREADS] = str(placement.threads)
+        return given
+
+    def _for_joblib(self, placement: Placement) -> dict[str, str]:
+        """joblib, and LightGBM through it, know the mask and a cgroup's whole quota, but no grant."""
+        quota, options = self.job.topology.quota, self.options
+        if not quota or options.keeps_counts or protocol.JOBLIB_CPUS in self.users:
+            return {}
+        cpus = max(placement.threads, int(quota) // (self.plan.workers * (options.children or 1)))
+        return {protocol.JOBLIB_CPUS: str(cpus)} if cpus < len(placement.cpus) else {}
 
     def _facts_for_vllm(self, placement: Placement) -> dict[str, str]:
         """Any script may turn out to start a vLLM, whose plugin then plans afresh in the command's share."""
@@ -113,17 +183,14 @@ class Launch:
             given.setdefault("bind", "threads")
         return given
 
-    def _given(self, placement: Placement) -> dict[str, str]:
-        choice, given = self.choice, {} if self.options.keeps_counts else count_variables(placement)
-        if self.known and not {*self.program.words}.isdisjoint(self.known.pool_flags.split()):
-            given.pop(self.known.pool_setting, None)
-        if self.pins:
-            given |= place_variables(placement, choice.family)
-        if placement.children and self.preloads:
-            given[protocol.KMP_TOPOLOGY_METHOD] = protocol.FLAT_TOPOLOGY  # runtimes.c says why
+    def _settings(self, placement: Placement, as_variables: bool) -> dict[str, str]:
+        """For the runtime. A place list outlives the worker library, and then puts all teams on the same CPUs."""
+        choice = self.choice
+        needs_list = as_variables or placement.bind == "strict" or not self.preloads
+        given = place_variables(placement, choice.family) if self.pins and needs_list else {}
         wants_home = self.options.home and not is_off(self.users.get(protocol.HOME, ""))
         worker = placement.children[0] if placement.children else placement
-        if worker.bind == "threads" and self.runtime_preloads and wants_home:
+        if worker.bind == "threads" and self.preloads and wants_home:
             given[protocol.HOME] = protocol.ON
         defaults: Mapping[str, str] = {}
         if choice.family in protocol.KMP_FAMILIES:

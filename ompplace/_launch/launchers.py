@@ -209,8 +209,8 @@ def own_ranks(environ: Mapping[str, str]) -> Ranks | None:
     """This process's rank among those that have yet to divide the CPUs."""
     names = _present(environ)
     if names and protocol.role_in(environ):
-        # A parent's workers have taken placements by their ranks. Env files from 3046706 have no marks.
-        if protocol.CHILDREN in environ or protocol.ROLE not in environ:
+        # A parent's workers have taken placements by their ranks.
+        if protocol.CHILDREN in environ:
             return None
         above = environ.get(protocol.LAUNCHERS, "").split(":")
         old = [name for name, mark in launcher_marks(environ).items() if mark in above]

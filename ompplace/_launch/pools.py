@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 
 from ompplace import _protocol as protocol
-from ompplace._launch.environment import COUNTS
+from ompplace._launch.counts import COUNTS
 from ompplace._plan import Placement
 
 

@@ -24,13 +24,14 @@ class Preloads(Record):
     runtime_paths: tuple[str, ...] = ()  # those that were proved safe for this program only
 
 
-def choose_preloads(program: Program, request: str, binds: bool) -> Preloads:
-    only_counts = not binds and request == "auto"
-    choice = choose_runtime(program, "none" if only_counts else request)
-    if only_counts and choice.accepts_preloads and not choice.preload:
-        choice = choice._replace(reason="nothing is bound, so only the thread counts are set")
+def choose_preloads(program: Program, request: str, binds: bool, has_default: bool) -> Preloads:
+    """Only the worker library can give a count as a default."""
+    is_unbound = not binds and request == "auto"
+    choice = choose_runtime(program, "none" if is_unbound else request)
+    if is_unbound and choice.accepts_preloads and not choice.preload:
+        choice = choice._replace(reason="nothing is bound, so no runtime is needed")
     runtime = [choice.preload] if choice.preload and not choice.is_users else []
-    if not choice.accepts_preloads or not (binds or runtime):
+    if not choice.accepts_preloads or not (binds or runtime or has_default):
         return Preloads(choice=choice)
     try:
         regions = [f"{_PACKAGE}/{protocol.REGIONS_LIBRARY}"] if choice.preload else []

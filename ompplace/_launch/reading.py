@@ -150,14 +150,13 @@ def _options_in(row: Known, words: Sequence[str]) -> Iterator[tuple[str, str]]:
             return
         else:
             continue
-        # make's -j may stand alone, with a target or another option after it.
-        if has_value and not equals and rest and not (is_count and rest[0][:1] == "-" and rest[0][1:2] > "9"):
+        if has_value and not equals and rest:
             value = rest.pop(0)
         yield flags[0] if is_count else option, value
 
 
 def _short_option(row: Known, word: str) -> tuple[str, str]:
-    """The option that ends a group such as -kj4, and the rest of the word."""
+    """The option that ends a group such as -rP4, and the rest of the word."""
     for at, letter in enumerate(word[1:], 1):
         if letter in row.valued_letters + row.attached_letters or f"-{letter}" in row.flags.split():
             return f"-{letter}", word[at + 1 :].removeprefix("=")

@@ -185,7 +185,7 @@ class ServerLaunch(Launch):
         if vllm and vllm.no_plugin and self.allocator and self.job.options.allocator != "tcmalloc":
             yield "without the plugin, a vLLM that ships tcmalloc puts that ahead of --allocator"
 
-    def changes(self, placement: Placement, job_id: str | None = None) -> Changes:
+    def changes(self, placement: Placement, job_id: str | None = None, as_variables: bool = False) -> Changes:
         facts = {protocol.WORKERS: str(self.plan.workers), protocol.ROLE: protocol.PARENT}
         facts |= options_facts(self._passed, self.job.has_chosen_cpus)
         vllm = self.server.vllm

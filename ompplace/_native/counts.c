@@ -26,8 +26,8 @@ static bool gets_default(const char *name)
 /* MKL, OpenBLAS and BLIS obey the program's OMP_NUM_THREADS only where their own count is unset. */
 static bool overrules_program(const char *name)
 {
-    return IS_ONE_OF(name, FOLLOWING_COUNTS) && is_as_given(environ, name)
-           && is_programs_own(environ, OMP_NUM_THREADS);
+    int programs = is_programs_own(environ, OMP_NUM_THREADS) ? number_in(environ, OMP_NUM_THREADS) : NO_NUMBER;
+    return programs > 0 && IS_ONE_OF(name, FOLLOWING_COUNTS) && is_as_given(environ, name);
 }
 
 const char *count_for_library(const char *name, const char *value)

@@ -4,7 +4,7 @@
 
 /* DECLARE_NEXT(f) lets NEXT(f) give the function of that name in the next library. It is looked up as this
  * library loads, since dlsym waits for any dlopen, or at first use if another constructor gets there first. */
-#define NEXT(function) (next_##function ? next_##function : (next_##function = find_next(#function)))
+#define NEXT(function) ((__typeof__(function) *)find_once((void **)&next_##function, #function))
 #define DECLARE_NEXT(function)                                                                                \
     static __typeof__(function) *next_##function;                                                             \
     static __attribute__((constructor)) void find_next_##function(void) { (void)NEXT(function); }
@@ -18,4 +18,11 @@ static inline void *find_next(const char *name)
         return dlvsym(RTLD_NEXT, name, "GLIBC_2.15");
 #endif
     return found;
+}
+
+static inline void *find_once(void **next, const char *name)
+{
+    if (!LOAD(*next))
+        STORE(*next, find_next(name));
+    return LOAD(*next);
 }

@@ -30,7 +30,7 @@ def make_plan(
     """`zones` has the CPUs that each rank must stay within, if any; `claimed`, those of this job's claim."""
     draft = Draft(topology, options, claimed)
     shares, reserved = choose_shares(draft, zones)
-    placements = _place(draft, shares, choose_teams(draft, shares))
+    placements = _place(draft, shares, *choose_teams(draft, shares))
     plan = Plan(
         placements=placements,
         workers=len(placements),
@@ -69,9 +69,12 @@ def stacking_warnings(topology: Topology, masks: Sequence[CpuSet]) -> list[str]:
     ]
 
 
-def _place(draft: Draft, shares: list[CpuSet], teams: list[CpuSet]) -> tuple[Placement, ...]:
+def _place(
+    draft: Draft, shares: list[CpuSet], teams: list[CpuSet], masks: list[CpuSet]
+) -> tuple[Placement, ...]:
     bind = _binding(draft)
-    masks = shares if bind == "worker" else teams
+    if bind == "worker":
+        masks = shares
     nodes = list(map(draft.table.nodes_of, masks))
     policies = {each: choose_memory(draft, each, bind) for each in dict.fromkeys(nodes)}
     if draft.options.l3 == "spread" and (bind in ("worker", "none") or not draft.topology.l3):

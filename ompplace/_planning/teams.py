@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
-from ompplace._options import ALL_SIBLINGS
+from ompplace._options import ALL_SIBLINGS, Options
 from ompplace._plan import Reason
+from ompplace._planning.draft import Draft
 from ompplace._text import brief
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ompplace._planning.draft import Draft
+    from ompplace._plan import Plan
     from ompplace._topology import Topology
 
     Why = tuple[str, str | float | None]  # a reason, and its detail
 
 
-def choose_teams(draft: Draft, shares: list[CpuSet]) -> list[CpuSet]:
+def choose_teams(draft: Draft, shares: list[CpuSet]) -> tuple[list[CpuSet], list[CpuSet]]:
+    """The teams, and the masks of their workers. --threads narrows only the first."""
     options, pick = draft.options, draft.table.team
     smt = ALL_SIBLINGS if options.map is not None else options.smt or draft.topology.default_smt
     teams = [pick(share, smt, 65536) for share in shares]
@@ -26,6 +28,7 @@ def choose_teams(draft: Draft, shares: list[CpuSet]) -> list[CpuSet]:
         smt = ALL_SIBLINGS
         teams = [pick(share, smt, max(options.team_size, sizes[at])) for at, share in enumerate(shares)]
     draft.keep(CpuSet().union(*teams), Reason.SIBLING)
+    untrimmed = teams
     wanted, why = _final_sizes(draft, sizes)
     spreads = options.l3 == "spread"
     if wanted != sizes:
@@ -33,7 +36,22 @@ def choose_teams(draft: Draft, shares: list[CpuSet]) -> list[CpuSet]:
         teams = [pick(region, smt, wanted[rank]) for rank, region in enumerate(regions)]
         draft.keep(CpuSet().union(*teams), *why)
     _warn_of_imbalance(draft, teams)
-    return teams
+    if options.team_size is None:
+        return teams, teams
+    return teams, [team | whole for team, whole in zip(teams, untrimmed, strict=True)]
+
+
+def with_siblings(topology: Topology, plan: Plan, threads: int) -> Plan:
+    """A lone worker whose own count is larger than its cores gets their other CPUs too."""
+    placement = plan[0]
+    siblings = CpuSet().union(*(each.cpus for each in plan.unused if each.reason == Reason.SIBLING))
+    is_trimmed = any(each.reason in (Reason.QUOTA, Reason.GRANT) for each in plan.unused)
+    if threads <= placement.threads or placement.share.isdisjoint(siblings) or is_trimmed:
+        return plan
+    team = Draft(topology, Options()).table.team(placement.share, ALL_SIBLINGS, threads)
+    placement = placement._replace(cpus=placement.cpus | placement.share, team=team, threads=len(team))
+    unused = [each._replace(cpus=each.cpus - team) for each in plan.unused]
+    return plan._replace(placements=(placement,), unused=tuple(each for each in unused if each.cpus))
 
 
 def _spread(draft: Draft, share: CpuSet, threads: int) -> CpuSet:

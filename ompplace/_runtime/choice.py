@@ -255,6 +255,8 @@ class _Chooser:
             return None, "no OpenMP code is in reach"
         if _runs_on_musl():
             return None, "musl's loader ignores symbol versions, so no runtime can be proved safe"
+        if self.program.kind == "native" and (wrapper := self.survey.wrapper_of_regions()):
+            return None, f"{wrapper} wraps the runtime's calls, and a preload would take them from it"
         needed = {consumer.family for consumer in consumers}
         family = GNU if GNU in needed else INTEL if INTEL in needed else LLVM
         candidates = [copy for copy in self.copies if copy.family == family]

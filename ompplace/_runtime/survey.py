@@ -134,6 +134,16 @@ class Survey:
                     self._add([elf], files[elf.path], trusted)
             self._add(self.loader.follow(roots, self._known, inherited), "needed by a package", trusted)
 
+    def wrapper_of_regions(self) -> str | None:
+        """A library that defines a runtime's entry points in order to pass them on, as profilers do."""
+        for elf in [elf for elf, _ in self._others] + [each.elf for each in self.consumers]:
+            try:
+                if any(name.startswith(("GOMP_parallel", "__kmpc_fork")) for name, _ in elf.symbols(True)):
+                    return os.path.basename(elf.path)
+            except (OSError, ValueError):
+                continue
+        return None
+
     def _add_unlinked_consumers(self) -> None:
         for elf, owner in self._others:
             library = Library(elf, owner, INTEL if MKL_PREFIX in elf.path else _EITHER_KMP)

@@ -44,7 +44,12 @@ class _Workers(Manager):
     variables: dict[str, str]
 
     def _prepare(
-        self, rank: int, command: Sequence[str] | None, base: dict[str, str], cwd: str = ""
+        self,
+        rank: int,
+        command: Sequence[str] | None,
+        base: dict[str, str],
+        cwd: str = "",
+        as_variables: bool = False,
     ) -> tuple[Placement, Changes]:
         """vLLM preloads torch's libgomp if it finds no runtime, and its tcmalloc. Neither is the user's."""
         users = protocol.preloads_in(base, protocol.VLLM_USERS_PRELOAD)
@@ -55,12 +60,13 @@ class _Workers(Manager):
             and os.path.dirname(path).endswith(("/torch/lib", "/torch.libs"))
             and path not in users
         ]
-        replaceable *= self.plan[0].bind != "none"
+        if self.plan[0].bind == "none":
+            replaceable = []
         if self._job.options.allocator:
             replaceable += [p for p in protocol.preloads_in(base) if "/vllm/libs/" in p and p not in users]
         if replaceable:
             base = {**base, protocol.PRELOAD: ":".join(replaceable)}
-        placement, changes = super()._prepare(rank, command, base, cwd)
+        placement, changes = super()._prepare(rank, command, base, cwd, as_variables)
         # Otherwise the worker's title overwrites its variables, where `check` and `fix` read the plan.
         keeps_variables = {"SPT_NOENV": base.get("SPT_NOENV", protocol.ON)}
         return placement, changes | keeps_variables | self.variables
@@ -88,6 +94,7 @@ class EngineManager:
         self.plan = plan = _part(whole, place * size, size, machine)
         job = Job(machine, options, environ, plan=plan)
         job.kmp_defaults = VLLM_TUNING
+        job.forces_counts = True  # as vLLM's own manager does
         self._manager = _Workers(job, lambda message: self._log.warning("ompplace: %s", message))
         self._manager.variables = {}
         self.cpu_lists = [list(placement.team) for placement in plan]

@@ -60,7 +60,7 @@ def main(arguments: Arguments) -> int:
         raise Error(f"env prints one worker of the {len(job.plan)}; add --rank 0 to {len(job.plan) - 1}")
     launch = job.prepare(arguments.operands, environ)
     placement = launch.plan[0]
-    text = _FORMATS[style](launch.changes(placement), placement)
+    text = _FORMATS[style](launch.changes(placement, as_variables=True), placement)
     for message in (*launch.plan.warnings, *launch.choice.warnings):
         warn(message)
     if job.options.memory not in ("auto", "none"):

@@ -44,7 +44,9 @@ def main(arguments: Arguments) -> int:
         machine["claims"] = [{"pid": pid, "cpus": str(cpus)} for pid, cpus in claims.items()]
         machine["devices"] = devices_json(topology, visible)
         described = {
-            "workers": [{**each.to_json(), **variables_json(launch.changes(each))} for each in plan],
+            "workers": [
+                {**each.to_json(), **variables_json(launch.changes(each, as_variables=True))} for each in plan
+            ],
             "reserved": str(plan.reserved),
             "left_out": {reason: str(cpus) for reason, cpus in plan.left_out.items()},
             "warnings": list(plan.warnings),
@@ -195,18 +197,13 @@ def _children(launch: Launch) -> str:
     if launch.options.children:
         fate = "each takes a placement above" if placement.children else "they float"
         return f"the command is a parent of {counted(launch.options.children, 'worker')}; {fate}"
-    if launch.options.keeps_counts:
-        return "forks and programs get the mask and your own variables"
     if launch.options.inherit:
-        return "inherit the worker's mask, places, counts and preload"
-    if len(placement.cpus) > placement.threads:
-        return "forks share the team; programs get the mask, with the count as a cap"
-    return "forks share the team; programs get the mask and your own variables"
-
-
-def _tail(path: str, room: int) -> str:
-    path = printable(path)
-    return path if len(path) <= room else "..." + path[3 - room :]
+        return "are workers too, with the same mask, counts and preload"
+    if launch.divides:
+        return "forks and programs get the worker's mask and counts"
+    if launch.is_plain and len(placement.cpus) > placement.threads:
+        return "forks and programs get the mask, with the team's size as a default count"
+    return "forks and programs get the mask, and choose their own counts"
 
 
 def _runtime(choice: Choice, paint: Painter) -> list[str]:
