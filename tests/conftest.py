@@ -46,6 +46,8 @@ for number in (signal.SIGHUP, signal.SIGQUIT):
 
 def pytest_runtest_setup(item):
     forget_tuning()
+    # Pins are host-wide, and another test or job must not make this one's team float.
+    os.environ["OMPPLACE_LOCK_SPACE"] = str(os.getpid())
     if item.get_closest_marker("guest") and not IN_GUEST:
         pytest.skip("changes cgroups or CPUs, so it runs only in a throwaway guest")
 

@@ -35,8 +35,9 @@ static inline void restore_errno(const int *kept)
 
 typedef char *const *List;
 
-/* How the regions library tells the worker library of a region. `threads` is 0 for the default number. */
+/* How the regions library calls the worker library. `threads` is 0 for the default number. */
 EXPORT void ompplace_enter_region(const void *code, unsigned threads);
+EXPORT void ompplace_reconsider_count(void);
 
 static inline bool starts_with(const char *text, const char *start)
 {

@@ -16,25 +16,15 @@ typedef struct {
     bool opens_regions;  /* through the regions library, so it can be checked then */
 } Calls;
 
-static const Runtime *preload;
-static pid_t first_pid;
 static Checked checked[MOST_CHECKED];
 static int slots_used, runtimes_seen = 1, closing;
-
-void guard_runtime(const Runtime *runtime)
-{
-    if (listed(state.runtime_preloads, runtime->object.path, strlen(runtime->object.path))) {
-        first_pid = getpid();
-        STORE(preload, runtime);
-    }
-}
 
 static bool preload_has(const char *name, const char *version)
 {
 #ifdef __GLIBC__
-    void *found = version ? dlvsym(preload->handle, name, version) : dlsym(preload->handle, name);
+    void *found = version ? dlvsym(preloaded_runtime()->handle, name, version) : dlsym(preloaded_runtime()->handle, name);
 #else
-    void *found = dlsym(preload->handle, name);
+    void *found = dlsym(preloaded_runtime()->handle, name);
     (void)version;
 #endif
     dlerror();
@@ -50,7 +40,7 @@ static bool goes_to_preload(const Object *object, const Reference *reference, co
     if (reference->is_own && contains(object, target))
         return false;
     if (find_object(target, &definer) && is_runtime_name(soname_of(&definer)))
-        return contains(&preload->object, target);
+        return contains(&preloaded_runtime()->object, target);
     return preload_has(reference->name, version);
 }
 
@@ -81,7 +71,7 @@ static __attribute__((noinline)) void stop(const Object *object, const char *mis
     snprintf(message, sizeof message,
              "ompplace: error: %.1000s was loaded after the launch and needs %.100s, which the preloaded %.1000s "
              "lacks, so it would compute wrong numbers; run it again with --runtime none",
-             object->path, missing, preload->object.path);
+             object->path, missing, preloaded_runtime()->object.path);
     make_printable(message);
     debug("stops the program, since %s needs %s", object->path, missing);
     write_text(STDERR_FILENO, strcat(message, "\n"));
@@ -107,7 +97,7 @@ void guard_loaded_code(void)
     KEEP_ERRNO;
     STORE(runtimes_seen, count_runtimes());
     /* A fork may have inherited the lock of the loader's list. And dlsym must not be called under it. */
-    Loaded *loaded = LOAD(preload) && getpid() == first_pid ? calloc(1, sizeof *loaded) : NULL;
+    Loaded *loaded = preloaded_runtime() && getpid() == state.first_pid ? calloc(1, sizeof *loaded) : NULL;
     if (!loaded)
         return;
     dl_iterate_phdr(note_object, loaded);
@@ -162,7 +152,7 @@ static __attribute__((noinline)) void check_caller(const void *code)
 
 void guard_region(const void *code)
 {
-    if (!LOAD(preload))
+    if (!preloaded_runtime())
         return;
     if (LOAD(closing) || !is_checked((uintptr_t)code))
         check_caller(code);
@@ -173,7 +163,7 @@ void guard_region(const void *code)
 /* The next library may get the addresses of a closed one, even before this thread has struck that off. */
 int close_guarded(int (*close_library)(void *), void *handle)
 {
-    if (!LOAD(preload))
+    if (!preloaded_runtime())
         return close_library(handle);
     __atomic_add_fetch(&closing, 1, __ATOMIC_SEQ_CST);
     int failure = close_library(handle);

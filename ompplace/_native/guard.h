@@ -2,7 +2,6 @@
 #pragma once
 #include "runtimes.h"
 
-void guard_runtime(const Runtime *runtime); /* as it starts */
 void guard_region(const void *code);
 void guard_loaded_code(void);
 int close_guarded(int (*close_library)(void *), void *handle);

@@ -2,6 +2,7 @@
 #include "hooks.h"
 #include "counts.h"
 #include "guard.h"
+#include "late_count.h"
 #include "lifecycle.h"
 #include "team.h"
 #include "variables.h"
@@ -30,20 +31,33 @@ EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, v
 {
     KEEP_ERRNO;
     const Runtime *runtime = start() ? runtime_at(body) : NULL;
+    Routine routine = {body, argument}, *wrapped = NULL;
     Member *member = NULL;
     if (runtime) {
         note_openmp_use();
         note_new_thread(runtime);
-        if (pins_threads_of(runtime) && (runtime->is_gnu || runtime == LOAD(runtime_of_tool)))
-            member = add_member(runtime, body, argument);
+        bool can_pin = pins_threads_of(runtime) && (runtime->is_gnu || runtime == LOAD(runtime_of_tool));
+        if (can_pin && (member = add_member(runtime, body, argument)))
+            routine = (Routine){run_member, member};
+    } else if ((wrapped = with_late_count(routine))) {
+        routine = (Routine){run_with_late_count, wrapped};
     }
     bool was_pinned = unpin_for_child();
-    int error = NEXT(pthread_create)(thread, attributes, member ? run_member : body, member ? member : argument);
+    int error = NEXT(pthread_create)(thread, attributes, routine.body, routine.argument);
     if (was_pinned)
         pin_again();
     if (error && member)
         remove_member(member);
+    if (error)
+        free(wrapped);
     return error;
+}
+
+EXPORT void ompplace_reconsider_count(void)
+{
+    KEEP_ERRNO;
+    if (getpid() == state.pid)
+        reconsider_count(state.pid != state.first_pid);
 }
 
 /* libgomp asks for the mask as it loads, and takes its default count from that. From GCC 13 it does not ask getenv. */

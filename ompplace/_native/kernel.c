@@ -45,7 +45,7 @@ bool read_mask(pid_t thread, Mask *mask)
 
 bool set_mask(pid_t thread, const Mask *mask)
 {
-    return !sched_setaffinity(thread, sizeof *mask, mask->part);
+    return !syscall(SYS_sched_setaffinity, thread, sizeof *mask, mask);
 }
 
 OWN_FRAME bool has_mask(pid_t thread, const Mask *mask)

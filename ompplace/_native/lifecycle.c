@@ -117,7 +117,7 @@ static void find_role(const char *given_role)
     }
     find_lock_file();
     /* Any other program is a wrapper until it loads or uses OpenMP, as R and Julia do late. */
-    state.computes = is_python() || has_loaded_openmp_code();
+    state.computes = is_python() || has_loaded_openmp_code(false);
     if (same(given_role, WORKER)) {
         state.role = state.computes ? AS_WORKER : AS_WRAPPER;
         /* One that is started from variables alone has no mask yet, and its first place is the mask. */
@@ -186,10 +186,7 @@ void note_openmp_use(void)
 const Runtime *start_runtime(const void *address)
 {
     const Runtime *runtime = start() && !runtime_at(address) ? add_runtime(address) : NULL;
-    if (!runtime)
-        return NULL;
-    guard_runtime(runtime);
-    if (LOAD(is_past_constructors)) /* A preloaded one starts in every wrapper. */
+    if (runtime && LOAD(is_past_constructors)) /* A preloaded one starts in every wrapper. */
         note_openmp_use();
     return runtime;
 }

@@ -6,6 +6,7 @@
  */
 #include "locks.h"
 #include "objects.h"
+#include "variables.h"
 
 #include <fcntl.h>
 #include <sys/auxv.h>
@@ -25,12 +26,15 @@ typedef struct {
 } Bytes;
 
 static const char *lock_file = "";
+static off_t first_byte; /* Tests that run side by side each have their own. */
 
 void find_lock_file(void)
 {
     Object loader;
     if (find_object((void *)getauxval(AT_BASE), &loader))
         lock_file = loader.path;
+    if (number_in(environ, LOCK_SPACE) > 0)
+        first_byte = (off_t)number_in(environ, LOCK_SPACE) * MOST_CPUS;
 }
 
 static bool on_range(int file, int command, short type, off_t start, off_t size)
@@ -46,7 +50,7 @@ static bool on_each_range(int file, int command, short type, Bytes bytes)
     for (int first = next_cpu(bytes.cpus, NO_CPU), end; first != NO_CPU; first = next_cpu(bytes.cpus, end)) {
         for (end = first + 1; has_cpu(bytes.cpus, end);)
             end++;
-        if (!on_range(file, command, type, first, end - first))
+        if (!on_range(file, command, type, first_byte + first, end - first))
             return false;
     }
     return true;

@@ -122,8 +122,17 @@ static int stop_at_consumer(struct dl_phdr_info *listing, size_t size, void *unu
     return needs_a_runtime(&object);
 }
 
-bool has_loaded_openmp_code(void)
+bool has_loaded_openmp_code(bool is_fork)
 {
+#ifdef __GLIBC__
+    if (is_fork) { /* It may have inherited the list's lock, held. */
+        for (const struct link_map *map = _r_debug.r_map; map; map = map->l_next)
+            if (needs_a_runtime(&(Object){.bias = map->l_addr, .dynamic = map->l_ld}))
+                return true;
+        return false;
+    }
+#endif
+    (void)is_fork;
     return dl_iterate_phdr(stop_at_consumer, NULL);
 }
 

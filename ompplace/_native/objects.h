@@ -34,7 +34,7 @@ bool find_object(const void *address, Object *object);
 const char *soname_of(const Object *object);
 bool is_runtime_name(const char *name);
 bool needs_a_runtime(const Object *object);
-bool has_loaded_openmp_code(void);
+bool has_loaded_openmp_code(bool is_fork);
 /* A large library's own symbols take tens of milliseconds to read, so they can be left out. */
 References references_of(const Object *object, bool with_own);
 bool next_reference(References *walk, Reference *reference);

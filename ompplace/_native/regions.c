@@ -1,13 +1,16 @@
 /* The regions library: tells the worker library of each region that opens, and passes it on to the runtime.
+ * It also tells it when the program changes what a runtime takes its count from.
  *
  * It is preloaded just ahead of a runtime, and only then: with several private copies there is no sure way to tell
  * which one a caller's other symbols are bound to.
  */
-#include "common.h"
+#include "hooks.h"
 
 #include <limits.h>
+#include <sys/syscall.h>
 
 #pragma weak ompplace_enter_region
+#pragma weak ompplace_reconsider_count
 
 static const char inside_this_library;
 
@@ -60,6 +63,33 @@ REGION(GOMP_parallel_loop_runtime_start, (, long a, long b, long c), (, a, b, c)
 OLD_CHUNKED_LOOP(GOMP_parallel_loop_static_start)
 OLD_CHUNKED_LOOP(GOMP_parallel_loop_dynamic_start)
 OLD_CHUNKED_LOOP(GOMP_parallel_loop_guided_start)
+
+DECLARE_NEXT(setenv)
+DECLARE_NEXT(unsetenv)
+DECLARE_NEXT(sched_setaffinity)
+
+static int after_change(int failure, bool decides_count)
+{
+    if (!failure && decides_count && ompplace_reconsider_count)
+        ompplace_reconsider_count();
+    return failure;
+}
+
+EXPORT int setenv(const char *name, const char *value, int overwrites)
+{
+    return after_change(NEXT(setenv)(name, value, overwrites), same(name, OMP_NUM_THREADS));
+}
+
+EXPORT int unsetenv(const char *name)
+{
+    return after_change(NEXT(unsetenv)(name), same(name, OMP_NUM_THREADS));
+}
+
+EXPORT int sched_setaffinity(pid_t thread, size_t size, const cpu_set_t *cpus)
+{
+    bool is_main_thread = syscall(SYS_gettid) == getpid() && (!thread || thread == getpid());
+    return after_change(NEXT(sched_setaffinity)(thread, size, cpus), is_main_thread);
+}
 
 /* Someone took the runtime out of LD_PRELOAD. Exported symbols cannot be withdrawn, so start afresh. */
 static __attribute__((unused)) void restart_without_this_library(char **argv)

@@ -25,6 +25,7 @@ typedef struct {
 static Runtime runtimes[MOST_RUNTIMES];
 static Libgomp copies[MOST_RUNTIMES];
 static int runtime_count;
+static const Runtime *preload;
 /* Where each libgomp keeps this thread's data, once the thread has led a team in it. */
 static PER_THREAD char *thread_data[MOST_RUNTIMES];
 
@@ -39,6 +40,16 @@ const Runtime *runtime_at(const void *address)
         if (contains(&runtimes[index].object, address))
             return &runtimes[index];
     return NULL;
+}
+
+const Runtime *preloaded_runtime(void)
+{
+    return LOAD(preload);
+}
+
+void set_count_of_thread(const Runtime *libgomp, int count)
+{
+    copies[libgomp->number].set_num_threads(count);
 }
 
 #define FIND(name) (copy.name = dlsym(handle, "omp_" #name))
@@ -79,6 +90,8 @@ const Runtime *add_runtime(const void *address)
         copies[runtime.number] = copy;
         *(added = &runtimes[runtime.number]) = runtime;
         STORE(runtime_count, runtime.number + 1);
+        if (listed(state.runtime_preloads, runtime.object.path, strlen(runtime.object.path)))
+            STORE(preload, added);
     }
     unlock_state();
     debug("%s starts%s", runtime.object.path, runtime.binds_itself ? ", and binds its threads itself" : "");

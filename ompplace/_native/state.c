@@ -25,7 +25,7 @@ bool read_state(void)
         return false;
     state.launch.number = NO_NUMBER;
     state.launch.cpu_list = copy_of(CPUS);
-    state.pid = getpid();
+    state.pid = state.first_pid = getpid();
     state.pins_threads = same(bind, "threads");
     state.is_strict = same(bind, "strict");
     state.keeps_mask = state.pins_threads || same(bind, "worker");

@@ -27,6 +27,7 @@ typedef struct {
     Parentage parentage;
     const Placement *placement; /* `launch`, until a parent or one of its workers gets its own */
     pid_t pid, session;         /* After vfork, `pid` is still the caller's. */
+    pid_t first_pid;            /* In a fork, `pid` differs from it. */
     bool computes;              /* It is Python or has OpenMP code. */
 
     /* The rest is as the launch gave it. The texts are copies, since a process title overwrites the originals. */

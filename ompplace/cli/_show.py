@@ -206,6 +206,11 @@ def _children(launch: Launch) -> str:
     return "forks and programs get the mask, and choose their own counts"
 
 
+def _tail(path: str, room: int) -> str:
+    path = printable(path)
+    return path if len(path) <= room else "..." + path[3 - room :]
+
+
 def _runtime(choice: Choice, paint: Painter) -> list[str]:
     lines = ["program".ljust(_HEADING) + _tail(choice.program, WIDTH - _HEADING)]
     if not choice.preload:
