@@ -51,6 +51,7 @@ class Placement(Record):
             "cpus": str(self.cpus),
             "threads": self.threads,
             "bind": self.bind,
+            "team": str(self.team),
             "share": str(self.share),
             "memory": self.memory,
             "memory_nodes": list(self.memory_nodes),

@@ -25,11 +25,17 @@ LAYERS += ["_vllm", "cli joblib ray vllm __init__ __main__"]
 LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in parts.split()}
 # For Topology.read and Topology.devices, and for `python -m ompplace`.
 EXCEPTIONS = {("_topology", "_machine"), ("__main__", "cli")}
+# The worker library's files. Each may include only the headers of those before it.
+NATIVE_ORDER = """
+    common kernel objects variables locks programs counts state
+    runtimes team placements python environment guard late_count
+    lifecycle hooks exec_hooks regions
+"""
 
 IMPORTED_BY_RUN = """
     _core _cpuset _elf _errors _linux _mask _options _plan _protocol _record _sysfs _text _topology _tree
     _launch _launch.environment _launch.grants _launch.job _launch.launch _launch.launchers _launch.overrides
-    _known _launch.command _launch.preloads
+    _known _launch.command _launch.counts _launch.preloads
     _launchers _machine _machine.cgroup _machine.host _machine.sysfs
     _planning _planning.divider _planning.draft _planning.memory _planning.planner _planning.shares
     _planning.teams _process _process.binding
@@ -58,6 +64,13 @@ def test_imports_point_one_way():
         and not {source, target} <= {*VALUES.split()}
     }
     assert wrong == EXCEPTIONS
+
+
+def test_the_preloaded_librarys_files_make_no_circle():
+    order = NATIVE_ORDER.split()
+    for path in PACKAGE.glob("_native/*.[ch]"):
+        included = set(re.findall(r'#include "(\w+)\.h"', path.read_text())) - {"protocol"}
+        assert included <= {*order[: order.index(path.stem) + 1]}, path
 
 
 def test_what_run_imports():

@@ -46,14 +46,14 @@ def parent_ends_as_it_began():
 
 def test_env(machine, monkeypatch):
     with monkeypatch.context() as patch:
-        for name in ("KMP_AFFINITY", "GOMP_CPU_AFFINITY", "OMP_DYNAMIC", "MKL_NUM_THREADS"):
-            patch.setenv(name, "1")
+        for name in ("KMP_AFFINITY", "GOMP_CPU_AFFINITY", "BLIS_IC_NT", "MKL_NUM_THREADS"):
+            patch.setenv(name, "9")
         patch.setenv("LD_PRELOAD", "libtcmalloc.so")
         env = OMPProcessManager(2, topology=machine(TWO_SOCKETS)).env(1)
     assert env["OMP_PLACES"] == "{4,5,6,7},{5},{6},{7}"
     assert {env[f"{name}_NUM_THREADS"] for name in ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMBA")} == {"4"}
     assert (env["OMPPLACE_RANK"], env["OMPPLACE_WORKERS"], env["OMPPLACE_CPUS"]) == ("1", "2", "4-7")
-    assert not {"KMP_AFFINITY", "GOMP_CPU_AFFINITY", "OMP_DYNAMIC"} & env.keys()
+    assert not {"KMP_AFFINITY", "GOMP_CPU_AFFINITY", "BLIS_IC_NT"} & env.keys()
     assert env["LD_PRELOAD"].startswith("libtcmalloc.so:") and env["PATH"] == os.environ["PATH"]
 
 

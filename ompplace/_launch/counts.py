@@ -1,4 +1,4 @@
-"""The thread counts of a launch. They are set only where CPUs are divided, and otherwise are the program's."""
+"""The thread counts of a launch. They are set where CPUs are divided, and otherwise are the program's."""
 
 from __future__ import annotations
 

@@ -184,7 +184,7 @@ class Launch:
         return given
 
     def _settings(self, placement: Placement, as_variables: bool) -> dict[str, str]:
-        """For the runtime. A place list outlives the worker library, and then puts all teams on the same CPUs."""
+        """For the runtime. Without the worker library, a place list puts all teams on the same CPUs."""
         choice = self.choice
         needs_list = as_variables or placement.bind == "strict" or not self.preloads
         given = place_variables(placement, choice.family) if self.pins and needs_list else {}

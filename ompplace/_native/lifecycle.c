@@ -27,8 +27,9 @@ static const char *const role_names[] = {
  * confined to its one placement, so they look for their own. */
 static bool may_be_parent(pid_t session)
 {
-    bool is_in_doubt = state.parentage == UNKNOWN_PARENT || (state.parentage == KNOWN_PARENT && session != state.session);
-    return LOAD(state.role) == AS_WORKER && !has_rank() && is_in_doubt;
+    if (state.parentage == NO_PARENT || LOAD(state.role) != AS_WORKER || has_rank())
+        return false;
+    return state.parentage == UNKNOWN_PARENT || session != state.session || has_parent_ended();
 }
 
 /* Before main or in a fresh fork, where the variables can still say where the worker is. */
@@ -51,9 +52,9 @@ static void after_fork(void)
     state.pid = getpid();
     was_placed_at_birth = false;
     pid_t session = state.parentage == NO_PARENT ? 0 : getsid(0);
-    if (may_be_parent(session))
+    bool is_in_doubt = may_be_parent(session), is_parents_child = is_in_doubt || state.role == AS_PARENT;
+    if (is_in_doubt)
         state.parentage = UNKNOWN_PARENT;
-    bool is_parents_child = state.role == AS_PARENT || may_be_parent(session);
     state.session = session;
     if (is_parents_child && has_our_mask()) {
         forget_placement_in_fork();
@@ -87,7 +88,7 @@ static Role role_under_parent(const char *given_role)
     /* On SIGUSR2 gunicorn starts a second master, which later replaces the first. */
     bool is_next_master = number_in(environ, "GUNICORN_PID") == getppid();
     if (is_command || is_next_master) {
-        take_reserved_cpus();
+        take_parents_placement();
         return AS_PARENT;
     }
     is_before_parent = same(given_role, PARENT);

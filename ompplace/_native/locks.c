@@ -103,9 +103,19 @@ Lock *lock_cpus(const Mask *cpus)
     return lock_bytes((Bytes){.cpus = cpus});
 }
 
+static Bytes placement_byte(uint64_t launch, int number)
+{
+    return (Bytes){.offset = MOST_CPUS + (off_t)(launch & (UINTPTR_MAX >> 2)) + number};
+}
+
 Lock *lock_placement(uint64_t launch, int number)
 {
-    return lock_bytes((Bytes){.offset = MOST_CPUS + (off_t)(launch & (UINTPTR_MAX >> 2)) + number});
+    return lock_bytes(placement_byte(launch, number));
+}
+
+bool is_placement_locked(uint64_t launch, int number)
+{
+    return is_held(placement_byte(launch, number));
 }
 
 void unlock(Lock *lock)

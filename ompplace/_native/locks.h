@@ -9,4 +9,5 @@ void find_lock_file(void);
 /* These give NULL if another process has the lock, or if it would not hold. */
 Lock *lock_cpus(const Mask *cpus);
 Lock *lock_placement(uint64_t launch, int number);
+bool is_placement_locked(uint64_t launch, int number);
 void unlock(Lock *lock);

@@ -97,14 +97,20 @@ bool take_placement(void)
     return true;
 }
 
-/* The parent may use them beside the workers' CPUs. */
-void take_reserved_cpus(void)
+/* It has the workers' CPUs and the reserved ones. Its lock comes after theirs. */
+void take_parents_placement(void)
 {
+    lock_placement(launch_key, placement_count);
     own = state.launch;
     if (add_cpus(&own.cpus, value_in(environ, RESERVED)) && has_our_mask()) {
         state.placement = &own;
         enter(&own);
     }
+}
+
+bool has_parent_ended(void)
+{
+    return !is_placement_locked(launch_key, placement_count);
 }
 
 void forget_placement_in_fork(void)

@@ -6,7 +6,8 @@ bool read_placements(void);
 void read_rank(void);
 bool has_rank(void);
 bool take_placement(void); /* False if none is free. Needs the lock. */
-void take_reserved_cpus(void);
+void take_parents_placement(void);
+bool has_parent_ended(void);
 void forget_placement_in_fork(void);
 
 void enter(const Placement *placement); /* for the calling thread */

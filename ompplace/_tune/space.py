@@ -32,7 +32,7 @@ def candidates(
         teams = _teams(made)
         used = len(_cores(topology, CpuSet().union(*(each.team for each in teams))))
         # A lone thread with one CPU is the same under any binding.
-        effect = tuple((each.cpus, each.threads, each.bind * (len(each.cpus) > 1)) for each in teams)
+        effect = tuple((each.cpus, each.team, each.bind * (len(each.cpus) > 1)) for each in teams)
         candidate = Candidate(
             choices=tuple(choices.items()),
             workers=made.workers,

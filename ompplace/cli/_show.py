@@ -202,7 +202,7 @@ def _children(launch: Launch) -> str:
     if launch.divides:
         return "forks and programs get the worker's mask and counts"
     if launch.is_plain and len(placement.cpus) > placement.threads:
-        return "forks and programs get the mask, with the team's size as a default count"
+        return "forks and programs get the mask, and the team's size as a default"
     return "forks and programs get the mask, and choose their own counts"
 
 

@@ -11,8 +11,8 @@ NASTY = "/a/'$(touch${IFS}owned)`id`;\"\\\x1b[31m\udcff*.so"
 @pytest.mark.parametrize("quote", ['"', ""])
 def test_eval_keeps_text_as_text(tmp_path, quote):
     env = f"LD_PRELOAD=$NASTY {shlex.join(OMPPLACE)} env --bind none 2>/dev/null"
-    script = f'{env} >text; eval {quote}$(cat text){quote}; printf %s "$LD_PRELOAD ${{OMP_DYNAMIC-gone}}"'
-    done = run("sh", "-c", script, env={"NASTY": NASTY, "OMP_DYNAMIC": "true"}, cwd=tmp_path)
+    script = f'{env} >text; eval {quote}$(cat text){quote}; printf %s "$LD_PRELOAD ${{BLIS_IC_NT-gone}}"'
+    done = run("sh", "-c", script, env={"NASTY": NASTY, "BLIS_IC_NT": "9"}, cwd=tmp_path)
     assert done.stdout == f"{NASTY} gone"
     assert [path.name for path in tmp_path.iterdir()] == ["text"] and "\x1b" not in (
         tmp_path / "text"

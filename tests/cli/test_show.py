@@ -71,10 +71,11 @@ def test_every_real_machine_fits(reference, capsys):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ("", "forks share the team; programs get the mask and your own variables"),
-        ("--bind worker", "forks share the team; programs get the mask, with the count as a cap"),
-        ("--inherit", "inherit the worker's mask, places, counts and preload"),
-        ("--bind none", "inherit the worker's mask and all its variables"),
+        ("", "forks and programs get the mask, and choose their own counts"),
+        ("-n 2", "forks and programs get the worker's mask and counts"),
+        ("--bind worker", "forks and programs get the mask, and the team's size as a default"),
+        ("--inherit", "are workers too, with the same mask, counts and preload"),
+        ("--bind none -n 2", "inherit the worker's mask and all its variables"),
     ],
 )
 def test_a_line_says_what_children_get(tree, options, words):

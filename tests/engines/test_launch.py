@@ -55,7 +55,7 @@ def test_the_ranks_are_read_from_the_command(words, expected):
         ("", "-tp 2 -dp 2", "0-2|4-6|8-10|12-14 + 3,7,11,15,19,23,27,31"),
         ("--reserve 0", "", "0-7 + "),
         ("--reserve 1 --equal", "-dp 2", "0-6|8-14 + 15,31"),
-        ("--threads 2 --inherit", "", "0-1 + 7,23"),
+        ("--threads 2 --inherit", "", "0-6 + 7,23"),
         ("--smt 2", "", "0-6,16-22 + 7,23"),
         ("--cpus 8-15", "", "8-14 + 15"),
         ("--claim 12", "", "0-10 + 11,27"),

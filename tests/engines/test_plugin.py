@@ -97,7 +97,7 @@ def test_the_memory_option_outlasts_vllms_own_binding(serve):
 def test_a_script_keeps_its_place_and_its_engines_get_the_options(serve, site, more):
     tree = serve(["--reserve", 0, *more], "-tp", 2, command=[site.python, site.script])
     assert [cores_of(cpus_of(worker)) for worker in tree.workers] == list(map(cores_of, halves()))
-    assert tree.front["count"] == str(len(CORES)) and tree.engines[0]["count"] is None
+    assert tree.front["count"] is None and tree.engines[0]["count"] is None
     if "strict" not in more:
         assert_placed(tree, halves(), reserved_each=0, moves_front=False)
 

@@ -29,8 +29,6 @@ HOSTILE = {
     "KMP_AFFINITY": f"granularity=fine,proclist=[{FIRST}],explicit",
     "GOMP_CPU_AFFINITY": FIRST,
     "OMP_PROC_BIND": "false",
-    "OMP_NUM_THREADS": 1,
-    "OMP_THREAD_LIMIT": 1,
 }
 
 

@@ -24,48 +24,48 @@ def warning(*options, **variables):
 @pytest.mark.parametrize(
     ("variables", "way"),
     [
-        ({"OMP_NUM_THREADS": 1, "MKL_NUM_THREADS": 1}, "add --threads 1\n"),
-        ({"OMP_PLACES": "cores"}, "add --bind none\n"),
-        ({"OMP_NUM_THREADS": 1, "KMP_AFFINITY": "compact"}, "add --threads 1 --bind none\n"),
-        ({"OMP_NUM_THREADS": 9999}, "put `env OMP_NUM_THREADS=...` in front"),
-        ({"OMP_THREAD_LIMIT": 1}, "put `env OMP_THREAD_LIMIT=...` in front"),
+        ({"OMP_NUM_THREADS": 9999, "MKL_NUM_THREADS": 9999}, "--threads keep"),
+        ({"OMP_PLACES": "cores"}, "--bind none"),
+        ({"OMP_NUM_THREADS": 9999, "KMP_AFFINITY": "compact"}, "--threads keep --bind none"),
     ],
 )
 def test_one_line_names_what_is_replaced_and_the_way_to_keep_it(variables, way):
-    line = warning(**variables)
-    assert line.count("\n") == 1 and way in line
+    line = warning("-n", 2, **variables)
+    assert line.count("\n") == 1 and line.endswith(f"add {way}\n")
     assert all(f"{name}={value}" in line for name, value in variables.items())
-    if way.startswith("add"):
-        assert not warning(*way.split()[1:], **variables)
+    assert "to keep that" not in warning("-n", 2, *way.split(), **variables)
 
 
 def test_silent_when_nothing_of_the_users_changes():
-    assert not warning(OMP_NUM_THREADS=PLACEMENT.threads, OMP_PROC_BIND="false", OMP_MAX_ACTIVE_LEVELS=2)
-    assert not warning(OMP_DYNAMIC="FALSE", OMP_NUM_THREADS="")
+    assert not warning(OMP_NUM_THREADS=9999, OMP_PROC_BIND="false", OMP_THREAD_LIMIT=1)
+    assert not warning("-n", 2, OMP_NUM_THREADS=1, OMP_DYNAMIC="FALSE", MKL_NUM_THREADS="")
     assert not warning("--", *OMPPLACE, "run", "--threads", 1)
 
 
-def test_torchruns_own_default_is_not_the_users(tmp_path):
+def test_torchruns_own_default_is_not_the_users():
     torchrun = shutil.which("torchrun", path=Path(sys.executable).parent)
     if not torchrun:
         pytest.skip("needs torchrun")
-    # Two threads a rank are what replaces the 1, and every machine has room for one rank of two.
-    rank = [*OMPPLACE, "run", "--rank", 0, "--", "true"]
-    script = ["sh", "-c", 'LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 RANK=0 WORLD_SIZE=1 exec "$@"', "sh", *rank]
-    command = [torchrun, "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--no-python", *script]
-    assert "ompplace" not in run(*command).stderr
-    assert "replaces your OMP_NUM_THREADS=1" in run(*command, env={"OMP_NUM_THREADS": 1}).stderr
+    # Each rank plans for the whole machine, where there is room for more than one thread.
+    code = "import ompplace; print(ompplace.OMPProcessManager(1).env(0)['OMP_NUM_THREADS'])"
+    command = [torchrun, "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--no-python", sys.executable]
+    assert run(*command, "-c", code).stdout.split() == [str(PLACEMENT.threads)] * 2
+    assert run(*command, "-c", code, env={"OMP_NUM_THREADS": 1}).stdout.split() == ["1", "1"]
 
 
 @pytest.mark.parametrize(
-    "limit", ["OMP_THREAD_LIMIT_ALL=1", "OMP_DYNAMIC_ALL=true", "OMP_MAX_ACTIVE_LEVELS=0"]
+    "limit",
+    ["OMP_THREAD_LIMIT_ALL=1", "OMP_DYNAMIC_ALL=true", "OMP_MAX_ACTIVE_LEVELS=0", "OMP_THREAD_LIMIT=1"],
 )
-def test_inherited_limits_do_not_cut_the_team(native, limit):
+def test_a_limit_stays_unless_threads_are_asked_for(native, limit):
     name, value = limit.split("=")
-    done = ompplace("run", "--", native.program(), env={name: value})
-    assert json_lines(done.stdout)[0]["teams"] == [planned_masks(PLACEMENT)]
+    env, forced = {name: value}, ["--threads", PLACEMENT.threads]
+    assert ompplace("run", "--", "printenv", name, env=env).stdout.split() == [value]
+    assert ompplace("run", "-n", 2, "--", "printenv", name, env=env).stdout.split() == [value] * 2
     # Only libgomp from GCC 13 on reads the first two, and the system's may be older.
-    assert ompplace("run", "--", "printenv", name, env={name: value}, status=1).stdout == ""
+    assert ompplace("run", *forced, "--", "printenv", name, env=env, status=1).stdout == ""
+    done = ompplace("run", *forced, "--", native.program(), env=env)
+    assert json_lines(done.stdout)[0]["teams"] == [planned_masks(PLACEMENT)]
 
 
 def test_the_users_places_for_several_unbound_workers():

@@ -48,7 +48,6 @@ def family(native, tmp_path):
             "PYTHON": str(python),
             "TEST_FAMILY": runtime_family,
             "TEST_FOLDER": str(tmp_path),
-            "TEST_POOL": str(parent.cpus),
             **(env or {}),
         }
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)

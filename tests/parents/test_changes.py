@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from support.families import are_placed, cpus_of, expected, found
+from support.families import are_placed, expected, found
 from support.running import CORES, HOST, OMPPLACE, PROGRAMS, free_cores, json_lines, need_cores, run, wait_for
 
 from ompplace import OMPProcessManager, check
@@ -17,7 +17,7 @@ ONE_FORK_A_LINE = """
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         if not os.fork():
-            stay(os.environ.get("BUSY"))
+            stay(is_busy=True)
 """
 
 
@@ -29,27 +29,21 @@ def start_workers(job, count):
     return reports
 
 
-@pytest.mark.parametrize("busy", ["", "1"], ids=["idle", "busy"])
-def test_extra_workers_float_until_a_placement_is_freed(family, busy):
-    job = family(ONE_FORK_A_LINE, env={"BUSY": busy}, equal=True)
+@pytest.mark.parametrize("runtime", ["gnu", "llvm"])
+def test_extra_workers_float_and_take_a_freed_placement_at_a_region(family, runtime):
+    job = family(ONE_FORK_A_LINE, runtime_family=runtime, equal=True)
     reports = start_workers(job, 4)
     old, new = [report["pid"] for report in reports[:2]], [report["pid"] for report in reports[2:]]
     assert found(reports[:2]) == expected(job.parent)
     for report in reports[2:]:
         assert (report["child"], report["team"].split()) == (None, [str(HOST.allowed)] * job.parent.threads)
-    time.sleep(1)
-    if not busy:  # On a slow machine a newcomer's start is work enough for an idle worker to give way to it.
-        pids = old + new
-        new = wait_for(lambda: len(free := [p for p in pids if cpus_of(p) == HOST.allowed]) == 2 and free)
-        old = [pid for pid in pids if pid not in new]
-    assert are_placed(old, job.parent) and [cpus_of(pid) for pid in new] == [HOST.allowed] * 2
 
     for pid in old:
         os.kill(pid, signal.SIGKILL)
     wait_for(lambda: are_placed(new, job.parent))
     threads = [int(thread) for pid in new for thread in os.listdir(f"/proc/{pid}/task")]
-    pinned = {min(mask) for mask in map(os.sched_getaffinity, threads) if len(mask) == 1}
-    assert pinned >= {cpu for child in job.parent.children for cpu in list(child.team)[1:]}
+    seats = {cpu for child in job.parent.children for cpu in list(child.team)[1:]}
+    wait_for(lambda: seats <= {min(mask) for mask in map(os.sched_getaffinity, threads) if len(mask) == 1})
     assert "plan-drift" not in [finding.code for finding in check(job.process.pid).findings]
     assert "plan-drift" not in [finding.code for finding in job.manager.verify().findings]
 
@@ -67,33 +61,29 @@ def test_workers_outlive_a_killed_parent_in_their_placements(family):
             os.kill(pid, signal.SIGKILL)
 
 
-def test_the_parent_is_on_the_reserved_cores_while_it_has_workers(family):
+def test_only_the_parent_has_the_reserved_cores(family):
     job = family(
         """
-        reserved = lambda: str(min(os.sched_getaffinity(0))) == os.environ["RESERVED"]
-        say(sorted(os.sched_getaffinity(0)))
+        own_mask = lambda: say(sorted(os.sched_getaffinity(0)))
+        own_mask()
         worker = os.fork() or stay()
-        compute_until(reserved)
         sys.stdin.readline()
         subprocess.run(SAY_MASK)
         os.waitpid(os.posix_spawn(SAY_MASK[0], SAY_MASK, os.environ), 0)
-        os.waitpid(os.fork() or say(sorted(os.sched_getaffinity(0))) or os._exit(0), 0)
-        compute_until(reserved)
+        os.waitpid(os.fork() or own_mask() or os._exit(0), 0)
+        own_mask()
         os.kill(worker, 9)
-        compute_until(lambda: not reserved())
         """,
         children=1,
         cpus=CORES[0] | CORES[1],
         reserve=1,
-        env={"RESERVED": str(min(CORES[1]))},
     )
     before, worker = job.read(2)
-    wait_for(lambda: cpus_of(job.process.pid) == CORES[1])
     assert "plan-drift" not in [finding.code for finding in check(job.process.pid).findings]
     assert "plan-drift" not in [finding.code for finding in job.manager.verify().findings]
     job.tell()
-    assert before == list(CORES[0]) and found([worker]) == expected(job.parent)
-    assert job.finish() == [str(CORES[0]), str(CORES[0]), list(CORES[0])]
+    assert before == list(CORES[0] | CORES[1]) and found([worker]) == expected(job.parent)
+    assert job.finish() == [str(CORES[0]), str(CORES[0]), list(CORES[0]), before]
 
 
 def run_pool(native, tmp_path, *options, env=(), **keywords):

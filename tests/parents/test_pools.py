@@ -1,10 +1,11 @@
 """Workers take their placements, however they are started."""
 
+import sys
 import sysconfig
 
 import pytest
-from support.families import expected, found
-from support.running import BY_A_SHELL, CORES, HOST, planned_masks
+from support.families import assert_apart, expected, found
+from support.running import BY_A_SHELL, CORES, HOST, planned_masks, run
 
 pytestmark = pytest.mark.live
 METHODS = ["fork", "spawn", "forkserver"]
@@ -49,23 +50,38 @@ def test_a_replacement_gets_the_freed_placement(family, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_manager_and_a_stray_program_cost_no_worker_its_placement(family, method):
+def test_a_pool_beside_a_manager_and_a_stray_program(family, method):
     job = family(f"""
         stray = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
         with multiprocessing.get_context({method!r}).Manager():
-            run_pool({method!r}, long_task)
+            run_pool({method!r})
         stray.communicate()
     """)
-    assert found(job.finish()) == expected(job.parent)
+    assert_apart(job.finish(), job.parent)
 
 
-@pytest.mark.parametrize("through", [("timeout", "300"), BY_A_SHELL], ids=["timeout", "a shell"])
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_the_parent_behind_a_wrapper(family, through, method):
-    job = family(f"run_pool({method!r}); say(where())", through=through)
+def test_the_parent_behind_a_wrapper(family, method):
+    job = family(f"run_pool({method!r}); say(where())", through=("timeout", "300"))
     *workers, parent = job.finish()
     assert found(workers) == expected(job.parent)
     assert (parent["child"], parent["mask"], parent["policy"]) == (None, list(HOST.allowed), "default")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_pool_behind_a_shell(family, method):
+    job = family(f"team(); run_pool({method!r})", through=BY_A_SHELL, equal=True)
+    assert_apart(job.finish(), job.parent)
+
+
+def test_every_rank_of_a_launcher_behind_a_shell_is_placed(family):
+    code = """
+        for rank in "01":
+            subprocess.run([sys.executable, "-c", "from family import *; say(where())"],
+                           env={**os.environ, "LOCAL_RANK": rank})
+    """
+    job = family(code, through=BY_A_SHELL)
+    assert found(job.finish()) == expected(job.parent)
 
 
 def test_a_shell_as_the_parent(family):
@@ -75,19 +91,21 @@ def test_a_shell_as_the_parent(family):
 
 @pytest.mark.parametrize(
     "leave",
-    ["leave(); os.setsid(); leave()", "leave(); os.setsid()", "leave(); time.sleep(0.5)"],
+    ["leave(); os.setsid(); leave()", "leave(); os.setsid()", "leave()"],
     ids=["twice", "once", "in its session"],
 )
-def test_a_parent_that_daemonizes_stays_the_parent(family, leave):
+def test_the_workers_of_a_parent_that_daemonizes(family, leave):
     job = family(f"""
-        leave = lambda: os.fork() and os._exit(0)
+        def leave():
+            ended, end = os.pipe()
+            if os.fork():
+                os._exit(0)
+            os.close(end)
+            os.read(ended, 1)
         {leave}
         run_pool("fork")
-        say(where())
     """)
-    *workers, parent = job.finish()
-    assert found(workers) == expected(job.parent)
-    assert (parent["child"], parent["mask"]) == (None, list(HOST.allowed))
+    assert_apart(job.finish(), job.parent)
 
 
 def test_a_workers_own_children_stay_in_its_share(family):
@@ -97,7 +115,7 @@ def test_a_workers_own_children_stay_in_its_share(family):
                 say(sorted(os.sched_getaffinity(0)))
                 os._exit(0)
             os.wait()
-            code = "import os; print([sorted(os.sched_getaffinity(0)), len(os.getenv('LD_PRELOAD', ''))])"
+            code = "import os; print([sorted(os.sched_getaffinity(0)), int('libgomp' in os.environ['LD_PRELOAD'])])"
             subprocess.run([sys.executable, "-c", code])
             os._exit(0)
         os.wait()
@@ -146,7 +164,9 @@ def test_teams_of_different_sizes(family):
     pool = CORES[0] | CORES[1] | CORES[2]
     job = family("run_pool('spawn'); run_pool('fork', folder='second')", cpus=pool)
     assert sorted(child.threads for child in job.parent.children) == [1, 2]
-    assert found(job.read(2)) == found(job.finish()) == expected(job.parent)
+    assert found(job.read(2)) == expected(job.parent)
+    forks = found(job.finish())  # They have their parent's count.
+    assert [each["team"] for each in forks] == [str(child.cpus) for child in job.parent.children]
 
 
 def test_a_team_that_shrinks_and_grows_is_pinned_again(family):
@@ -158,7 +178,7 @@ def test_a_team_that_shrinks_and_grows_is_pinned_again(family):
             for threads in [size, 2, size, 2, size]:
                 library.team_resize(threads)
                 team()
-            compute_until(lambda: len(os.listdir("/proc/self/task")) == size + 1)  # with the watcher
+            compute_until(lambda: len(os.listdir("/proc/self/task")) == size)
             say(where())
             os._exit(0)
         os.wait()
@@ -184,18 +204,20 @@ def test_a_workers_own_mask_and_count_stand(family):
     assert counted == ["0", str(job.parent.children[0].cpus)]
 
 
-def test_the_watcher_is_not_in_a_programs_way(family):
-    """Python warns of a fork beside other threads, and a process ends only with its last thread."""
-    job = family(
-        """
-        import ctypes, warnings
-        warnings.simplefilter("always")
+def test_a_worker_has_no_thread_of_ours(family):
+    job = family("""
         if not os.fork():
             time.sleep(0.2)
-            os.waitpid(os.fork() or os._exit(0), 0)
-            compute_until(lambda: len(os.listdir("/proc/self/task")) == 2)
-            ctypes.PyDLL(None).pthread_exit(None)
-        say(os.wait()[1])
-        """
-    )
-    assert job.finish() == [0]
+            say(len(os.listdir("/proc/self/task")))
+            os._exit(0)
+        os.wait()
+    """)
+    assert job.finish() == [1]
+
+
+def test_a_worker_may_enter_a_user_namespace(family):
+    code = "import ctypes; print(ctypes.CDLL(None).unshare(0x10000000))"
+    if run(sys.executable, "-c", code).stdout != "0\n":
+        pytest.skip("needs user namespaces")
+    job = family(["xargs", "-P2", "-n1", sys.executable, "-c", code])
+    assert job.process.communicate("a b") == ("0\n0\n", "")

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.families import are_placed, expected, found
+from support.families import assert_apart, expected, found
 from support.running import OMPPLACE, PATIENCE, PROGRAMS, is_running, json_lines, need_cores, run, wait_for
 
 from ompplace import OMPProcessManager
@@ -79,15 +79,18 @@ def test_gunicorn_through_reloads_and_a_kill(start, setting, tmp_path):
     need("gunicorn")
     master = psutil.Process(start(*RUN, SCRIPTS / "gunicorn", "-w", 2, *GUNICORN, **setting).pid)
     reports = ask_each_worker(tmp_path)
-    parent, known = assert_placed(reports), {report["pid"] for report in reports}
+    known = {report["pid"] for report in reports}
+    assert_placed(reports)
 
     def workers(of=master):
         return {child.pid for child in of.children()}
 
     master.send_signal(signal.SIGHUP)
-    wait_for(lambda: known.isdisjoint(workers()) and are_placed(workers(), parent))
+    wait_for(lambda: known.isdisjoint(workers()) and len(workers()) == 2)
+    assert_placed(ask_each_worker(tmp_path, "reloaded"))
     os.kill(victim := min(workers()), signal.SIGKILL)
-    wait_for(lambda: victim not in workers() and are_placed(workers(), parent))
+    wait_for(lambda: victim not in workers() and len(workers()) == 2)
+    assert_placed(ask_each_worker(tmp_path, "replaced"))
 
     known = workers()
     master.send_signal(signal.SIGUSR2)
@@ -95,7 +98,8 @@ def test_gunicorn_through_reloads_and_a_kill(start, setting, tmp_path):
     try:
         wait_for(lambda: len(workers(successor)) == 2)
         master.terminate()
-        wait_for(lambda: are_placed(workers(successor), parent))
+        wait_for(lambda: not any(map(is_running, known)))
+        assert_placed(ask_each_worker(tmp_path, "upgraded"))
     finally:
         successor.terminate()
         wait_for(lambda: not is_running(successor.pid))
@@ -115,7 +119,10 @@ def test_gunicorn_as_a_daemon(setting, tmp_path):
     run(*RUN, SCRIPTS / "gunicorn", "--workers=2", "--daemon", "--pid", "pid", *GUNICORN, **setting)
     pid = int(wait_for(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
     try:
-        assert_placed(ask_each_worker(tmp_path))
+        reports = ask_each_worker(tmp_path)
+        assert_apart(
+            [report for report in reports if not report.pop("counts")], OMPProcessManager(children=2).plan[0]
+        )
     finally:
         os.kill(pid, signal.SIGTERM)
         wait_for(lambda: not is_running(pid))
@@ -162,7 +169,7 @@ def test_make(setting, tmp_path):
     if not shutil.which("make"):
         pytest.skip("needs make")
     (tmp_path / "Makefile").write_text(f"all: a b\na b:\n\t@true; {sys.executable} -m served\n")
-    assert_placed(json_lines(run(*RUN, "make", "-j2", **setting).stdout))
+    assert_placed(json_lines(run(*OMPPLACE, "run", "--children", 2, "--", "make", "-j2", **setting).stdout))
 
 
 def test_more_jobs_than_cpus_float_with_a_thread_each(native, setting):

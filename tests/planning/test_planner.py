@@ -28,7 +28,7 @@ def masks(plan):
         ({"workers": 2, "smt": "all"}, "0-3,8-11|4-7,12-15"),
         ({"workers": 2, "bind": "worker", "threads": 1}, "0-3,8-11|4-7,12-15"),
         ({"workers": 2, "bind": "none"}, "0-15|0-15"),
-        ({"workers": 2, "threads": 3}, "0-2|4-6"),
+        ({"workers": 2, "threads": 3}, "0-3|4-7"),
         ({"workers": 2, "reserve": 2}, "0-2|4-6"),
         ({"workers": 3, "equal": True}, "0-1|2-3|4-5"),
         ({"workers": 3, "equal": " Yes"}, "0-1|2-3|4-5"),

@@ -4,7 +4,7 @@ import subprocess
 import textwrap
 
 import pytest
-from support.running import PATIENCE, PROGRAMS
+from support.running import OMPPLACE, PATIENCE, PROGRAMS
 
 from ompplace import OMPProcessManager
 
@@ -26,6 +26,13 @@ def in_thread(work):
     thread.start()
     thread.join()
 
+def getenv(name):
+    """As a library sees it."""
+    import ctypes
+    function = ctypes.CDLL(None).getenv
+    function.restype = ctypes.c_char_p
+    return (value := function(name.encode())) and value.decode()
+
 def masks(library):
     return library.team_masks().decode()
 """
@@ -33,9 +40,12 @@ def masks(library):
 
 @pytest.fixture
 def worker(native):
-    """Runs Python code under ompplace, and gives what each of its calls to `say` said."""
+    """Runs Python code under ompplace, and gives what each of its calls to `say` said.
 
-    def worker(code, through=(), env=None, **options):
+    With `plain` it runs under `ompplace run` without options, and otherwise under a manager.
+    """
+
+    def worker(code, through=(), env=None, plain=False, **options):
         command = [
             *through,
             native.python("gnu", "renamed"),
@@ -51,7 +61,10 @@ def worker(native):
         }
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         with OMPProcessManager(**options) as manager:
-            process = manager.popen(0, command, env=base, cwd=PROGRAMS, **pipes)
+            if plain:
+                process = subprocess.Popen([*OMPPLACE, "run", "--", *command], env=base, cwd=PROGRAMS, **pipes)
+            else:
+                process = manager.popen(0, command, env=base, cwd=PROGRAMS, **pipes)
             output, errors = process.communicate(timeout=2 * PATIENCE)
         assert process.returncode == 0 and all(
             line.startswith("ompplace: ") for line in errors.splitlines()

@@ -1,4 +1,4 @@
-"""A fork starts afresh, and forks share their parent's team."""
+"""A fork starts afresh, with its parent's count."""
 
 import subprocess
 
@@ -29,7 +29,7 @@ def two_cores():
 
 
 @pytest.mark.parametrize("through", [(), BY_A_SHELL], ids=["preloaded", "behind a shell"])
-def test_a_lone_fork_has_the_whole_team_and_its_parents_settings(worker, through):
+def test_a_fork_has_its_parents_settings(worker, through):
     code = """
         libraries = [load("gnu"), load("renamed")]
         def facts(library):
@@ -39,45 +39,46 @@ def test_a_lone_fork_has_the_whole_team_and_its_parents_settings(worker, through
         for library in libraries:
             library.team_swap_settings()
         work()
-        for _ in range(3):  # Those that have ended do not count, even before they are collected.
-            os.waitid(os.P_PID, in_fork(work), os.WEXITED | os.WNOWAIT)
+        for _ in range(3):
+            os.waitpid(in_fork(work), 0)
     """
     assert worker(code, through=through) == [[[TEAM, 8.178368104, 373]] * 2] * 4
 
 
+@pytest.mark.parametrize("plain", [True, False], ids=["plain", "manager"])
 @pytest.mark.parametrize("first", ["pass", "library.team_sum()"], ids=["before work", "after work"])
-def test_a_pool_shares_the_team(worker, first):
-    code = POOL + f"{first}\npool(lambda: say(len(masks(library).split())))\nsay(library.team_size())"
-    assert worker(code) == [[TEAM // 2], [TEAM // 2], [TEAM]]
+def test_each_of_a_pool_has_its_parents_count(worker, first, plain):
+    report = "say(len(masks(library).split()))"
+    code = POOL + f"{first}\npool(lambda: ({report}, in_thread(lambda: {report})))"
+    assert worker(code, plain=plain) == worker(code, through=BY_A_SHELL, plain=plain) == [[TEAM]] * 4
 
 
-def test_without_a_preload_each_fork_takes_its_share_at_birth(worker):
-    code = POOL + "pool(lambda: say(library.team_size()))"
-    assert sorted(worker(code, through=BY_A_SHELL)) == [[TEAM // 2], [TEAM]]
-
-
-def test_a_forks_new_threads_have_its_share(worker):
-    assert worker(POOL + "pool(lambda: in_thread(lambda: say(library.team_size())))") == [[TEAM // 2]] * 2
-
-
-def test_a_count_that_was_read_stands_when_siblings_come_and_go(worker):
+@pytest.mark.parametrize("through", [(), BY_A_SHELL], ids=["preloaded", "behind a shell"])
+def test_a_fork_spins_as_its_parent_does(worker, through):
+    """libgomp spins only while its threads do not outnumber the CPUs. If told to, it then never sleeps."""
     code = """
-        library = load("gnu")
-        def ask_twice(asked, changed):
-            first = library.team_size()
-            os.write(asked[1], b".")
-            os.read(changed[0], 1)
-            say(first, library.team_size(), len(masks(library).split()))
-        pipes = [(os.pipe(), os.pipe()) for _ in "ab"]
-        forks = []
-        for asked, changed in pipes:
-            forks.append(in_fork(lambda: ask_twice(asked, changed)))
-            os.read(asked[0], 1)
-        for fork, (_, changed) in zip(forks, pipes):
-            os.write(changed[1], b".")
-            os.waitpid(fork, 0)
+        import ctypes, resource
+        library = load("renamed")
+        @ctypes.CFUNCTYPE(None)
+        def dawdle():
+            sum(range(200_000))
+        def sleeps():
+            library.team_call(dawdle)
+            before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+            for _ in range(20):
+                library.team_call(dawdle)
+            say(resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before < 10)
+        library.team_sum()
+        if in_fork(sleeps):  # The parent's team must not spin beside the fork's.
+            os.execvp("sleep", ["sleep", "0"])
     """
-    assert worker(code) == [[TEAM] * 3, [TEAM // 2] * 3]
+    assert worker(code, through=through, env={"OMP_WAIT_POLICY": "active"}) == [[True]]
+
+
+def test_a_helpers_fork_starts_afresh_too(worker):
+    helper = "import os, teams; work = teams.load('gnu').team_sum; work()\n"
+    helper += "os.wait() if os.fork() else print([round(work(), 9)])"
+    assert worker(f"subprocess.run([sys.executable, '-c', {helper!r}])", plain=True) == [[8.178368104]]
 
 
 def test_a_count_that_the_program_sets_stands(worker):
@@ -91,15 +92,6 @@ def test_a_count_that_the_program_sets_stands(worker):
         )
         == [[TEAM + 1]] * 2
     )
-
-
-def test_a_fork_that_execs_takes_no_share(worker):
-    code = """
-        library = load("gnu")
-        other = subprocess.Popen(["cat"], stdin=subprocess.PIPE, preexec_fn=lambda: None)
-        os.waitpid(in_fork(lambda: say(library.team_size())), 0)
-    """
-    assert worker(code) == [[TEAM]]
 
 
 def test_libomp_starts_again_in_a_fork_after_joblibs_import(native):

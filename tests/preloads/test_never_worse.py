@@ -1,4 +1,4 @@
-"""Trees of forks, threads, spawns, shells and execs, under taskset and under ompplace.
+"""Trees of forks, threads, spawns, shells and execs, alone and under ompplace.
 
 Both must give the same sums. Under ompplace none may hang, and no CPU may have two threads pinned to it.
 """
@@ -10,7 +10,7 @@ import shlex
 import subprocess
 import time
 from collections import Counter
-from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -33,9 +33,12 @@ SHAPES = {
     "a fork inside a region": "i(0z)0z",
     "a fork with its own mask": "0f(m0z)z",
     "a thread with its own mask": "t(m0z)0z",
+    "a fork in a signal handler": "0g(0z)z",
+    "a cancelled leader": "c(0)0z",
 }
-# Waiting threads sleep, or a tree would spend its time spinning.
+# Waiting threads sleep, or spin for a few milliseconds.
 QUIET = {"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0"}
+SPINNING = {"GOMP_SPINCOUNT": "100000", "KMP_BLOCKTIME": "5"}
 
 
 @pytest.fixture(autouse=True)
@@ -53,25 +56,21 @@ def remove_libomps_litter():
             path.unlink(missing_ok=True)
 
 
-def random_script(rng, depth=0, ends=False, is_helper=False):
-    """Each thread keeps to one library, since one thread's teams in two runtimes do share the places.
-
-    A helper runs without our libraries. So it neither forks nor sets a mask, where its runtime has faults.
-    """
+def random_script(rng, depth=0, ends=False):
+    """Each thread keeps to one library, since one thread's teams in two runtimes do share the places."""
     library, steps = rng.choice("012"), ""
-    if depth and not ends and not is_helper and rng.random() < 0.15:
+    if depth and not ends and rng.random() < 0.15:
         return f"m{library}z"
     for _ in range(rng.randint(1, 4)):
-        kind = rng.choice("rrrffttsh" if depth < 2 else "r")
-        inner = {"depth": depth + 1, "is_helper": is_helper or kind in "sh"}
+        kind = rng.choice("rrrffttshgc" if depth < 2 else "r")
         if kind == "r":
             steps += library
-        elif kind == "f" and is_helper:
-            continue
+        elif kind == "c":
+            steps += f"c({library})"
         elif kind != "h" and (ends or rng.random() < 0.3):
-            steps += f"{kind}({random_script(rng, ends=True, **inner)})w"
+            steps += f"{kind}({random_script(rng, depth + 1, ends=True)})w"
         elif not ends:
-            steps += f"{kind}({random_script(rng, **inner)})"
+            steps += f"{kind}({random_script(rng, depth + 1)})"
     return steps + ("" if ends else "z")
 
 
@@ -90,12 +89,12 @@ def threads_in_session(session):
 
 
 @pytest.fixture
-def grow(start):
-    def grow(place, command, script, env, judge=None):
+def grow():
+    def grow(popen, command, script, env, judge=None):
         """Gives the sums, after letting `judge` see the whole tree at rest."""
-        pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
-        with place:
-            root, output = start(*command, env={**QUIET, **env}, **pipes), b""
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        root = popen(list(map(str, command)), env={**os.environ, **env}, start_new_session=True, **pipes)
+        output = b""
         deadline = time.monotonic() + PATIENCE
         try:
             while output.count(b"done\n") < script.count("z"):
@@ -114,11 +113,12 @@ def grow(start):
 
 
 @pytest.fixture
-def compare(native, grow):
-    def compare(script, families, way, bind="threads"):
+def compare(native, grow, tmp_path):
+    def compare(script, families, way, bind="threads", waiting=QUIET):
         manager = OMPProcessManager(bind=bind)  # as `run` does it, without a Python's start for each tree
         placement = manager.plan[0]
-        env = {f"TREE_LIBRARY_{at}": native.library(family) for at, family in enumerate(families)}
+        env = {f"TREE_LIBRARY_{at}": str(native.library(family)) for at, family in enumerate(families)}
+        env |= waiting
         linked = "llvm" if set(families) == {"llvm"} else "gnu"
         # Only a program that shows its OpenMP gets a runtime preloaded, and is a worker from its start.
         program = native.program("tree", linked) if way == "preloaded" else native.plain_program("tree")
@@ -137,10 +137,19 @@ def compare(native, grow):
             if script == "0z":
                 assert set(counts) == placement.cpus - {min(placement.cpus)}
 
-        placed = grow(manager.apply(0, command), command, whole, env, judge if bind == "threads" else None)
+        log = tmp_path / "decisions"
+        log.write_text("")
+        with_log = {**env, "OMPPLACE_DEBUG": str(log)}
+        placed = grow(
+            partial(manager.popen, 0), command, whole, with_log, judge if bind == "threads" else None
+        )
+        # Whatever comes later, a tree that begins with a team has pinned that.
+        if bind == "threads" and script[0] in "012":
+            assert "is pinned to CPU" in log.read_text(), script
         # Left alone, libgomp hangs in a fork after work. Teams of one do not, and give the same sums.
-        alone = {**env, "OMP_NUM_THREADS": 1} if "f" in script and linked == "gnu" else env
-        unplaced = grow(nullcontext(), ["taskset", "-c", placement.cpus, *command], whole, alone)
+        has_forks = "f" in script or "g" in script
+        alone = {**env, "OMP_NUM_THREADS": "1"} if has_forks and linked == "gnu" else env
+        unplaced = grow(subprocess.Popen, command, whole, alone)
         assert placed == pytest.approx(unplaced, rel=1e-12), script
         assert len(placed) == sum(map(whole.count, "012"))
 
@@ -163,7 +172,8 @@ def test_shapes_under_intels_runtime(compare):
 @pytest.mark.parametrize("families", ["gnu renamed gnu", "llvm llvm llvm", "gnu renamed llvm"])
 def test_random_trees(compare, families, way):
     for seed in range(SEEDS):
-        compare(random_script(random.Random(f"{families} {way} {seed}")), families.split(), way)
+        script = random_script(random.Random(f"{families} {way} {seed}"))
+        compare(script, families.split(), way, waiting=SPINNING if seed % 2 else QUIET)
 
 
 @pytest.mark.parametrize("family", ["gnu", "renamed", "llvm"])

@@ -4,7 +4,16 @@ import os
 
 import psutil
 import pytest
-from support.running import BY_A_SHELL, OMPPLACE, json_lines, need_cores, ompplace, planned_masks
+from support.running import (
+    BY_A_SHELL,
+    OMPPLACE,
+    PROGRAMS,
+    json_lines,
+    need_cores,
+    ompplace,
+    planned_masks,
+    run,
+)
 
 from ompplace import OMPProcessManager
 
@@ -43,7 +52,7 @@ def test_a_floating_team_takes_the_places_when_their_owner_ends(worker):
         say(masks(library))
         os.write(end, b".")
         os.waitpid(owner, 0)
-        time.sleep(0.02)  # It looks once a clock tick.
+        time.sleep(0.05)  # It asks every 20 ms.
         say(masks(library))
     """
     assert worker(code) == [[PINNED], [FLOATING], [PINNED]]
@@ -94,7 +103,7 @@ def test_what_a_team_mate_starts_has_the_whole_mask(worker):
 def test_a_mask_set_before_the_imports_stands_and_limits_the_team(worker, through):
     cpu = max(PLACEMENT.cpus)
     code = f"os.sched_setaffinity(0, [{cpu}]); say(masks(load('renamed')))"
-    assert worker(code, through=through) == [[str(cpu)]]
+    assert worker(code, through=through, plain=True) == [[str(cpu)]]
 
 
 def test_xargs_pins_one_of_its_programs(native, start):
@@ -107,9 +116,44 @@ def test_xargs_pins_one_of_its_programs(native, start):
     assert sorted(pinned) == list(PLACEMENT.cpus)[1:] and len(threads) >= 4 * PLACEMENT.threads
 
 
-def test_separate_launches_do_not_share_a_lock(native, start):
-    start(*OMPPLACE, "run", "--", native.program(), "idle", ready=1)
-    assert json_lines(ompplace("run", "--", native.program()).stdout)[0]["teams"] == [PINNED]
+def test_a_second_job_on_the_same_cpus_floats_until_the_first_has_ended(native, start):
+    def team():
+        return json_lines(ompplace("run", "--", native.program()).stdout)[0]["teams"]
+
+    first = start(*OMPPLACE, "run", "--", native.program(), "idle", ready=1)
+    assert team() == [FLOATING]
+    first.kill()
+    first.wait()
+    assert team() == [PINNED]
+
+
+def test_a_script_that_overwrites_the_preload_leaves_teams_floating(native):
+    done = ompplace("run", "--", "sh", "-c", 'LD_PRELOAD= "$0"', native.program())
+    assert json_lines(done.stdout)[0]["teams"] == [FLOATING]
+
+
+@pytest.mark.parametrize("family", ["gnu", "llvm"])
+def test_a_place_list_of_ours_pins_one_team_too(native, family):
+    code = f"""
+import threading, teams
+say = lambda: print(teams.load({family!r}).team_masks().decode())
+say()
+threading.Thread(target=say).start()
+"""
+    with OMPProcessManager().apply(0, [native.python(family)]):
+        done = run(native.python(family), "-c", code, cwd=PROGRAMS)
+    assert (done.stdout.splitlines(), done.stderr) == ([PINNED, FLOATING], "")
+
+
+def test_nested_teams_pin_no_two_threads_to_one_cpu(native):
+    env = {"OMP_NUM_THREADS": f"2,{max(2, PLACEMENT.threads // 2)}", "OMP_WAIT_POLICY": "passive"}
+    nests = [
+        line.split() for line in ompplace("run", "--", native.program("nests"), env=env).stdout.splitlines()
+    ]
+    assert len(nests) == 30
+    for masks in nests:
+        pinned = [mask for mask in masks if mask.isdecimal()]
+        assert pinned and len(pinned) == len(set(pinned)) and len(masks) >= 4
 
 
 def test_a_team_inside_a_librarys_constructor(worker, native):

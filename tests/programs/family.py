@@ -32,6 +32,7 @@ def memory_policy():
 
 
 def where():
+    masks = team()  # first, since a worker that floats asks for a placement then
     return {
         "pid": os.getpid(),
         "child": os.environ.get("OMPPLACE_CHILD"),
@@ -40,7 +41,7 @@ def where():
         "cpus": os.environ.get("OMPPLACE_CPUS"),
         "mask": sorted(os.sched_getaffinity(0)),
         "policy": memory_policy(),
-        "team": team(),
+        "team": masks,
     }
 
 
@@ -65,25 +66,6 @@ def task(folder, count):
     return first
 
 
-def long_task(folder, count):
-    """Computes until every worker of the pool has a placement at the same time."""
-    os.makedirs(folder, exist_ok=True)
-
-    def all_are_placed():
-        with open(f"{folder}/{os.getpid()}.new", "w") as file:
-            file.write(os.environ["OMPPLACE_CPUS"] if "OMPPLACE_CHILD" in os.environ else "")
-        os.rename(f"{folder}/{os.getpid()}.new", f"{folder}/{os.getpid()}")
-        masks = set()
-        for name in filter(str.isdecimal, os.listdir(folder)):
-            with open(f"{folder}/{name}") as file:
-                masks.add(file.read())
-        return len(masks - {"", os.environ["TEST_POOL"]}) == count
-
-    team()
-    compute_until(all_are_placed)
-    return task(f"{folder}-done", count)
-
-
 def run_pool(method, work=task, folder="round", **keywords):
     import multiprocessing
 
@@ -96,7 +78,8 @@ def run_pool(method, work=task, folder="round", **keywords):
 def stay(is_busy=False):
     say(where())
     while is_busy:
-        pass
+        team()
+        time.sleep(0.01)
     time.sleep(10 * PATIENCE)
 
 

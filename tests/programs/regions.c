@@ -1,10 +1,11 @@
-/* Puts the calling thread away from its home CPU, opens one kind of region, and prints how often its
+/* Puts the calling thread on a team member's CPU, opens one kind of region, and prints how often its
  * mask was set meanwhile. Going home sets it twice, there and back. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <omp.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -13,21 +14,26 @@
 
 static __thread int moves, pretended_cpu = -1;
 static cpu_set_t whole;
-static int last_cpu;
+static int first_cpu, second_cpu;
 static volatile long sink;
 void GOMP_parallel_start(void (*)(void *), void *, unsigned), GOMP_parallel_end(void);
 
 /* The program comes first in every lookup. Pretending keeps the scheduler's whims out of the test. */
 int sched_getcpu(void)
 {
-    unsigned cpu;
-    return pretended_cpu >= 0 ? pretended_cpu : syscall(SYS_getcpu, &cpu, NULL, NULL) ? -1 : (int)cpu;
+    return pretended_cpu >= 0 ? pretended_cpu : first_cpu;
 }
 
-int sched_setaffinity(pid_t pid, size_t size, const cpu_set_t *mask)
+long syscall(long number, ...)
 {
-    moves++;
-    return syscall(SYS_sched_setaffinity, pid, size, mask);
+    va_list list;
+    va_start(list, number);
+    long a = va_arg(list, long), b = va_arg(list, long), c = va_arg(list, long), d = va_arg(list, long);
+    long e = va_arg(list, long), f = va_arg(list, long);
+    va_end(list);
+    if (number == SYS_sched_setaffinity && !(pid_t)a && pretended_cpu >= 0 && ++moves == 2)
+        pretended_cpu = -1;
+    return ((__typeof__(syscall) *)dlsym(RTLD_NEXT, "syscall"))(number, a, b, c, d, e, f);
 }
 
 static void body(void *unused) { sink = !unused; }
@@ -74,15 +80,15 @@ static void nested(void)
 static void own_mask(void)
 {
     CPU_ZERO(&whole);
-    CPU_SET(last_cpu, &whole);
-    syscall(SYS_sched_setaffinity, 0, sizeof whole, &whole);
+    CPU_SET(second_cpu, &whole);
+    sched_setaffinity(0, sizeof whole, &whole);
     plain();
 }
 
 static int measure(void (*region)(void))
 {
     cpu_set_t after;
-    pretended_cpu = last_cpu;
+    pretended_cpu = second_cpu;
     moves = 0;
     region();
     sched_getaffinity(0, sizeof after, &after);
@@ -100,8 +106,9 @@ int main(void)
     int result;
     pthread_t thread;
     sched_getaffinity(0, sizeof whole, &whole);
-    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
-        last_cpu = CPU_ISSET(cpu, &whole) ? cpu : last_cpu;
+    for (int cpu = CPU_SETSIZE; cpu--;)
+        if (CPU_ISSET(cpu, &whole))
+            second_cpu = first_cpu, first_cpu = cpu;
     if (!fork()) {
         omp_set_num_threads(2);
         _exit(measure(plain));

@@ -3,6 +3,7 @@
  *   0 1 2    run a region in the library that TREE_LIBRARY_0, 1 or 2 names, and print its sum
  *   f(...)   fork          t(...)  start a thread    s(...)  posix_spawn      h(...)  start it by a shell
  *   e(...)   exec          i(...)  fork inside a region of library 0; the child starts by exec
+ *   g(...)   fork in a signal handler        c(...)  run it in a thread with a cancel pending, and wait
  *   m        take the last CPU as this thread's mask, and the name "own"
  *   w        wait for the thread or process that was started last
  *   z        print "done", and sleep until stdin closes
@@ -11,6 +12,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -49,6 +51,12 @@ static void fork_from_a_team_mate(void)
         become(inner_script);
 }
 
+static void fork_in_handler(int signal)
+{
+    (void)signal;
+    inner_child = fork();
+}
+
 static void take_own_mask(void)
 {
     cpu_set_t mask;
@@ -78,6 +86,16 @@ static char *take_brackets(char **step)
     return strndup(first, (*step)++ - first);
 }
 
+/* A region is no cancellation point, so the thread gets as far as its sum. */
+static void *sum_when_cancelled(void *work)
+{
+    pthread_cancel(pthread_self());
+    double sum = ((double (*)(void))work)();
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
+    say("%.17g\n", sum);
+    return NULL;
+}
+
 static void *follow(void *script)
 {
     pthread_t thread = 0;
@@ -94,12 +112,19 @@ static void *follow(void *script)
         }
         thread = inner ? 0 : thread;
         pthread_mutex_lock(&one_at_a_time);
-        if (kind == 'f' && !(child = fork())) {
+        if (kind == 'g')
+            raise(SIGUSR1);
+        if ((kind == 'f' && !(child = fork())) || (kind == 'g' && !(child = inner_child))) {
             pthread_mutex_unlock(&one_at_a_time);
             follow(inner);
             _exit(0);
         } else if (kind == 't') {
             pthread_create(&thread, NULL, follow, inner);
+        } else if (kind == 'c') {
+            pthread_t cancelled;
+            (void)((int (*)(void))function(*inner, "team_size"))(); /* libomp opens files as it starts. */
+            pthread_create(&cancelled, NULL, sum_when_cancelled, function(*inner, "team_sum"));
+            pthread_join(cancelled, NULL);
         } else if (kind == 's') {
             posix_spawn(&child, self, NULL, NULL, (char *[]){self, inner, NULL}, environ);
         } else if (kind == 'h' && asprintf(&line, "exec 3<&0; '%s' '%s' <&3 &", self, inner) > 0) {
@@ -123,6 +148,7 @@ static void *follow(void *script)
 int main(int count, char **words)
 {
     self = words[0];
+    signal(SIGUSR1, fork_in_handler);
     dlopen("libgcc_s.so.1", RTLD_NOW); /* or a team mate would load it as it exits, perhaps during a fork */
     follow(words[count - 1]);
     _exit(0);

@@ -23,8 +23,7 @@ def needs(*names):
 @pytest.mark.parametrize("first", ["torch", "sklearn.ensemble"])
 def test_thread_counts_and_helpers_masks(first):
     (placement,) = OMPProcessManager().plan
-    env = {"OMP_NUM_THREADS": 1, "MKL_NUM_THREADS": 1, "OPENBLAS_NUM_THREADS": 1}
-    report = json.loads(ompplace("run", "--", *WORKLOADS, first, env=env).stdout)
+    report = json.loads(ompplace("run", "--", *WORKLOADS, first).stdout)
     counts = report["counts"]
     assert counts["torch"] == counts["sklearn"] == placement.threads
     assert set(counts["blas"]) == {min(64, placement.threads)}  # the wheels' OpenBLAS stops at 64

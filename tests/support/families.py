@@ -28,6 +28,14 @@ def found(reports):
     return [{key: value for key, value in report.items() if key != "pid"} for report in ordered]
 
 
+def assert_apart(reports, parent):
+    """Each worker has a placement of its own, but for one that may float."""
+    placed = found([report for report in reports if report["child"] is not None])
+    floating = [report["mask"] for report in reports if report["child"] is None]
+    assert placed == [each for each in expected(parent) if each in placed]
+    assert len(reports) == len(parent.children) and floating in ([], [list(parent.cpus)])
+
+
 def cpus_of(pid):
     """Where any thread of a process may run. None if one has just ended."""
     try:

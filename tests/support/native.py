@@ -116,6 +116,7 @@ if __name__ == "__main__":  # builds ahead, for a guest
         native.python(*dict.fromkeys([family, "gnu", "renamed"]))
     native.python("gnu", "old")
     native.program("regions")
+    native.program("nests")
     native.program("fork_beside_loader")
     native.plain_program("tree")
     native.plain_program("spinner")

@@ -16,9 +16,11 @@ def check_promises(topology, plan, pool=None, whole=True, in_zones=False):
     for placement, team, share in zip(plan, teams, shares, strict=True):
         assert team and team <= share <= pool - reserved
         assert placement.threads == len(team)
-        assert set(placement.cpus) == {"worker": share, "none": set(topology.allowed)}.get(
-            placement.bind, team
-        )
+        mask = set(placement.cpus)
+        if placement.bind in ("worker", "none"):
+            assert mask == (share if placement.bind == "worker" else set(topology.allowed))
+        else:  # Only a team that is trimmed may have a wider mask.
+            assert mask == team or (not whole and team < mask <= share)
 
     assert sum(map(len, shares)) == len(set().union(*shares))
     cores = [{core_of[cpu] for cpu in share} for share in shares]
