@@ -53,6 +53,11 @@ EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, v
     return error;
 }
 
+EXPORT void ompplace_enter_region(const void *code, unsigned threads)
+{
+    enter_region(preloaded_runtime(), code, threads);
+}
+
 EXPORT void ompplace_reconsider_count(void)
 {
     KEEP_ERRNO;
@@ -105,7 +110,7 @@ static void on_parallel_begin(void *task, const void *frame, void *region, unsig
                               const void *caller)
 {
     (void)task, (void)frame, (void)region, (void)flags;
-    ompplace_enter_region(caller, threads);
+    enter_region(runtime_of_tool, caller, threads);
 }
 
 /* libomp has read `environ` by now, without asking getenv, and has not yet acted on it. */

@@ -74,12 +74,14 @@ static void after_fork(void)
     restart_runtimes_in_fork();
 }
 
-/* libomp's own handler runs after ours, and gives the fork the parent's mask again. */
+/* libomp's own handler runs after ours, and gives the fork the parent's mask again. libiomp5 does so once
+ * more as it opens its first region. */
 void return_to_placement_in_fork(void)
 {
     KEEP_ERRNO;
     if (was_placed_at_birth)
         set_mask(0, &state.placement->cpus);
+    entered = NULL;
 }
 
 static Role role_under_parent(const char *given_role)
@@ -210,7 +212,7 @@ static bool is_time_to_ask(void)
     return true;
 }
 
-EXPORT void ompplace_enter_region(const void *code, unsigned threads)
+void enter_region(const Runtime *runtime, const void *code, unsigned threads)
 {
     guard_region(code);
     if (LOAD(state.role) == AS_STRANGER || is_member())
@@ -221,7 +223,7 @@ EXPORT void ompplace_enter_region(const void *code, unsigned threads)
         KEEP_ERRNO;
         note_openmp_use();
         if (wants_pins)
-            pin_team_if_free();
+            pin_team_if_free(runtime);
     }
     follow_placement();
     if (threads != 1 && state.goes_home)
@@ -233,7 +235,8 @@ static const char *role_of_successor(List environment, bool is_new_process)
     Role role = LOAD(state.role);
     bool is_child = is_new_process || getpid() != state.pid || role == AS_FORK;
     bool is_in_doubt = state.parentage != NO_PARENT && may_be_parent(getsid(state.pid));
-    if (role == AS_HELPER || same(value_in(environment, ROLE), HELPER))
+    const char *given_role = value_in(environment, ROLE); /* The shell of system() has changed it. */
+    if (role == AS_HELPER || same(given_role, HELPER))
         return HELPER;
     if (state.is_inherited)
         return WORKER;
@@ -243,9 +246,10 @@ static const char *role_of_successor(List environment, bool is_new_process)
         return HELPER;
     if (state.parentage == NO_PARENT)
         return WORKER;
-    if (state.parentage == UNKNOWN_PARENT || is_in_doubt)
+    if (state.parentage == UNKNOWN_PARENT || is_in_doubt || same(given_role, UNDER_UNKNOWN_PARENT))
         return UNDER_UNKNOWN_PARENT;
-    return is_before_parent || (role == AS_PARENT && !is_child) ? PARENT : UNDER_PARENT;
+    bool is_or_leads_to_parent = role == AS_PARENT ? !is_child : is_before_parent && same(given_role, PARENT);
+    return is_or_leads_to_parent ? PARENT : UNDER_PARENT;
 }
 
 /* This may run after vfork. It sets the program's role, or leaves that NULL if the variables are not ours. */

@@ -102,12 +102,13 @@ static void become_leader(void)
     pthread_setspecific(leader_key, &identity);
 }
 
-static bool works_for_caller(const Member *member)
+static bool works_for_caller(const Member *member, const Runtime *runtime)
 {
-    return member->leader == &identity || (!member->leader && !member->runtime->is_gnu);
+    bool is_lent = !member->leader && member->runtime == runtime && !runtime->is_gnu;
+    return member->leader == &identity || is_lent;
 }
 
-static void take_cpus_if_free(void)
+static void take_cpus_if_free(const Runtime *runtime)
 {
     assert_locked();
     const Placement *placement = state.placement;
@@ -115,14 +116,14 @@ static void take_cpus_if_free(void)
         return;
     bool leads_a_team = false;
     EACH_MEMBER(member)
-        leads_a_team |= works_for_caller(member);
+        leads_a_team |= works_for_caller(member, runtime);
     if (!leads_a_team || !has_mask(0, &placement->cpus) || !(owners_lock = lock_cpus(&placement->team)))
         return;
     home = next_cpu(&placement->team, NO_CPU);
     STORE(owner, &identity);
     debug("this thread's team has the places, from CPU %d", home);
     EACH_MEMBER(member) {
-        if (works_for_caller(member)) {
+        if (works_for_caller(member, runtime)) {
             member->leader = &identity;
             give_seat(member);
         }
@@ -134,11 +135,11 @@ bool has_floating_team(void)
     return !LOAD(owner) && LOAD(slots_used);
 }
 
-void pin_team_if_free(void)
+void pin_team_if_free(const Runtime *runtime)
 {
     become_leader();
     lock_state();
-    take_cpus_if_free();
+    take_cpus_if_free(runtime);
     unlock_state();
 }
 
@@ -156,7 +157,7 @@ Member *add_member(const Runtime *runtime, void *(*body)(void *), void *argument
     if (member == members + slots_used)
         STORE(slots_used, slots_used + 1);
     *member = (Member){runtime, body, argument, .leader = &identity, .seat = NO_CPU};
-    take_cpus_if_free();
+    take_cpus_if_free(runtime);
     give_seat(member);
     if (member->seat == NO_CPU)
         debug("a new thread floats, since %s", owner == &identity ? "all seats are taken" : "its team has no places");

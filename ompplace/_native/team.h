@@ -11,7 +11,7 @@ void remove_member(void *member);
 void settle_member(void); /* once the calling thread's runtime has set its mask */
 bool is_member(void);
 
-void pin_team_if_free(void);
+void pin_team_if_free(const Runtime *runtime);
 bool has_floating_team(void);
 void go_home(void);
 

@@ -115,7 +115,7 @@ def test_a_workers_own_children_stay_in_its_share(family):
                 say(sorted(os.sched_getaffinity(0)))
                 os._exit(0)
             os.wait()
-            code = "import os; print([sorted(os.sched_getaffinity(0)), int('libgomp' in os.environ['LD_PRELOAD'])])"
+            code = "from os import *; print([sorted(sched_getaffinity(0)), environ['LD_PRELOAD'].count(':')])"
             subprocess.run([sys.executable, "-c", code])
             os._exit(0)
         os.wait()

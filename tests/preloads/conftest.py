@@ -1,9 +1,12 @@
 import json
 import os
+import shutil
 import subprocess
 import textwrap
+from functools import partial
 
 import pytest
+from support.native import CC
 from support.running import OMPPLACE, PATIENCE, PROGRAMS
 
 from ompplace import OMPProcessManager
@@ -27,7 +30,7 @@ def in_thread(work):
     thread.join()
 
 def getenv(name):
-    """As a library sees it."""
+    # as a library sees it
     import ctypes
     function = ctypes.CDLL(None).getenv
     function.restype = ctypes.c_char_p
@@ -61,10 +64,8 @@ def worker(native):
         }
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         with OMPProcessManager(**options) as manager:
-            if plain:
-                process = subprocess.Popen([*OMPPLACE, "run", "--", *command], env=base, cwd=PROGRAMS, **pipes)
-            else:
-                process = manager.popen(0, command, env=base, cwd=PROGRAMS, **pipes)
+            popen = subprocess.Popen if plain else partial(manager.popen, 0)
+            process = popen([*OMPPLACE, "run", "--"] * plain + command, env=base, cwd=PROGRAMS, **pipes)
             output, errors = process.communicate(timeout=2 * PATIENCE)
         assert process.returncode == 0 and all(
             line.startswith("ompplace: ") for line in errors.splitlines()
@@ -72,3 +73,14 @@ def worker(native):
         return [json.loads(line) for line in output.splitlines()]
 
     return worker
+
+
+@pytest.fixture
+def build(tmp_path):
+    def build(*flags, compiler=CC, sources=("team_main.c", "team.c"), name="program"):
+        words = [*compiler, "-o", tmp_path / name, *(PROGRAMS / each for each in sources), *flags]
+        if not shutil.which(compiler[0]) or subprocess.run(words, capture_output=True).returncode:
+            pytest.skip(f"needs {compiler[0]} {' '.join(map(str, flags))}")
+        return tmp_path / name
+
+    return build

@@ -1,4 +1,4 @@
-"""A worker's children keep its mask, its counts and our library, and get neither its places nor its runtime."""
+"""A worker's children keep its mask, its counts and our library, but not its places or its runtime."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.running import OMPPLACE, need_cores, ompplace, planned_masks, run
+from support.running import OMPPLACE, ompplace, planned_masks, run
 
 from ompplace import OMPProcessManager, _protocol
 

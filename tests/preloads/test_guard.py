@@ -46,6 +46,29 @@ print(late.team_count(ctypes.c_long(1000)))
     assert ompplace("run", "--runtime", "none", "--", old_python, "-c", code).stdout == "loaded\n1000\n"
 
 
+def test_code_at_the_address_of_a_closed_library_is_checked(native, old_python, tmp_path):
+    """The two differ only in how their loop is scheduled, so the loader puts them in the same place."""
+    source, runtime = tmp_path / "loop.c", native.runtime("renamed")
+    source.write_text(
+        "int count(int steps) { int n = 0;\n#pragma omp parallel num_threads(2) reduction(+:n)\n{\n"
+        '#pragma omp for schedule(KIND)\nfor (int i = 0; i < steps; i++) n++;\n__asm__ volatile(""); }\n'
+        "return n; }"
+    )
+    for kind in ("static", "runtime"):
+        run(*CC, "-c", "-fPIC", "-fopenmp", f"-DKIND={kind}", "-o", tmp_path / "loop.o", source)
+        run(*CC, "-shared", "-o", tmp_path / f"{kind}.so", tmp_path / "loop.o", runtime)
+    code = f"""
+import ctypes, _ctypes
+ctypes.CDLL({str(runtime)!r})
+for kind in ("static", "runtime"):
+    library = ctypes.CDLL({str(tmp_path)!r} + f"/{{kind}}.so")
+    print(library.count(1000), flush=True)
+    _ctypes.dlclose(library._handle)
+"""
+    done = under_old_preload(native, old_python, code, status=125)
+    assert done.stdout == "1000\n" and "runtime.so" in done.stderr
+
+
 def test_code_that_only_joins_anothers_region_is_stopped(native, old_python, tmp_path):
     late, runtime = tmp_path / "orphan.so", native.runtime("renamed")
     words = ["-shared", "-o", late, native._object("orphan"), runtime, f"-Wl,-rpath,{runtime.parent}"]

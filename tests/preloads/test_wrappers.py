@@ -1,11 +1,9 @@
 """Programs between ompplace and the worker, and programs that cannot load our library."""
 
 import shutil
-import subprocess
 
 import pytest
-from support.native import CC
-from support.running import BY_A_SHELL, PROGRAMS, json_lines, need_cores, ompplace, planned_masks, run
+from support.running import BY_A_SHELL, json_lines, need_cores, ompplace, planned_masks, run
 
 from ompplace import OMPProcessManager
 
@@ -21,17 +19,6 @@ def two_cores():
 def team(*words, **keywords):
     done = ompplace("run", *words, **keywords)
     return json_lines(done.stdout)[0]["teams"][0], done.stderr
-
-
-@pytest.fixture
-def build(tmp_path):
-    def build(*flags, compiler=CC, sources=("team_main.c", "team.c")):
-        words = [*compiler, "-o", tmp_path / "program", *(PROGRAMS / name for name in sources), *flags]
-        if not shutil.which(compiler[0]) or subprocess.run(words, capture_output=True).returncode:
-            pytest.skip(f"needs {compiler[0]} {' '.join(flags)}")
-        return tmp_path / "program"
-
-    return build
 
 
 @pytest.mark.parametrize("tool", ["perf stat -e task-clock", "gdb -q -batch -nx -ex run --args"])

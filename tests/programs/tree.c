@@ -122,7 +122,6 @@ static void *follow(void *script)
             pthread_create(&thread, NULL, follow, inner);
         } else if (kind == 'c') {
             pthread_t cancelled;
-            (void)((int (*)(void))function(*inner, "team_size"))(); /* libomp opens files as it starts. */
             pthread_create(&cancelled, NULL, sum_when_cancelled, function(*inner, "team_sum"));
             pthread_join(cancelled, NULL);
         } else if (kind == 's') {

@@ -117,6 +117,8 @@ if __name__ == "__main__":  # builds ahead, for a guest
     native.python("gnu", "old")
     native.program("regions")
     native.program("nests")
+    native.program("lawful")
+    native.program("strides")
     native.program("fork_beside_loader")
     native.plain_program("tree")
     native.plain_program("spinner")

@@ -1,0 +1,118 @@
+"""What is lawful without the preloaded libraries is lawful with them."""
+
+import os
+import shutil
+import sys
+
+import pytest
+from support.running import BY_A_SHELL, json_lines, need_cores, ompplace, planned_masks, run
+
+from ompplace import OMPProcessManager
+
+(PLACEMENT,) = OMPProcessManager().plan
+PINNED, FLOATING = planned_masks(PLACEMENT), " ".join([str(PLACEMENT.cpus)] * PLACEMENT.threads)
+WAYS = [("run", "--"), ("run", "--children", 2, "--")]
+LAWFUL = """
+    fork_in_handler pause_before_fork under_a_cancel raw_fork small_stacks mask_after_vfork main_thread_ends
+    seccomp lone_thread setenv_while_placements_free_up
+"""
+
+
+@pytest.fixture(autouse=True)
+def two_cores():
+    need_cores(2)
+
+
+def assert_as_alone(*command, env=None):
+    alone = run(*command, env=env)
+    for way in WAYS:
+        done = ompplace(*way, *command, env=env)
+        assert (done.stdout, done.stderr) == (alone.stdout, alone.stderr), way
+    return alone
+
+
+@pytest.mark.parametrize("case", LAWFUL.split())
+def test_unusual_but_lawful(native, case):
+    # The program's own late binding would need more of a small stack than anything else.
+    assert_as_alone(native.program("lawful"), case, env={"LD_BIND_NOW": 1})
+
+
+@pytest.mark.parametrize("sanitizer", ["leak", "address"])
+def test_a_leak_checker_finds_nothing_of_ours(build, sanitizer):
+    program = build(f"-fsanitize={sanitizer}", sources=["hello.c"])
+    assert assert_as_alone(*BY_A_SHELL, program).stdout == "hello\n"
+
+
+def test_valgrind_finds_nothing_of_ours(build):
+    if not shutil.which("valgrind"):
+        pytest.skip("needs valgrind")
+    checks = ["--leak-check=full", "--errors-for-leak-kinds=all", "--error-exitcode=9"]
+    assert assert_as_alone("valgrind", "-q", *checks, build(sources=["hello.c"])).stdout == "hello\n"
+
+
+def test_thread_sanitizer_keeps_archer(build):
+    program = build("-fopenmp", "-fsanitize=thread", compiler=["clang-14"], sources=["barrier.c"])
+    # LLVM 14's sanitizer cannot start where the kernel scatters mappings widely.
+    command = ["setarch", "-R", program]
+    env = {"TSAN_OPTIONS": "ignore_noninstrumented_modules=1"}
+    assert assert_as_alone(*command, env=env).stdout == "7\n"
+    assert (
+        run("setarch", "-R", sys.executable, "-m", "ompplace", "run", "--", program, env=env).stdout == "7\n"
+    )
+
+
+@pytest.mark.parametrize("way", ["preloaded", "linked"])
+def test_a_profiler_sees_every_region_and_the_team_is_pinned(native, build, way):
+    profiler = build("-shared", "-fPIC", "-ldl", sources=["profiler.c"], name="libprofiler.so")
+    if way == "linked":
+        program, env = build(profiler, "-fopenmp"), {}
+    else:
+        program, env = native.program(), {"LD_PRELOAD": profiler}
+    done = ompplace("run", "--", program, env=env)
+    assert done.stderr == run(program, env=env).stderr != ""
+    assert json_lines(done.stdout)[0]["teams"] == [PINNED]
+
+
+def test_a_fork_starts_afresh_behind_a_profiler(worker, build):
+    profiler = build("-shared", "-fPIC", "-ldl", sources=["profiler.c"], name="libprofiler.so")
+    code = "work = lambda: say(masks(load('gnu')))\nwork()\nos.waitpid(in_fork(work), 0)\nos._exit(0)"
+    assert worker(code, env={"LD_PRELOAD": profiler}) == [[PINNED], [FLOATING]]
+
+
+@pytest.mark.parametrize(("forgets", "numbers"), [("devices", ["0", "1"]), ("all", ["None"] * 2)])
+def test_a_lock_holds_or_the_workers_float(build, forgets, numbers):
+    env = {"LD_PRELOAD": build("-shared", "-fPIC", sources=["forgetful_mmap.c"]), "FORGETS": forgets}
+    code = """
+import os
+ended, end = os.pipe()
+for _ in range(2):
+    born, bear = os.pipe()
+    if not os.fork():
+        print(os.environ.get("OMPPLACE_CHILD"), flush=True)
+        os.close(end), os.write(bear, b"."), os.read(ended, 1), os._exit(0)
+    os.read(born, 1)
+"""
+    done = ompplace("run", "--children", 2, "--", sys.executable, "-c", code, env=env)
+    assert done.stdout.split() == numbers
+
+
+def test_no_message_where_the_library_cannot_be_seen(native, tmp_path):
+    """The sandbox hides the package's folder, and only then starts the program."""
+    folder = os.path.dirname(sys.modules["ompplace"].__file__)
+    script = 'mount -t tmpfs none "$0" && exec "$1"'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder, native.program()]
+    if run(*command, status=None).returncode:
+        pytest.skip("needs user namespaces")
+    done = ompplace("run", "--", *command)
+    assert (json_lines(done.stdout)[0]["teams"], done.stderr) == ([FLOATING], "")
+
+
+def test_each_decision_goes_into_the_debug_file(native, tmp_path):
+    command = ["sh", "-c", 'cd /; "$0"; exit', native.program()]
+    done = ompplace("run", "--", *command, env={"OMPPLACE_DEBUG": "log"}, cwd=tmp_path)
+    log = (tmp_path / "log").read_text()
+    for part in ("sh: starts as wrapper", f"starts {native.program()} as worker", "is pinned to CPU"):
+        assert part in log
+    assert not done.stderr
+    refused = ompplace("run", "--", "true", env={"OMPPLACE_DEBUG": tmp_path / "missing/log"})
+    assert "OMPPLACE_DEBUG" in refused.stderr and "cannot be written" in refused.stderr

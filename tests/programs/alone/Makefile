@@ -1,0 +1,2 @@
+only:
+	@python pools.py sklearn

@@ -1,0 +1,302 @@
+/* lawful CASE: does one thing that is unusual, but allowed, and prints how it went. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <omp.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { ROUNDS = 60 };
+static char *true_words[] = {"true", NULL};
+
+static int team_of_two(void)
+{
+    int size = 0;
+#pragma omp parallel num_threads(2) reduction(+ : size)
+    size++;
+    return size;
+}
+
+static int status_of(pid_t child)
+{
+    int status = -1;
+    while (waitpid(child, &status, 0) < 0 && errno == EINTR)
+        ;
+    return status;
+}
+
+static int in_fork(int (*work)(void))
+{
+    pid_t child = fork();
+    if (!child)
+        _exit(work());
+    return status_of(child);
+}
+
+static int nothing(void)
+{
+    return 0;
+}
+
+static volatile sig_atomic_t respawns;
+
+static void respawn(int signal)
+{
+    int saved = errno;
+    (void)signal;
+    while (waitpid(-1, NULL, WNOHANG) > 0)
+        if (respawns++ < ROUNDS && !fork())
+            _exit(0);
+    errno = saved;
+}
+
+static int fork_in_handler(void)
+{
+    signal(SIGCHLD, respawn);
+    for (int count = 0; count < 16; count++)
+        if (!fork())
+            _exit(0);
+    while (respawns < ROUNDS)
+        usleep(1000);
+    return 0;
+}
+
+static void pause_runtime(void)
+{
+    omp_pause_resource_all(omp_pause_hard);
+}
+
+/* This early the handler is registered before any preload's, as a linked library's is. */
+static void register_early(int count, char **given)
+{
+    if (count > 1 && !strcmp(given[1], "pause_before_fork"))
+        pthread_atfork(pause_runtime, NULL, NULL);
+}
+__attribute__((section(".preinit_array"), used)) static void (*early)(int, char **) = register_early;
+
+static int pause_before_fork(void)
+{
+    return team_of_two() + in_fork(team_of_two);
+}
+
+static int (*cancelled_work)(void), cancelled_result;
+
+static int start_true(void)
+{
+    if (!fork())
+        _exit(execv("/bin/true", true_words));
+    return 1;
+}
+
+static void *work_when_cancelled(void *unused)
+{
+    pthread_cancel(pthread_self());
+    cancelled_result += cancelled_work();
+    pthread_testcancel();
+    return unused;
+}
+
+static int under_a_cancel(void)
+{
+    int (*works[])(void) = {start_true, team_of_two}, status = -1;
+    for (int index = 0; index < 2; index++) {
+        pthread_t thread;
+        cancelled_work = works[index];
+        pthread_create(&thread, NULL, work_when_cancelled, NULL);
+        pthread_join(thread, NULL);
+    }
+    wait(&status);
+    return cancelled_result + team_of_two() + status;
+}
+
+static void *fork_for_ever(void *unused)
+{
+    while (!in_fork(nothing))
+        ;
+    return unused;
+}
+
+static int exec_after_raw_forks(void)
+{
+    pthread_t thread;
+    pthread_create(&thread, NULL, fork_for_ever, NULL);
+    int failures = 0;
+    for (int round = 0; round < ROUNDS; round++) {
+        pid_t child = (pid_t)syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0);
+        if (!child)
+            _exit(execv("/bin/true", true_words));
+        failures += status_of(child) != 0;
+    }
+    return failures;
+}
+
+static int raw_fork(void)
+{
+    return in_fork(exec_after_raw_forks);
+}
+
+static volatile int stack_status = -1;
+
+static void start_from_handler(int signal)
+{
+    pid_t child = fork();
+    (void)signal;
+    if (!child)
+        _exit(execvp("true", true_words));
+    stack_status = status_of(child);
+}
+
+static int exec_true(void *unused)
+{
+    (void)unused;
+    _exit(execv("/bin/true", true_words));
+}
+
+static void *start_in_every_way(void *unused)
+{
+    pid_t child;
+    posix_spawnp(&child, "true", NULL, NULL, true_words, environ);
+    stack_status = status_of(child) + system("true") + team_of_two();
+    return unused;
+}
+
+static int small_stacks(void)
+{
+    size_t size = 8192, page = getpagesize();
+#ifdef _SC_MINSIGSTKSZ /* The kernel's own frame grows with the CPU's registers. */
+    size = size > sysconf(_SC_MINSIGSTKSZ) + 4096UL ? size : sysconf(_SC_MINSIGSTKSZ) + 4096UL;
+#endif
+    char *stack = mmap(NULL, page + size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(stack, page, PROT_NONE);
+    sigaltstack(&(stack_t){stack + page, 0, size}, NULL);
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = start_from_handler, .sa_flags = SA_ONSTACK}, NULL);
+    raise(SIGUSR1);
+    printf("%d ", stack_status);
+    printf("%d ", status_of(clone(exec_true, stack + page + 4096, CLONE_VM | CLONE_VFORK | SIGCHLD, NULL)));
+    pthread_attr_t attributes;
+    pthread_t thread;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, PTHREAD_STACK_MIN);
+    pthread_create(&thread, &attributes, start_in_every_way, NULL);
+    pthread_join(thread, NULL);
+    return stack_status;
+}
+
+static int mask_after_vfork(void)
+{
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    int before = omp_get_max_threads();
+    pid_t child = vfork();
+    if (!child) {
+        sched_setaffinity(0, sizeof one, &one);
+        _exit(execv("/bin/true", true_words));
+    }
+    return status_of(child) + before - omp_get_max_threads();
+}
+
+static void *fork_and_return(void *unused)
+{
+    usleep(50000);
+    in_fork(nothing);
+    return unused;
+}
+
+static int leave_another_thread(void)
+{
+    pthread_t thread;
+    pthread_create(&thread, NULL, fork_and_return, NULL);
+    pthread_exit(NULL);
+}
+
+static int main_thread_ends(void)
+{
+    return in_fork(leave_another_thread);
+}
+
+static int be_strict(void)
+{
+    prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT);
+    return (int)syscall(SYS_exit, 0);
+}
+
+static int forbid_open_and_sleep(void)
+{
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_openat, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &(struct sock_fprog){4, rules});
+    return usleep(300000);
+}
+
+static int seccomp(void)
+{
+    return in_fork(be_strict) + in_fork(forbid_open_and_sleep);
+}
+
+/* The kernel allows this only to a process with one thread. */
+static int enter_own_namespace(void)
+{
+    return setns(open("/proc/self/ns/mnt", O_RDONLY), CLONE_NEWNS) ? errno : 0;
+}
+
+static int lone_thread(void)
+{
+    return in_fork(enter_own_namespace);
+}
+
+static int change_variables(void)
+{
+    int wrong = 0;
+    for (int round = 0; round < 100 * ROUNDS; round++) {
+        setenv("MINE", "1", 1);
+        wrong += !getenv("MINE");
+        unsetenv("MINE");
+        wrong += !!getenv("MINE");
+    }
+    return wrong > 0;
+}
+
+static int setenv_while_placements_free_up(void)
+{
+    for (int count = 0; count < 2; count++)
+        if (!fork())
+            _exit(usleep(10000));
+    return in_fork(change_variables);
+}
+
+static const struct {
+    const char *name;
+    int (*run)(void);
+} cases[] = {
+#define CASE(name) {#name, name}
+    CASE(fork_in_handler), CASE(pause_before_fork), CASE(under_a_cancel),   CASE(raw_fork),
+    CASE(small_stacks),    CASE(mask_after_vfork),  CASE(main_thread_ends), CASE(seccomp),
+    CASE(lone_thread),     CASE(setenv_while_placements_free_up),
+};
+
+int main(int count, char **given)
+{
+    alarm(100);
+    for (size_t index = 0; count > 1 && index < sizeof cases / sizeof *cases; index++)
+        if (!strcmp(given[1], cases[index].name))
+            return printf("%d\n", cases[index].run()) < 0;
+    return 2;
+}
