@@ -1,4 +1,4 @@
-"""The first rule, on real programs: under plain `run` each has the output, status and counts that it has alone.
+"""The first rule, on real programs: under plain `run` each has its output, status and counts from alone.
 
 Every process prints its own counts. "Alone" is on the plan's CPUs, so that SMT makes no difference.
 """
