@@ -221,7 +221,7 @@ class Options(Record):
     home: bool = _switch(
         "--no-home", "do not keep the first thread on its home CPU", default=True, integrations=(VLLM,)
     )
-    inherit: bool = _switch("--inherit", "pass places, counts and preload on to the worker's children")
+    inherit: bool = _switch("--inherit", "make the worker's children workers too, with its preload")
 
     # What messages call the map and the number of workers, which need not come from those flags.
     map_source: str = "--map"

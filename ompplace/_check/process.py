@@ -226,7 +226,13 @@ class Process:
         return any(map(protocol.is_our_library, self.files))
 
     def count(self, name: str = protocol.OMP_NUM_THREADS) -> int:
-        """The outermost thread count in a variable, or 0 if it gives none."""
+        """The outermost thread count in a variable, or 0 if it gives none.
+
+        Where ompplace pins and has set no count, OpenMP takes the plan's from the mask.
+        """
+        is_pinned = self.is_planned and self.variables.get(protocol.BIND) in ("threads", "strict")
+        if name == protocol.OMP_NUM_THREADS and name not in self.variables and is_pinned:
+            name = protocol.THREADS
         text = self.variables.get(name, "").partition(",")[0].strip()
         return int(text) if text.isdecimal() and len(text) < 9 else 0
 

@@ -55,6 +55,12 @@ def test_oversized_team(native, start, provoke, placed):
     assert (f"run --map {PAIR} --no-home --" in finding.fix) == placed
 
 
+def test_the_cure_for_a_count_that_is_too_large_beats_the_variable(native, start, provoke):
+    env = {"OMP_NUM_THREADS": 4 * len(HOST.allowed)}
+    victim = start(*OMPPLACE, "run", "--map", PAIR, "--", native.program(), "spin", env=env, ready=1)
+    assert "--threads 2" in provoke("oversized-team", victim, env=env).fix
+
+
 def test_two_teams_of_a_placed_worker_are_not_one(native, start, provoke):
     command = [*OMPPLACE, "run", "--cpus", PAIR, native.python("gnu", "renamed"), BUSY, "threads", "gnu"]
     assert "several teams of 2" in provoke("stacked-threads", start(*command, ready=2), ready=2).message

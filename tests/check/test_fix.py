@@ -97,7 +97,7 @@ def test_a_drifted_worker_is_pinned_as_planned(native, start, where):
 
 @pytest.mark.live
 def test_two_jobs_with_the_same_plan(native, start):
-    jobs = [start(*OMPPLACE, "run", "--threads", 1, native.program(), "spin", ready=1) for _ in range(2)]
+    jobs = [start(*OMPPLACE, "run", "--cpus", CPUS[0], native.program(), "spin", ready=1) for _ in range(2)]
     cure("shared-cores", *jobs, cpus=HOST.allowed)
     assert cpus_of(jobs[0]).isdisjoint(cpus_of(jobs[1]))
 

@@ -177,7 +177,7 @@ def test_a_pool_of_its_own(start, provoke, tmp_path, module, setting):
     need(module, "onnx")
     (tmp_path / "job.py").write_text(OWN_POOLS[module] + "print('ready', flush=True)\nwhile True: work()")
     # Without its variable, ONNX Runtime acts as it did before it had one.
-    command = ["env", "-u", "ORT_INTRA_OP_NUM_THREADS", sys.executable, tmp_path / "job.py"]
+    command = ["env", "-u", "OMPPLACE_DEFAULT_THREADS", sys.executable, tmp_path / "job.py"]
     victim = start(*OMPPLACE, "run", "--cpus", CPUS[0], *command, ready=1)
     assert list(findings(victim)) in (["own-pool"], ["own-pool", "plan-drift"])
     finding = provoke("own-pool", victim)

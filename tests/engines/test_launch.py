@@ -123,3 +123,7 @@ def test_options_pass_whole():
     given = {"runtime": "/a;b=c/runtime=x.so", "reserve": 0, "home": False, "smt": 65536, "threads": "keep"}
     options, has_chosen_cpus = passed_options(options_facts(given, True))
     assert {name: getattr(options, name) for name in given} == given and has_chosen_cpus
+
+
+def test_a_script_without_arguments_has_the_default_deployment():
+    assert read_deployment([]) == read_deployment(["serve", "MODEL"])

@@ -142,7 +142,11 @@ def test_behind_a_shell_script(started, stock):
     ids=["variable", "run"],
 )
 def test_offline(started, stock, prefix, options):
-    script = started(Tree, [*prefix, "python", PROGRAMS / "offline.py", MODEL, PROMPT, json.dumps(SETTINGS)])
+    script = started(
+        Tree,
+        [*prefix, "python", PROGRAMS / "offline.py"],
+        {"TEST_JOB": json.dumps([MODEL, PROMPT, SETTINGS])},
+    )
     script.wait_until(lambda: "\ntokens " in script.log.read_text())
     assert f"\ntokens {stock['tokens']}" in script.log.read_text()
     assert_placed(script, *planned(*options, "--", "vllm", "serve", MODEL))

@@ -104,8 +104,8 @@ def _is_one_team(process: Process) -> bool:
     each, rest = divmod(len(masks), len(places))
     has_leader = busy[0].tid == process.pid or len(places) > 2
     if process.is_planned and process.variables.get(protocol.BIND) != "strict":
-        # Our library pins only one of the threads that are dealt to each place.
-        pinned = [at // each for at, mask in enumerate(masks) if mask != process.mask]
+        # Our library pins a team's first threads after its leader, and the rest float.
+        pinned = [at for at, mask in enumerate(masks) if mask != process.mask]
         is_dealt = bool(pinned) and pinned == list(range(1, len(places)))
         return (is_dealt and has_leader) or bool(process.count() and len(busy) % process.count())
     dealt = [place for place in places for _ in range(each)] + places[:rest]
@@ -116,9 +116,9 @@ def _is_one_team(process: Process) -> bool:
 def _smaller_team(process: Process, sample: Sample) -> tuple[str, Fix]:
     places = len(process.planned or cpus_of(process.busy))
     cause = f": one team of {len(process.busy)} has only {counted(places, 'place')}"
-    if process.count() == len(process.busy):
-        return cause, rerun(process, {"--threads": None})
     limit = len(process.planned or sample.cores(sample.reach(process)))
+    if process.count() == len(process.busy):
+        return cause, rerun(process, {"--threads": limit})
     cause += "; the program sets that count itself, so it is best lowered there"
     return cause, rerun(process, inner_variables={protocol.OMP_THREAD_LIMIT: str(limit)})
 
@@ -148,9 +148,11 @@ def _latent_pinning(process: Process, sample: Sample) -> Diagnosis | None:
         children = sum(p.parent == process.pid and p.mask == process.mask for p in sample.processes)
         if not threads + children:
             return None
-        heirs = [
+        others = [
             counted(n, noun) for n, noun in ((threads, "other thread"), (children, "child process")) if n
         ]
         code, severity = "pinned-main", ADVICE
-        message = f"the main thread is pinned to CPU {process.mask}, and {' and '.join(heirs)} inherited that"
+        message = (
+            f"the main thread is pinned to CPU {process.mask}, and {' and '.join(others)} inherited that"
+        )
     return diagnose(code, severity, process, message, rerun(process, _AFRESH))
