@@ -1,7 +1,7 @@
 """What release e3e7a8a added, and what it stored. tests/data/e3e7a8a never changes, and this file drops an
 expectation only for a change that CHANGELOG.md lists.
 
-It uses only public names, and shares no helper with the other tests. The machine is that of 3046706's capture.
+It uses only public names, and shares no helper with the other tests. Its machine is 3046706's too.
 """
 
 import inspect
@@ -86,5 +86,6 @@ def test_those_who_start_workers_themselves_get_counts_and_places():
 
 
 def test_a_parents_workers_learn_their_numbers():
-    code = "import os; os.wait() if os.fork() else print(*map(os.getenv, ['OMPPLACE_CHILD', 'OMPPLACE_CHILDREN']))"
+    code = "import os; names = 'OMPPLACE_CHILD', 'OMPPLACE_CHILDREN'\n"
+    code += "os.wait() if os.fork() else print(*map(os.getenv, names))"
     assert cli("run", "--children", 1, "--", sys.executable, "-c", code) == "0 1\n"

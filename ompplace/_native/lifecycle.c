@@ -118,7 +118,7 @@ static void find_role(const char *given_role)
         state.role = AS_HELPER;
         return;
     }
-    find_lock_file();
+    prepare_locks();
     /* Any other program is a wrapper until it loads or uses OpenMP, as R and Julia do late. */
     state.computes = is_python() || has_loaded_openmp_code(false);
     if (same(given_role, WORKER)) {

@@ -1,8 +1,8 @@
-/* A lock is a read lock on bytes of the dynamic loader's file, which all can open and only root can replace.
+/* A lock is a read lock on bytes of a file that all can open, and only root can replace.
  * Byte N stands for CPU N, and the launches' placements come after the CPUs.
  *
- * Such a lock lasts as long as its open file (fcntl(2), F_OFD_SETLK), and a mapping of a regular file keeps
- * that open (POSIX, mmap). Read locks do not exclude each other, so each taker looks for others afterwards.
+ * Such a lock lasts as long as its open file (fcntl(2), F_OFD_SETLK), and a mapping keeps that open (POSIX, mmap).
+ * Read locks do not exclude each other, so each taker looks for others afterwards.
  */
 #include "locks.h"
 #include "objects.h"
@@ -25,14 +25,17 @@ typedef struct {
     off_t offset;
 } Bytes;
 
-static const char *lock_file = "";
+/* The first whose mapping does keep it open is used. That of the dynamic loader does not on overlayfs, where a
+ * container's runtime mounts /etc/hosts from elsewhere. That of /dev/zero does not from Linux 7.4. */
+static const char *candidates[] = {"", "/dev/zero", "/etc/hosts"};
+static const char *lock_file;
 static off_t first_byte; /* Tests that run side by side each have their own. */
 
-void find_lock_file(void)
+void prepare_locks(void)
 {
     Object loader;
     if (find_object((void *)getauxval(AT_BASE), &loader))
-        lock_file = loader.path;
+        candidates[0] = loader.path;
     if (number_in(environ, LOCK_SPACE) > 0)
         first_byte = (off_t)number_in(environ, LOCK_SPACE) * MOST_CPUS;
 }
@@ -77,30 +80,43 @@ static bool take(int file, Bytes bytes)
     return false;
 }
 
-static bool is_held(Bytes bytes)
+static bool is_held(const char *path, Bytes bytes)
 {
-    int file = open_file(lock_file, O_RDONLY);
+    int file = open_file(path, O_RDONLY);
     bool result = file >= 0 && !are_free(file, bytes);
     close_file(file);
     return result;
 }
 
-static Lock *lock_bytes(Bytes bytes)
+static Lock *lock_bytes(const char *path, Bytes bytes)
 {
-    int file = open_file(lock_file, O_RDONLY);
+    int file = open_file(path, O_RDONLY);
     void *mapping = take(file, bytes) ? mmap(NULL, 1, PROT_NONE, MAP_PRIVATE, file, PAST_THE_END) : MAP_FAILED;
     close_file(file);
     if (mapping == MAP_FAILED)
         return NULL;
-    if (!madvise(mapping, 1, MADV_DONTFORK) && is_held(bytes))
+    if (!madvise(mapping, 1, MADV_DONTFORK) && is_held(path, bytes))
         return mapping;
     unlock(mapping);
     return NULL;
 }
 
+/* It tries each on a byte that no other thread wants. */
+static const char *chosen_file(void)
+{
+    for (size_t index = 0; !LOAD(lock_file) && index < COUNT(candidates); index++) {
+        Lock *trial = lock_bytes(candidates[index], (Bytes){.offset = INTPTR_MAX - this_thread()});
+        if (trial) {
+            unlock(trial);
+            STORE(lock_file, candidates[index]);
+        }
+    }
+    return LOAD(lock_file) ? LOAD(lock_file) : "";
+}
+
 Lock *lock_cpus(const Mask *cpus)
 {
-    return lock_bytes((Bytes){.cpus = cpus});
+    return lock_bytes(chosen_file(), (Bytes){.cpus = cpus});
 }
 
 static Bytes placement_byte(uint64_t launch, int number)
@@ -110,12 +126,12 @@ static Bytes placement_byte(uint64_t launch, int number)
 
 Lock *lock_placement(uint64_t launch, int number)
 {
-    return lock_bytes(placement_byte(launch, number));
+    return lock_bytes(chosen_file(), placement_byte(launch, number));
 }
 
 bool is_placement_locked(uint64_t launch, int number)
 {
-    return is_held(placement_byte(launch, number));
+    return is_held(chosen_file(), placement_byte(launch, number));
 }
 
 void unlock(Lock *lock)

@@ -5,7 +5,7 @@
 
 typedef struct Lock Lock;
 
-void find_lock_file(void);
+void prepare_locks(void);
 /* These give NULL if another process has the lock, or if it would not hold. */
 Lock *lock_cpus(const Mask *cpus);
 Lock *lock_placement(uint64_t launch, int number);

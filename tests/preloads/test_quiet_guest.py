@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from support.running import BY_A_SHELL, json_lines, need_cores, ompplace, planned_masks, run
+from support.running import BY_A_SHELL, OMPPLACE, json_lines, need_cores, ompplace, planned_masks, run
 
 from ompplace import OMPProcessManager
 
@@ -56,9 +56,7 @@ def test_thread_sanitizer_keeps_archer(build):
     command = ["setarch", "-R", program]
     env = {"TSAN_OPTIONS": "ignore_noninstrumented_modules=1"}
     assert assert_as_alone(*command, env=env).stdout == "7\n"
-    assert (
-        run("setarch", "-R", sys.executable, "-m", "ompplace", "run", "--", program, env=env).stdout == "7\n"
-    )
+    assert run("setarch", "-R", *OMPPLACE, "run", "--", program, env=env).stdout == "7\n"
 
 
 @pytest.mark.parametrize("way", ["preloaded", "linked"])
@@ -80,8 +78,8 @@ def test_a_fork_starts_afresh_behind_a_profiler(worker, build):
 
 
 @pytest.mark.parametrize(("forgets", "numbers"), [("devices", ["0", "1"]), ("all", ["None"] * 2)])
-def test_a_lock_holds_or_the_workers_float(build, forgets, numbers):
-    env = {"LD_PRELOAD": build("-shared", "-fPIC", sources=["forgetful_mmap.c"]), "FORGETS": forgets}
+def test_a_lock_holds_or_the_workers_float(native, forgets, numbers):
+    env = {"LD_PRELOAD": native.forgetful_mmap(), "FORGETS": forgets}
     code = """
 import os
 ended, end = os.pipe()
@@ -94,6 +92,17 @@ for _ in range(2):
 """
     done = ompplace("run", "--children", 2, "--", sys.executable, "-c", code, env=env)
     assert done.stdout.split() == numbers
+
+
+@pytest.mark.guest
+def test_locks_hold_in_a_container_on_linux_7_4(native):
+    """The guest's root is an overlay, as a container's is."""
+    env = {"LD_PRELOAD": native.forgetful_mmap(), "FORGETS": "devices"}
+    script = 'touch /dev/shm/hosts /etc/hosts && mount --bind /dev/shm/hosts /etc/hosts && exec "$@"'
+    done = run(
+        "unshare", "--mount", "sh", "-c", script, "sh", *OMPPLACE, "run", "--", native.program(), env=env
+    )
+    assert json_lines(done.stdout)[0]["teams"] == [PINNED]
 
 
 def test_no_message_where_the_library_cannot_be_seen(native, tmp_path):

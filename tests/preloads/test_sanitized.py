@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.native import CC
-from support.running import ROOT, need_cores, run
+from support.running import PROGRAMS, ROOT, need_cores, run
 
 from ompplace import OMPProcessManager, _protocol
 
@@ -35,7 +35,9 @@ def sanitized(request, tmp_path_factory):
     run(*CC, *flags, *sources, "-o", folder / _protocol.WORKER_LIBRARY)
     versions = f"-Wl,--version-script={NATIVE}/regions.map"
     run(*CC, *flags, NATIVE / "regions.c", versions, "-o", folder / _protocol.REGIONS_LIBRARY)
-    return folder, runtime
+    # Preloaded last, its constructor starts the sanitizer before libgomp's calls our getenv.
+    run(*CC, *flags, PROGRAMS / "hello.c", "-o", folder / "starter.so")
+    return folder, f"{runtime}:{folder}/starter.so"
 
 
 @pytest.mark.parametrize("children", [0, 1])
@@ -60,6 +62,7 @@ def test_no_report(native, sanitized, tmp_path, children):
             "OMP_MAX_ACTIVE_LEVELS": 2,
         }
         env["TSAN_OPTIONS"] = "die_after_fork=0 report_thread_leaks=0 report_signal_unsafe=0"
+        env["TSAN_OPTIONS"] += " ignore_noninstrumented_modules=1"
         assignments = [f"{name}={value}" for name, value in env.items()]
         # The sanitizer cannot start where the kernel scatters mappings widely.
         done = run("setarch", "-R", "env", *assignments, *command, stdin=subprocess.DEVNULL, status=None)

@@ -1,4 +1,4 @@
-"""Prints the tokens of a vllm.LLM, and stays until its input ends. Like the manual's, it takes no arguments."""
+"""Prints the tokens of a vllm.LLM, and stays until its input ends. It takes no arguments."""
 
 import json
 import os

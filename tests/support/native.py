@@ -73,6 +73,9 @@ class Native:
             self.root / "busy_constructor.so", "-shared", self._object("busy_constructor"), "-fopenmp"
         )
 
+    def forgetful_mmap(self):
+        return self._compile(self.root / "forgetful.so", "-shared", "-fPIC", PROGRAMS / "forgetful_mmap.c")
+
     def plain_program(self, name):
         """One that shows no OpenMP."""
         return self._compile(self.root / name, PROGRAMS / f"{name}.c", "-ldl", "-pthread")
@@ -123,3 +126,4 @@ if __name__ == "__main__":  # builds ahead, for a guest
     native.plain_program("tree")
     native.plain_program("spinner")
     native.constructor()
+    native.forgetful_mmap()
