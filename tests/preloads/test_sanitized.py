@@ -15,7 +15,9 @@ pytestmark = pytest.mark.slow
 NATIVE = ROOT / "ompplace/_native"
 SANITIZERS = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
 # Scripts for programs/tree.c, and cases of programs/lawful.c.
-TREES = ["0t(0)t(1)t(0)t(1)w0", "t(0)wt(2)w2t(2)w1", "0f(0f(1)w)w1s(0)wh(0)i(0)wc(0)g(1)w1e(0)", "0t(m0)w"]
+TREES = ["0t(0)t(1)t(0)t(1)w0", "t(0)wt(2)w2t(2)w1", "0s(0)wh(0)i(0)wc(0)1e(0)", "0t(m0)w"]
+# ThreadSanitizer does not support new threads in a fork of a process that has threads.
+FORKS = "0f(0f(1)w)w1g(1)w"
 CASES = ["pause_before_fork", "under_a_cancel", "mask_after_vfork", "setenv_while_placements_free_up"]
 
 
@@ -44,7 +46,8 @@ def sanitized(request, tmp_path_factory):
 def test_no_report(native, sanitized, tmp_path, children):
     need_cores(2)
     folder, runtime = sanitized
-    commands = [[native.program("tree"), script] for script in TREES] + [[native.program("nests")]]
+    scripts = TREES if "libtsan" in runtime else [*TREES, FORKS]
+    commands = [[native.program("tree"), script] for script in scripts] + [[native.program("nests")]]
     commands += [[native.program("lawful"), case] for case in CASES]
     for command in commands:
         variables = OMPProcessManager(children=children).env(0, command)
