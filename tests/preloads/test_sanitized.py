@@ -37,8 +37,8 @@ def sanitized(request, tmp_path_factory):
     run(*CC, *flags, *sources, "-o", folder / _protocol.WORKER_LIBRARY)
     versions = f"-Wl,--version-script={NATIVE}/regions.map"
     run(*CC, *flags, NATIVE / "regions.c", versions, "-o", folder / _protocol.REGIONS_LIBRARY)
-    # Preloaded last, its constructor starts the sanitizer before libgomp's calls our getenv.
-    run(*CC, *flags, PROGRAMS / "hello.c", "-o", folder / "starter.so")
+    # Its constructor starts the sanitizer before libgomp's calls our getenv.
+    run(*CC, *flags, "-Wl,-z,initfirst", PROGRAMS / "hello.c", "-o", folder / "starter.so")
     return folder, f"{runtime}:{folder}/starter.so"
 
 
