@@ -12,8 +12,8 @@ from benchmarks.measure import Settings, Timer, compare, has, interleave, skippe
 from ompplace import OMPProcessManager
 
 RUN = [sys.executable, "-m", "ompplace", "run", "--"]
-# A pool varies threefold, so a small difference needs many rounds. With nothing set, a round may take 30 s.
-ROUNDS = {"nothing set": 9, "the release": 75}
+# A pool whose teams spin for each other may take 30 s a round.
+POOL_ROUNDS, START_ROUNDS = 9, 41
 # Each prints the time before and after, so that the launch does not count.
 FORKS = """
 import os, time
@@ -22,7 +22,15 @@ for _ in range(300):
     os.fork() and os.wait() or os._exit(0)
 print(time.time())
 """
+HELPERS = """
+import os, time
+print(time.time(), flush=True)
+for _ in range(500):
+    os.waitpid(os.posix_spawn("/bin/true", ["true"], os.environ), 0)
+print(time.time())
+"""
 STARTS = {
+    "500 helpers": [sys.executable, "-I", "-c", HELPERS],
     "300 forks": [sys.executable, "-I", "-c", FORKS],
     "500 programs in a script": [
         "sh",
@@ -42,9 +50,9 @@ def _ask(worker: subprocess.Popen[str], pool: str) -> float:
     return float(worker.stdout.readline())
 
 
-def _report(title: str, timers: dict[str, Timer], **target: float) -> None:
-    for rival in filter(timers.get, ROUNDS):
-        times = interleave({name: timers[name] for name in ("ompplace", rival)}, ROUNDS[rival])
+def _report(title: str, timers: dict[str, Timer], rounds: int, **target: float) -> None:
+    for rival in filter(timers.get, ("nothing set", "the release")):
+        times = interleave({name: timers[name] for name in ("ompplace", rival)}, rounds)
         compare(f"{title} / {rival}", times["ompplace"], times[rival], **target)
 
 
@@ -59,7 +67,7 @@ def run(settings: Settings) -> None:
         timers = {
             name: partial(_printed_seconds, [*prefix, *words], env) for name, (prefix, env) in rivals.items()
         }
-        _report(title, timers)
+        _report(title, timers, START_ROUNDS)
     workers = OMPProcessManager().plan[0].threads
     if workers < 2 or not has("torch", "sklearn"):
         return skipped("the pools", "torch, scikit-learn and two cores")
@@ -73,4 +81,4 @@ def run(settings: Settings) -> None:
         (names,) = {worker.stdout.readline().strip() for worker in running.values()}
         for pool in [name for name in names.split("|") if settings.only in name]:
             timers = {name: partial(_ask, worker, pool) for name, worker in running.items()}
-            _report(pool, timers, at_most=1.1)
+            _report(pool, timers, POOL_ROUNDS, at_most=1.1)

@@ -132,7 +132,9 @@ static int start_tool(Lookup lookup, int device, void *data)
     amend_settings(runtime_of_tool);
     if (state.parentage != NO_PARENT)
         pthread_atfork(NULL, NULL, return_to_placement_in_fork);
-    return set_callback && set_callback(OMPT_CALLBACK_THREAD_BEGIN, on_thread_begin)
+    /* A tool makes each region a little slower, so this one retires where it has nothing more to do. */
+    bool has_work = preloaded_runtime() || state.parentage != NO_PARENT || pins_threads_of(runtime_of_tool);
+    return has_work && set_callback && set_callback(OMPT_CALLBACK_THREAD_BEGIN, on_thread_begin)
            && set_callback(OMPT_CALLBACK_PARALLEL_BEGIN, on_parallel_begin);
 }
 

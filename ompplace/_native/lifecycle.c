@@ -197,7 +197,7 @@ const Runtime *start_runtime(const void *address)
 bool pins_threads_of(const Runtime *runtime)
 {
     Role role = LOAD(state.role);
-    return state.pins_threads && !runtime->binds_itself && (role == AS_WORKER || role == AS_FORK);
+    return state.pins_threads && !runtime->binds_itself && role != AS_HELPER && role != AS_PARENT;
 }
 
 static bool is_time_to_ask(void)
