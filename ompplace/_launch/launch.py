@@ -6,7 +6,7 @@ import os
 
 from ompplace import _protocol as protocol
 from ompplace._known import known_program
-from ompplace._launch.counts import counts_within, for_pools_in_python, limits_in, users_counts
+from ompplace._launch.counts import COUNTS, counts_within, for_pools_in_python, limits_in, users_counts
 from ompplace._launch.environment import given_in, place_variables, users_variables, worker_changes
 from ompplace._launch.preloads import allocator_preloads, choose_preloads
 from ompplace._options import VLLM, given_for, is_off
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 class Launch:
     """`options` and `plan` are the job's, but for what a `known` program's command says.
 
-    `ceilings` are the user's counts, unless --threads beats them.
+    `ceilings` are the user's counts, unless --threads beats them. `outer_counts` are those of a launch around
+    this one.
     """
 
     def __init__(self, job: Job, program: Program, base: Mapping[str, str], cwd: str = "") -> None:
@@ -34,6 +35,7 @@ class Launch:
         self.options, self.plan = job.options, job.plan
         self.known = known_program(program.words)
         self.ceilings = {} if job.forces_counts else users_counts(self.users)
+        self.outer_counts = {name: base[name] for name in sorted(given_in(base).intersection(COUNTS))}
         self.allocator = allocator_preloads(program, job.options.allocator)
         self._choose(cwd)
 
@@ -58,9 +60,8 @@ class Launch:
         """Whether the command, or each of its workers, gets counts in its variables."""
         options = self.options
         is_one_of_several = self.plan.workers > 1 or bool(options.children)
-        has_outer_counts = not given_in(self.base).isdisjoint(protocol.FOLLOWING_COUNTS)
         is_asked = bool(options.team_size) or self.job.sets_counts
-        return not options.keeps_counts and (is_one_of_several or has_outer_counts or is_asked)
+        return not options.keeps_counts and (is_one_of_several or bool(self.outer_counts) or is_asked)
 
     @property
     def is_plain(self) -> bool:
@@ -90,7 +91,9 @@ class Launch:
             yield f"{choice.reason}, so any further team or child gets the same places"
         if debug_file := self.base.get(protocol.DEBUG_FILE):
             target = debug_file if os.path.exists(debug_file) else os.path.dirname(debug_file) or "."
-            if os.path.isdir(debug_file) or not os.access(target, os.W_OK):
+            if not self.preloads:
+                yield f"{protocol.DEBUG_FILE} is not written, since nothing is preloaded"
+            elif os.path.isdir(debug_file) or not os.access(target, os.W_OK):
                 yield f"{protocol.DEBUG_FILE}={debug_file!r:.80} cannot be written; name another file"
         binding = protocol.binding_in(self.users)
         workers = job.plan.workers * (options.children or 1)
@@ -126,6 +129,8 @@ class Launch:
         if self.divides or (as_variables and self.is_plain):
             given = self._counts(placement) | given
             removed = [*protocol.RIVAL_COUNTS, *(limits_in(self.users) if self.job.forces_counts else ())]
+        elif self.options.keeps_counts:
+            given = self.outer_counts | given
         elif self._has_default:
             given = self._defaults_as_variables(placement) | given
             if self.preloads:
@@ -134,7 +139,8 @@ class Launch:
         return worker_changes(placement, given, facts, preloads, self.base, removed)
 
     def _counts(self, placement: Placement) -> dict[str, str]:
-        given = counts_within(placement.threads, self.ceilings)
+        outer = [] if self.job.forces_counts else users_counts(self.outer_counts).values()
+        given = counts_within(min(placement.threads, max(outer, default=placement.threads)), self.ceilings)
         if self.job.forces_counts or protocol.MKL_DYNAMIC not in self.users:
             given[protocol.MKL_DYNAMIC] = "FALSE"
         if self.known and self._has_pool_flag:

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 def describe_overrides(launch: Launch) -> str | None:
     plan, users = launch.plan, launch.users
     sizes = sorted({worker.threads for placement in plan for worker in placement.children or [placement]})
-    counts = [name for name, count in launch.ceilings.items() if launch.divides and count > sizes[0]]
+    lowers = launch.divides and not launch.outer_counts  # An outer launch has said so already.
+    counts = [name for name, count in launch.ceilings.items() if lowers and count > sizes[0]]
     binding = [] if plan[0].bind == "none" else protocol.binding_in(users)
 
     def spelled(names: list[str]) -> str:

@@ -38,6 +38,7 @@ typedef char *const *List;
 /* How the regions library calls the worker library. `threads` is 0 for the default number. */
 EXPORT void ompplace_enter_region(const void *code, unsigned threads);
 EXPORT void ompplace_reconsider_count(void);
+EXPORT void ompplace_follow_count(void);
 
 static inline bool starts_with(const char *text, const char *start)
 {

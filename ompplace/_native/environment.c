@@ -54,21 +54,23 @@ static void edit_for_successor(Edits *edits, const Successor *next)
         take_back(edits, environment, OMP_PLACES);
         take_back(edits, environment, KMP_AFFINITY);
     }
-    if (LOAD(state.computes) && !same(next->path, state.program)) { /* The runtime was proved safe for that one. */
+    /* The runtime was proved safe for one program. */
+    if (LOAD(state.computes) && !same(next->path, state.program)) {
         take_back(edits, environment, MKL_THREADING_LAYER);
         edits->dropped_preloads = state.runtime_preloads;
     }
 }
 
-/* joblib divides the CPUs among its workers, but only in the counts that it finds unset. So ours hide its figure,
- * except in Accelerate's variable, which ompplace leaves unset on Linux. */
+/* joblib divides the CPUs among its workers, but only in the counts that it finds unset. So ours hide its
+ * figure, except in Accelerate's variable, which ompplace leaves unset on Linux. */
 static void divide_for_joblib(Edits *edits, List environment)
 {
     static const char *const names[] = {COUNT_VARIABLES};
     int figure = number_in(environment, ACCELERATE_THREADS);
+    edits->number = decimal(figure);
     for (size_t index = 0; figure > 0 && index < COUNT(names); index++)
         if (is_as_given(environment, names[index]) && figure < number_in(environment, names[index]))
-            edit(edits, environment, names[index], value_in(environment, ACCELERATE_THREADS));
+            edit(edits, environment, names[index], edits->number.text);
 }
 
 void choose_edits(Edits *edits, const Successor *next)
@@ -91,8 +93,9 @@ void choose_edits(Edits *edits, const Successor *next)
         edits->dropped_preloads = state.preloads;
     if (is_helper && is_joblibs_worker(next->argv))
         divide_for_joblib(edits, environment);
-    debug("starts %s as %s%s", next->path ? next->path : "a program", is_helper ? HELPER : next->role,
-          keeps_library ? "" : ", without this library");
+    if (linkage != IS_MISSING) /* Python tries each folder of PATH. */
+        debug("starts %s as %s%s", next->path ? next->path : "a program", is_helper ? HELPER : next->role,
+              keeps_library ? "" : ", without this library");
 }
 
 /* Writes LD_PRELOAD's new value, which is no longer than the old one. */

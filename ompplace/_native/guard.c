@@ -1,5 +1,6 @@
 /* The preload was proved safe for the files in reach at the launch. Any other file is checked here, when it
- * opens its first region, so a library that is loaded and never used stops nothing. */
+ * opens its first region, so a library that is loaded and never used stops nothing.
+ * No dlsym or dlopen is called, since the constructor that holds their lock may be waiting for this thread. */
 #include "guard.h"
 #include "state.h"
 
@@ -19,29 +20,15 @@ typedef struct {
 static Checked checked[MOST_CHECKED];
 static int slots_used, runtimes_seen = 1, closing;
 
-static bool preload_has(const char *name, const char *version)
-{
-#ifdef __GLIBC__
-    void *found = version ? dlvsym(preloaded_runtime()->handle, name, version) : dlsym(preloaded_runtime()->handle, name);
-#else
-    void *found = dlsym(preloaded_runtime()->handle, name);
-    (void)version;
-#endif
-    dlerror();
-    return found;
-}
-
 /* A call that is not bound yet, or is bound to a profiler's wrapper or to ours, ends in the first runtime that
  * has the symbol. */
 static bool goes_to_preload(const Object *object, const Reference *reference, const char *version)
 {
     const void *target = *reference->slot;
-    Object definer;
+    const Runtime *preload = preloaded_runtime(), *definer = runtime_at(target);
     if (reference->is_own && contains(object, target))
         return false;
-    if (find_object(target, &definer) && is_runtime_name(soname_of(&definer)))
-        return contains(&preloaded_runtime()->object, target);
-    return preload_has(reference->name, version);
+    return definer ? definer == preload : defines(&preload->object, reference->name, version);
 }
 
 /* Own symbols matter only in code that has a runtime linked into it. */
@@ -68,51 +55,35 @@ static Calls calls_of(const Object *object, bool with_own)
 static __attribute__((noinline)) void stop(const Object *object, const char *missing)
 {
     char message[3000];
-    snprintf(message, sizeof message,
-             "ompplace: error: %.1000s was loaded after the launch and needs %.100s, which the preloaded %.1000s "
-             "lacks, so it would compute wrong numbers; run it again with --runtime none",
-             object->path, missing, preloaded_runtime()->object.path);
+    snprintf(
+        message, sizeof message,
+        "ompplace: error: %.1000s was loaded after the launch and needs %.100s, which the preloaded %.1000s "
+        "lacks, so it would compute wrong numbers; run it again with --runtime none",
+        object->path, missing, preloaded_runtime()->object.path);
     make_printable(message);
     debug("stops the program, since %s needs %s", object->path, missing);
     write_text(STDERR_FILENO, strcat(message, "\n"));
     _exit(SPLIT_STATUS);
 }
 
-typedef struct {
-    Object objects[MOST_CHECKED];
-    size_t count;
-} Loaded;
-
-static int note_object(struct dl_phdr_info *listing, size_t size, void *data)
+static int check_listed(struct dl_phdr_info *listing, size_t size, void *unused)
 {
-    Loaded *loaded = data;
-    (void)size;
-    loaded->objects[loaded->count++] = object_from(listing);
-    return loaded->count == MOST_CHECKED;
+    Object object = object_from(listing);
+    bool is_library = *object.path && object.dynamic && !is_runtime_name(soname_of(&object));
+    Calls calls = is_library ? calls_of(&object, false) : (Calls){0};
+    (void)size, (void)unused;
+    if (calls.missing && calls.uses_preload && !calls.opens_regions)
+        stop(&object, calls.missing);
+    return 0;
 }
 
 /* For when a further runtime has started: checks the code that opens no region through the regions library. */
 void guard_loaded_code(void)
 {
-    KEEP_ERRNO;
     STORE(runtimes_seen, count_runtimes());
-    /* A fork may have inherited the lock of the loader's list. And dlsym must not be called under it. */
-    Loaded *loaded = preloaded_runtime() && getpid() == state.first_pid ? calloc(1, sizeof *loaded) : NULL;
-    if (!loaded)
-        return;
-    dl_iterate_phdr(note_object, loaded);
-    for (Object *object = loaded->objects; object < loaded->objects + loaded->count; object++) {
-        /* The handle keeps another thread from unloading it meanwhile. */
-        void *handle = *object->path ? dlopen(object->path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-        if (!handle)
-            continue;
-        Calls calls = is_runtime_name(soname_of(object)) ? (Calls){0} : calls_of(object, false);
-        if (calls.missing && calls.uses_preload && !calls.opens_regions)
-            stop(object, calls.missing);
-        dlclose(handle);
-    }
-    dlerror();
-    free(loaded);
+    /* A fork may have inherited the lock of the loader's list. */
+    if (preloaded_runtime() && getpid() == state.first_pid)
+        dl_iterate_phdr(check_listed, NULL);
 }
 
 static bool is_checked(uintptr_t code)
@@ -144,7 +115,8 @@ static __attribute__((noinline)) void check_caller(const void *code)
     Object object;
     if (!find_object(code, &object)) /* It was made at run time, and has no symbols. */
         return;
-    Calls calls = is_runtime_name(soname_of(&object)) ? (Calls){0} : calls_of(&object, !needs_a_runtime(&object));
+    Calls calls =
+        is_runtime_name(soname_of(&object)) ? (Calls){0} : calls_of(&object, !needs_a_runtime(&object));
     if (calls.missing && calls.uses_preload)
         stop(&object, calls.missing);
     note_as_checked(&object);

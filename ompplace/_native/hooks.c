@@ -7,10 +7,13 @@
 #include "team.h"
 #include "variables.h"
 
+EXPORT int thrd_create(void *thread, int (*body)(void *), void *argument);
+
 DECLARE_NEXT(dlclose)
 DECLARE_NEXT(getenv)
 DECLARE_NEXT(pthread_create)
 DECLARE_NEXT(pthread_getaffinity_np)
+DECLARE_NEXT(thrd_create)
 
 /* libomp's threads can be pinned only through our tool. */
 static const Runtime *runtime_of_tool;
@@ -27,35 +30,47 @@ EXPORT int dlclose(void *handle)
     return close_guarded(NEXT(dlclose), handle);
 }
 
-EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*body)(void *), void *argument)
+EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*body)(void *),
+                          void *argument)
 {
     KEEP_ERRNO;
     const Runtime *runtime = start() ? runtime_at(body) : NULL;
-    Routine routine = {body, argument}, *wrapped = NULL;
     Member *member = NULL;
     if (runtime) {
         note_openmp_use();
         note_new_thread(runtime);
-        bool can_pin = pins_threads_of(runtime) && (runtime->is_gnu || runtime == LOAD(runtime_of_tool));
-        if (can_pin && (member = add_member(runtime, body, argument)))
-            routine = (Routine){run_member, member};
-    } else if ((wrapped = with_late_count(routine))) {
-        routine = (Routine){run_with_late_count, wrapped};
+        if (pins_threads_of(runtime) && (runtime->is_gnu || runtime == LOAD(runtime_of_tool)))
+            member = add_member(runtime, body, argument);
     }
     bool was_pinned = unpin_for_child();
-    int error = NEXT(pthread_create)(thread, attributes, routine.body, routine.argument);
+    int error = member ? NEXT(pthread_create)(thread, attributes, run_member, member)
+                       : NEXT(pthread_create)(thread, attributes, body, argument);
     if (was_pinned)
         pin_again();
     if (error && member)
         remove_member(member);
-    if (error)
-        free(wrapped);
     return error;
+}
+
+/* C11's way, which reaches pthread_create inside libc. */
+EXPORT int thrd_create(void *thread, int (*body)(void *), void *argument)
+{
+    bool was_pinned = unpin_for_child();
+    int result = NEXT(thrd_create)(thread, body, argument);
+    if (was_pinned)
+        pin_again();
+    return result;
 }
 
 EXPORT void ompplace_enter_region(const void *code, unsigned threads)
 {
+    follow_late_count();
     enter_region(preloaded_runtime(), code, threads);
+}
+
+EXPORT void ompplace_follow_count(void)
+{
+    follow_late_count();
 }
 
 EXPORT void ompplace_reconsider_count(void)
@@ -65,32 +80,41 @@ EXPORT void ompplace_reconsider_count(void)
         reconsider_count(state.pid != state.first_pid);
 }
 
-/* libgomp asks for the mask as it loads, and takes its default count from that. From GCC 13 it does not ask getenv. */
-static void show_mask_to_libgomp(const Runtime *runtime, size_t size, cpu_set_t *cpus)
+/* Under strict places an earlier copy of libgomp has pinned this thread, and a new one would drop the others. */
+static bool is_on_first_strict_place(void)
 {
-    const Placement *placement = LOAD(state.placement);
-    int count = runtime->binds_itself ? 0 : default_count();
-    for (size_t cpu = 0, kept = 0; count && cpu < 8 * size; cpu++)
-        if (CPU_ISSET_S(cpu, size, cpus) && ++kept > (size_t)count)
-            CPU_CLR_S(cpu, size, cpus);
-    /* Under strict places an earlier copy has pinned this thread, and this one would drop the other places. */
-    if (state.is_strict && is_as_given(environ, OMP_PLACES) && is_pinned_to(0, next_cpu(&placement->team, NO_CPU)))
-        memcpy(cpus, &placement->cpus, size < sizeof placement->cpus ? size : sizeof placement->cpus);
+    return state.is_strict && is_as_given(environ, OMP_PLACES)
+           && is_pinned_to(0, next_cpu(&state.launch.team, NO_CPU));
 }
 
+static void keep_first_cpus(size_t size, cpu_set_t *cpus, int count)
+{
+    for (size_t cpu = 0; cpu < 8 * size; cpu++)
+        if (CPU_ISSET_S(cpu, size, cpus) && --count < 0)
+            CPU_CLR_S(cpu, size, cpus);
+}
+
+/* libgomp asks as it loads, for its default count, and again for each omp_get_num_procs. Neither may depend on our
+ * pinning. From GCC 13 it does not ask getenv for the count, so a default reaches it only this way. */
 EXPORT int pthread_getaffinity_np(pthread_t thread, size_t size, cpu_set_t *cpus)
 {
     KEEP_ERRNO;
-    /* libgomp tries sizes until one fits, and a worker may move as its runtime starts. */
+    const void *caller = __builtin_return_address(0);
     int error = NEXT(pthread_getaffinity_np)(thread, size, cpus);
-    const Runtime *runtime = error ? NULL : start_runtime(__builtin_return_address(0));
-    if (runtime && !NEXT(pthread_getaffinity_np)(thread, size, cpus))
-        show_mask_to_libgomp(runtime, size, cpus);
-    return error;
+    if (error) /* It tries sizes until one fits. */
+        return error;
+    const Runtime *starting = start_runtime(caller);
+    if (starting) /* A worker may have moved to its placement. */
+        NEXT(pthread_getaffinity_np)(thread, size, cpus);
+    if ((runtime_at(caller) && is_on_own_seat()) || (starting && is_on_first_strict_place()))
+        memcpy(cpus, &LOAD(state.placement)->cpus, size < sizeof(Mask) ? size : sizeof(Mask));
+    if (starting && !starting->binds_itself && default_count())
+        keep_first_cpus(size, cpus, default_count());
+    return 0;
 }
 
-/* libomp and libiomp5 announce themselves, their threads and their regions through the standard tool interface,
- * OMPT, whose few needed types are spelled out here. */
+/* libomp and libiomp5 announce themselves, their threads and their regions through the standard tool
+ * interface, OMPT, whose few needed types are spelled out here. */
 typedef void *(*Lookup)(const char *);
 typedef struct {
     int (*initialize)(Lookup, int, void *);
@@ -103,7 +127,7 @@ static void on_thread_begin(int kind, void *data)
 {
     KEEP_ERRNO;
     (void)kind, (void)data;
-    settle_member();
+    settle_member(runtime_of_tool);
 }
 
 static void on_parallel_begin(void *task, const void *frame, void *region, unsigned threads, int flags,
@@ -143,13 +167,14 @@ static void stop_tool(void *data)
     (void)data;
 }
 
-/* A process has room for one tool, and the user's comes first. Under ThreadSanitizer that is Archer, which libomp
- * loads only if it finds no other. */
+/* A process has room for one tool, and the user's comes first. Under ThreadSanitizer that is Archer, which
+ * libomp loads only if it finds no other. */
 EXPORT Tool *ompt_start_tool(unsigned version, const char *description)
 {
     static Tool tool = {start_tool, stop_tool, 0};
     KEEP_ERRNO;
     const Runtime *runtime = start_runtime(description);
+    settle_member(runtime);
     guard_loaded_code();
     Tool *(*next)(unsigned, const char *) = dlsym(RTLD_NEXT, "ompt_start_tool");
     Tool *theirs = next ? next(version, description) : NULL;

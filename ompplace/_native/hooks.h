@@ -17,6 +17,8 @@ static inline void *find_next(const char *name)
     if (starts_with(name, "posix_spawn") && found == dlvsym(RTLD_NEXT, name, "GLIBC_2.2.5"))
         return dlvsym(RTLD_NEXT, name, "GLIBC_2.15");
 #endif
+    if (!found)
+        dlerror(); /* The message is not for the program. */
     return found;
 }
 

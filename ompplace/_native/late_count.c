@@ -1,16 +1,23 @@
 #include "late_count.h"
 #include "counts.h"
-#include "runtimes.h"
 #include "state.h"
+#include "team.h"
 #include "variables.h"
 
-static int late_count;
+static int first_count, late_count;
 static bool is_too_late;
+static PER_THREAD int followed;
+
+/* The preload comes after this library, so its constructor has run. */
+static __attribute__((constructor)) void note_first_count(void)
+{
+    const Runtime *runtime = preloaded_runtime();
+    first_count = runtime && runtime->is_gnu ? count_of_thread(runtime) : 0;
+}
 
 void reconsider_count(bool is_fork)
 {
-    const Runtime *runtime = preloaded_runtime();
-    if (!runtime || !runtime->is_gnu || LOAD(is_too_late))
+    if (!first_count || LOAD(is_too_late))
         return;
     if (has_loaded_openmp_code(is_fork)) {
         STORE(is_too_late, true);
@@ -23,21 +30,16 @@ void reconsider_count(bool is_fork)
         count = count_own_cpus();
     debug("the preloaded runtime's count is now %d", count);
     STORE(late_count, count);
-    set_count_of_thread(runtime, count);
+    follow_late_count();
 }
 
-Routine *with_late_count(Routine routine)
+void follow_late_count(void)
 {
-    Routine *copy = LOAD(late_count) ? malloc(sizeof *copy) : NULL;
-    if (copy)
-        *copy = routine;
-    return copy;
-}
-
-void *run_with_late_count(void *copy)
-{
-    Routine routine = *(Routine *)copy;
-    free(copy);
-    set_count_of_thread(preloaded_runtime(), LOAD(late_count));
-    return routine.body(routine.argument);
+    int count = LOAD(late_count);
+    if (count == followed || is_member())
+        return;
+    /* Any other count has been set past our hooks, as threadpoolctl does it. */
+    if (count_of_thread(preloaded_runtime()) == (followed ? followed : first_count))
+        set_count_of_thread(preloaded_runtime(), count);
+    followed = count;
 }

@@ -4,11 +4,5 @@
 #include "common.h"
 
 void reconsider_count(bool is_fork);
-
-/* libgomp keeps a count for each thread. Where the count has changed, this replaces a new thread's start. */
-typedef struct {
-    void *(*body)(void *), *argument;
-} Routine;
-
-Routine *with_late_count(Routine routine); /* NULL if it has not changed */
-void *run_with_late_count(void *routine);  /* frees it */
+/* libgomp keeps a count for each thread, so each calls this before it reads, sets or uses its own. */
+void follow_late_count(void);

@@ -20,11 +20,12 @@ static bool is_before_parent; /* a wrapper between the launch and the parent */
 static PER_THREAD const Placement *entered;
 
 static const char *const role_names[] = {
-    [AS_WRAPPER] = "wrapper", [AS_WORKER] = "worker", [AS_FORK] = "fork", [AS_HELPER] = "helper", [AS_PARENT] = "parent",
+    [AS_WRAPPER] = "wrapper", [AS_WORKER] = "worker", [AS_FORK] = "fork",
+    [AS_HELPER] = "helper",   [AS_PARENT] = "parent",
 };
 
-/* Behind a shell, and in a daemon, what looks like a worker may be the real parent. Its children must not all be
- * confined to its one placement, so they look for their own. */
+/* Behind a shell, and in a daemon, what looks like a worker may be the real parent. Its children must not all
+ * be confined to its one placement, so they look for their own. */
 static bool may_be_parent(pid_t session)
 {
     if (state.parentage == NO_PARENT || LOAD(state.role) != AS_WORKER || has_rank())
@@ -153,7 +154,8 @@ static __attribute__((constructor)) void start_with_library(void)
     STORE(is_past_constructors, true);
 }
 
-/* Only a thread itself can change its memory policy, so after a late move each does that when it next calls us. */
+/* Only a thread itself can change its memory policy, so after a late move each does that when it next calls
+ * us. */
 static void follow_placement(void)
 {
     const Placement *placement = LOAD(state.placement);

@@ -4,7 +4,8 @@
 #include "runtimes.h"
 #include "state.h"
 
-bool start(void); /* Whether there is a launch. Others' constructors run before ours, so any hook may come first. */
+/* Whether there is a launch. Others' constructors run before ours, so any hook may come first. */
+bool start(void);
 const Runtime *start_runtime(const void *address); /* NULL unless one is starting there */
 void note_openmp_use(void);
 void enter_region(const Runtime *runtime, const void *code, unsigned threads);

@@ -1,8 +1,8 @@
 /* A lock is a read lock on bytes of a file that all can open, and only root can replace.
  * Byte N stands for CPU N, and the launches' placements come after the CPUs.
  *
- * Such a lock lasts as long as its open file (fcntl(2), F_OFD_SETLK), and a mapping keeps that open (POSIX, mmap).
- * Read locks do not exclude each other, so each taker looks for others afterwards.
+ * Such a lock lasts as long as its open file (fcntl(2), F_OFD_SETLK), and a mapping keeps that open (POSIX,
+ * mmap). Read locks do not exclude each other, so each taker looks for others afterwards.
  */
 #include "locks.h"
 #include "objects.h"

@@ -192,3 +192,40 @@ const char *runtime_version(const Object *object, const Reference *reference)
                 return is_runtime_name(text(object, file->vn_file)) ? text(object, need->vna_name) : NULL;
     return NULL;
 }
+
+static bool has_definition(const Object *object, size_t index, const char *version)
+{
+    const ElfW(Sym) *symbol = (const ElfW(Sym) *)table(object, DT_SYMTAB) + index;
+    const ElfW(Half) *versions = table(object, DT_VERSYM);
+    if (symbol->st_shndx == SHN_UNDEF)
+        return false;
+    for (const ElfW(Verdef) *each = table(object, DT_VERDEF); version && each; each = FOLLOW(each, vd_next))
+        if (each->vd_ndx == (versions[index] & 0x7fff) && !(each->vd_flags & VER_FLG_BASE))
+            return same(text(object, ((const ElfW(Verdaux) *)FOLLOW(each, vd_aux))->vda_name), version);
+    return true;
+}
+
+static size_t count_symbols(const Object *object)
+{
+    const uint32_t *header = table(object, DT_GNU_HASH);
+    if (!header)
+        return ((const Elf_Symndx *)table(object, DT_HASH))[1];
+    /* The table ends with the last bucket's chain, whose last entry is odd. */
+    uint32_t bucket_count = header[0], first_hashed = header[1], filter_words = header[2], last = 0;
+    const uint32_t *buckets = (const uint32_t *)((const ElfW(Addr) *)(header + 4) + filter_words);
+    for (uint32_t index = 0; index < bucket_count; index++)
+        last = buckets[index] > last ? buckets[index] : last;
+    while (last && !(buckets[bucket_count + last - first_hashed] & 1))
+        last++;
+    return last + 1;
+}
+
+bool defines(const Object *object, const char *name, const char *version)
+{
+    const ElfW(Sym) *symbols = table(object, DT_SYMTAB);
+    const char *strings = table(object, DT_STRTAB);
+    for (size_t index = count_symbols(object); index--;)
+        if (same(strings + symbols[index].st_name, name) && has_definition(object, index, version))
+            return true;
+    return false;
+}

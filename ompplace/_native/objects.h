@@ -40,6 +40,8 @@ References references_of(const Object *object, bool with_own);
 bool next_reference(References *walk, Reference *reference);
 /* The version that a reference asks of a runtime, or NULL. */
 const char *runtime_version(const Object *object, const Reference *reference);
+/* As dlvsym would say, but without waiting for the loader. A version of NULL stands for any. */
+bool defines(const Object *object, const char *name, const char *version);
 
 static inline bool contains(const Object *object, const void *address)
 {

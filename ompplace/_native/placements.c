@@ -51,7 +51,7 @@ void read_rank(void)
     const char *sources = value_in(environ, RANK_SOURCES);
     for (char *names = sources ? lasting_copy(sources) : NULL; rank == NO_NUMBER && names && *names;)
         rank = number_in(environ, strsep(&names, ":"));
-    /* Under torchrun's --virtual-local-rank every local rank is 0. If the hosts are alike, RANK still tells. */
+    /* Under torchrun's --virtual-local-rank every local rank is 0. On like hosts, RANK still tells. */
     int size = number_in(environ, "LOCAL_WORLD_SIZE"), global_rank = number_in(environ, "RANK");
     if (rank == 0 && size > 0 && global_rank > 0 && number_in(environ, "WORLD_SIZE") % size == 0)
         rank = global_rank % size;
@@ -72,12 +72,13 @@ void enter(const Placement *placement)
         set_memory_policy(placement->memory_mode, &placement->nodes);
 }
 
-/* A launcher that was taken for a worker only waits for its ranks, so one of them may use its placement. */
+/* A launcher that was taken for a worker only waits for its ranks, so one of them may use its placement.
+ * The locks for that come after the parent's. */
 static int lock_a_placement(void)
 {
     if (has_rank()) {
-        bool is_free = rank < placement_count && (rank == launchers_number || lock_placement(launch_key, rank));
-        return is_free ? rank : NO_NUMBER;
+        int lock_number = rank == launchers_number ? placement_count + 1 + rank : rank;
+        return rank < placement_count && lock_placement(launch_key, lock_number) ? rank : NO_NUMBER;
     }
     for (int number = 0; number < placement_count; number++)
         if (lock_placement(launch_key, number))
@@ -121,6 +122,8 @@ void forget_placement_in_fork(void)
 void publish_placement(void)
 {
     const Placement *placement = state.placement;
+    if (!is_our_launch(environ)) /* The program has cleared its variables. */
+        return;
     set_own_variable(CPUS, placement->cpu_list);
     set_own_variable(CHILD, placement->number == NO_NUMBER ? NULL : decimal(placement->number).text);
 }

@@ -1,4 +1,5 @@
-/* Under --children: the table of placements, and how a process takes one. A lock holds it, so any death frees it. */
+/* Under --children: the table of placements, and how a process takes one. A lock holds it, so any death frees
+ * it. */
 #pragma once
 #include "state.h"
 

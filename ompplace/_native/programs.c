@@ -43,7 +43,8 @@ static Linkage linkage_of_file(int file)
     ElfW(Phdr) segment;
     if (read_at(file, &header, sizeof header, 0) != sizeof header || memcmp(header.e_ident, ELFMAG, SELFMAG))
         return LOADS_PRELOADS;
-    if (header.e_ident[EI_CLASS] != __ehdr_start.e_ident[EI_CLASS] || header.e_machine != __ehdr_start.e_machine)
+    if (header.e_ident[EI_CLASS] != __ehdr_start.e_ident[EI_CLASS]
+        || header.e_machine != __ehdr_start.e_machine)
         return IS_FOREIGN;
     for (off_t index = 0; index < header.e_phnum; index++) {
         char loader[256] = "";
@@ -59,7 +60,9 @@ static Linkage linkage_of_file(int file)
 
 Linkage linkage_of(const char *path)
 {
-    int file = path && is_program(path) ? open_file(path, O_RDONLY) : -1;
+    if (path && !is_program(path))
+        return IS_MISSING;
+    int file = path ? open_file(path, O_RDONLY) : -1;
     Linkage linkage = file < 0 ? LOADS_PRELOADS : linkage_of_file(file);
     close_file(file);
     return linkage;

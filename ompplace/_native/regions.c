@@ -1,8 +1,8 @@
 /* The regions library: tells the worker library of each region that opens, and passes it on to the runtime.
  * It also tells it when the program changes what a runtime takes its count from.
  *
- * It is preloaded just ahead of a runtime, and only then: with several private copies there is no sure way to tell
- * which one a caller's other symbols are bound to.
+ * It is preloaded just ahead of a runtime, and only then: with several private copies there is no sure way to
+ * tell which one a caller's other symbols are bound to.
  */
 #include "hooks.h"
 
@@ -10,18 +10,18 @@
 #include <sys/syscall.h>
 
 #pragma weak ompplace_enter_region
+#pragma weak ompplace_follow_count
 #pragma weak ompplace_reconsider_count
 
-static const char inside_this_library;
-
-static void *find_entry(const char *name, void *body)
+/* For an entry point that is newer than the preloaded runtime: goes where the loader would have gone. */
+static void *find_entry(const char *name, const void *code)
 {
     Dl_info caller, self;
     void *entry = dlsym(RTLD_NEXT, name), *library;
-    /* An entry point newer than the preloaded runtime: go where the loader would have gone. */
-    if (!entry && dladdr(body, &caller) && (library = dlopen(caller.dli_fname, RTLD_LAZY | RTLD_NOLOAD)))
+    if (!entry && dladdr(code, &caller) && (library = dlopen(caller.dli_fname, RTLD_LAZY | RTLD_NOLOAD)))
         entry = dlsym(library, name);
-    if (!entry || (dladdr(entry, &caller) && dladdr(&inside_this_library, &self) && caller.dli_fbase == self.dli_fbase)) {
+    bool is_ours = dladdr(entry, &caller) && dladdr(find_entry, &self) && caller.dli_fbase == self.dli_fbase;
+    if (!entry || is_ours) {
         fprintf(stderr, "ompplace: no OpenMP runtime in this process has %s\n", name);
         abort();
     }
@@ -29,17 +29,20 @@ static void *find_entry(const char *name, void *body)
 }
 
 #define UNPACK(...) __VA_ARGS__
-#define ENTRY(type, give, name, parameters, arguments)                                         \
-    EXPORT type name(void (*body)(void *), void *data, unsigned threads UNPACK parameters)     \
+#define FORWARD(type, give, name, parameters, arguments, code, notice)                         \
+    EXPORT type name parameters;                                                               \
+    DECLARE_NEXT(name)                                                                         \
+    EXPORT type name parameters                                                                \
     {                                                                                          \
-        static __typeof__(name) *cached;                                                       \
-        __typeof__(name) *next = __atomic_load_n(&cached, __ATOMIC_RELAXED);                   \
-        if (!next)                                                                             \
-            __atomic_store_n(&cached, next = find_entry(#name, body), __ATOMIC_RELAXED);       \
+        if (!LOAD(next_##name))                                                                \
+            STORE(next_##name, find_entry(#name, code));                                       \
         if (ompplace_enter_region)                                                             \
-            ompplace_enter_region(body, threads);                                              \
-        give next(body, data, threads UNPACK arguments);                                       \
+            notice;                                                                            \
+        give LOAD(next_##name) arguments;                                                      \
     }
+#define ENTRY(type, give, name, parameters, arguments)                                         \
+    FORWARD(type, give, name, (void (*body)(void *), void *data, unsigned threads UNPACK parameters), \
+            (body, data, threads UNPACK arguments), body, ompplace_enter_region(body, threads))
 #define REGION(name, parameters, arguments) ENTRY(void, , name, parameters, arguments)
 #define CHUNKED_LOOP(name) REGION(name, (, long a, long b, long c, long d, unsigned e), (, a, b, c, d, e))
 #define RUNTIME_LOOP(name) REGION(name, (, long a, long b, long c, unsigned d), (, a, b, c, d))
@@ -64,6 +67,17 @@ OLD_CHUNKED_LOOP(GOMP_parallel_loop_static_start)
 OLD_CHUNKED_LOOP(GOMP_parallel_loop_dynamic_start)
 OLD_CHUNKED_LOOP(GOMP_parallel_loop_guided_start)
 
+#define USE_COUNT(type, give, name, parameters, arguments)                                     \
+    FORWARD(type, give, name, parameters, arguments, __builtin_return_address(0), ompplace_follow_count())
+
+USE_COUNT(int, return, omp_get_max_threads, (void), ())
+USE_COUNT(void, , omp_set_num_threads, (int count), (count))
+/* Fortran's names. */
+USE_COUNT(int, return, omp_get_max_threads_, (void), ())
+USE_COUNT(void, , omp_set_num_threads_, (const int32_t *count), (count))
+USE_COUNT(void, , omp_set_num_threads_8_, (const int64_t *count), (count))
+
+DECLARE_NEXT(putenv)
 DECLARE_NEXT(setenv)
 DECLARE_NEXT(unsetenv)
 DECLARE_NEXT(sched_setaffinity)
@@ -78,6 +92,11 @@ static int after_change(int failure, bool decides_count)
 EXPORT int setenv(const char *name, const char *value, int overwrites)
 {
     return after_change(NEXT(setenv)(name, value, overwrites), same(name, OMP_NUM_THREADS));
+}
+
+EXPORT int putenv(char *entry)
+{
+    return after_change(NEXT(putenv)(entry), starts_with(entry, OMP_NUM_THREADS));
 }
 
 EXPORT int unsetenv(const char *name)
@@ -98,7 +117,7 @@ static __attribute__((unused)) void restart_without_this_library(char **argv)
     Dl_info self;
     const char *preload = getenv(LD_PRELOAD);
     ssize_t size = readlink("/proc/self/exe", program, sizeof program - 1);
-    if (!preload || size < 0 || !dladdr(&inside_this_library, &self)
+    if (!preload || size < 0 || !dladdr(find_entry, &self)
         || !listed(preload, self.dli_fname, strlen(self.dli_fname)))
         return;
     char rest[strlen(preload) + 1];

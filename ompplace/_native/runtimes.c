@@ -1,5 +1,6 @@
 /* Nothing here walks the loader's list, whose lock a fork may inherit. */
 #include "runtimes.h"
+#include "counts.h"
 #include "state.h"
 #include "variables.h"
 
@@ -47,6 +48,11 @@ const Runtime *preloaded_runtime(void)
     return LOAD(preload);
 }
 
+int count_of_thread(const Runtime *libgomp)
+{
+    return copies[libgomp->number].get_max_threads();
+}
+
 void set_count_of_thread(const Runtime *libgomp, int count)
 {
     copies[libgomp->number].set_num_threads(count);
@@ -81,8 +87,10 @@ const Runtime *add_runtime(const void *address)
     if (!(runtime.handle = dlopen(runtime.object.path, RTLD_LAZY | RTLD_NOLOAD)))
         return NULL;
     runtime.is_gnu = starts_with(soname_of(&runtime.object), GNU_STEM);
-    runtime.binds_itself = state.is_strict || has_own_places(environ) || is_programs_own(environ, OMP_PROC_BIND);
-    runtime.has_our_places = !runtime.binds_itself && is_our_launch(environ) && is_as_given(environ, OMP_PLACES);
+    runtime.binds_itself =
+        state.is_strict || has_own_places(environ) || is_programs_own(environ, OMP_PROC_BIND);
+    runtime.has_our_places =
+        !runtime.binds_itself && is_our_launch(environ) && is_as_given(environ, OMP_PLACES);
     runtime.binds_itself |= !runtime.has_our_places && value_in(environ, OMP_PLACES);
     Libgomp copy = runtime.is_gnu ? find_calls(runtime.handle) : (Libgomp){0};
     lock_state();
@@ -95,6 +103,8 @@ const Runtime *add_runtime(const void *address)
     }
     unlock_state();
     debug("%s starts%s", runtime.object.path, runtime.binds_itself ? ", and binds its threads itself" : "");
+    if (default_count())
+        debug("it gets a default count of %d", default_count());
     return added;
 }
 
@@ -112,7 +122,7 @@ static void note_suspects(const Runtime *runtime, Libgomp *copy)
         }
 }
 
-/* libgomp raises its count just before it starts a team. If one suspect alone has grown by then, that is it. */
+/* libgomp raises its count just before it starts a team. If just one suspect has grown, that is it. */
 static void discount_parents_threads(Libgomp *copy)
 {
     int grown = 0, last = 0;

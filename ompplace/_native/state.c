@@ -90,7 +90,7 @@ void unlock_state(void)
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-/* Its holder, if any, was another thread. We hold nothing across a fork, since others' handlers may need it. */
+/* Its holder, if any, was another thread. It is not held across a fork, as others' handlers may need it. */
 void reset_lock_in_fork(void)
 {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
@@ -101,7 +101,8 @@ void append_to_debug_file(const char *format, ...)
     KEEP_ERRNO;
     char line[320];
     va_list arguments;
-    int size = snprintf(line, sizeof line, "%d/%d %.40s: ", getpid(), this_thread(), program_invocation_short_name);
+    int size =
+        snprintf(line, sizeof line, "%d/%d %.40s: ", getpid(), this_thread(), program_invocation_short_name);
     va_start(arguments, format);
     vsnprintf(line + size, sizeof line - size - 1, format, arguments);
     va_end(arguments);

@@ -30,7 +30,7 @@ typedef struct {
     pid_t first_pid;            /* In a fork, `pid` differs from it. */
     bool computes;              /* It is Python or has OpenMP code. */
 
-    /* The rest is as the launch gave it. The texts are copies, since a process title overwrites the originals. */
+    /* The rest is as the launch gave it. The texts are copies, since a title overwrites the originals. */
     Placement launch;
     bool pins_threads, keeps_mask, is_strict, is_inherited, goes_home;
     const char *depth, *library, *preloads, *runtime_preloads, *program, *debug_file;

@@ -1,6 +1,7 @@
 /* A member is a thread that a runtime has started, and its leader is the thread that it was started by.
  * The leader that holds the lock on the team's CPUs is the owner. Each of its members has a seat, a CPU to
- * itself. The first CPU is the owner's home, and nobody's seat. A mask that the program has set is never touched.
+ * itself. The first CPU is the owner's home, and nobody's seat. A mask that the program has set is never
+ * touched.
  */
 #include "team.h"
 #include "locks.h"
@@ -160,7 +161,8 @@ Member *add_member(const Runtime *runtime, void *(*body)(void *), void *argument
     take_cpus_if_free(runtime);
     give_seat(member);
     if (member->seat == NO_CPU)
-        debug("a new thread floats, since %s", owner == &identity ? "all seats are taken" : "its team has no places");
+        debug("a new thread floats, since %s",
+              owner == &identity ? "all seats are taken" : "its team has no places");
     unlock_state();
     return member;
 }
@@ -180,11 +182,17 @@ void remove_member(void *record)
     unlock_state();
 }
 
-void settle_member(void)
+void settle_member(const Runtime *runtime)
 {
     if (!own_record)
         return;
     lock_state();
+    if (runtime != own_record->runtime) { /* libomp would take this thread's one CPU for all that there are. */
+        take_seat_away(own_record);
+        own_record->leader = NULL;
+        unlock_state();
+        return;
+    }
     /* libgomp has followed our place list, which knows of no other team. And libomp gives each thread the mask
      * that the process had when the runtime started. */
     const Placement *placement = state.placement;
@@ -210,15 +218,15 @@ void *run_member(void *record)
     void *result;
     own_record = record;
     if (own_record->runtime->is_gnu)
-        settle_member();
+        settle_member(own_record->runtime);
     pthread_cleanup_push(end_member, NULL);
     result = own_record->body(own_record->argument);
     pthread_cleanup_pop(true);
     return result;
 }
 
-/* The owner may run anywhere in the mask, and beside a busy process the scheduler can leave it on the seat of a
- * member that spins waiting for it. So it moves to its home, and gets its mask back. */
+/* The owner may run anywhere in the mask, and beside a busy process the scheduler can leave it on the seat of
+ * a member that spins waiting for it. So it moves to its home, and gets its mask back. */
 void go_home(void)
 {
     if (LOAD(owner) != &identity)
@@ -231,11 +239,16 @@ void go_home(void)
         set_mask(0, cpus);
 }
 
-/* This may run after vfork, so it takes no lock. */
-bool unpin_for_child(void)
+/* These two may run after vfork, so they take no lock. */
+bool is_on_own_seat(void)
 {
     int seat = own_record ? LOAD(own_record->seat) : NO_CPU;
-    return seat != NO_CPU && is_pinned_to(0, seat) && set_mask(0, &LOAD(state.placement)->cpus);
+    return seat != NO_CPU && is_pinned_to(0, seat);
+}
+
+bool unpin_for_child(void)
+{
+    return is_on_own_seat() && set_mask(0, &LOAD(state.placement)->cpus);
 }
 
 void pin_again(void)

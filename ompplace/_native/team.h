@@ -8,7 +8,8 @@ typedef struct Member Member;
 Member *add_member(const Runtime *runtime, void *(*body)(void *), void *argument);
 void *run_member(void *member);
 void remove_member(void *member);
-void settle_member(void); /* once the calling thread's runtime has set its mask */
+void settle_member(const Runtime *runtime); /* once that has met the calling thread */
+bool is_on_own_seat(void);
 bool is_member(void);
 
 void pin_team_if_free(const Runtime *runtime);

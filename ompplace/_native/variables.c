@@ -25,6 +25,8 @@ const char *value_in(List environment, const char *name)
 int number_in(List environment, const char *name)
 {
     const char *value = value_in(environment, name);
+    if (value)
+        value += strspn(value, " \t\n+");
     return value && *value >= '0' && *value <= '9' ? atoi(value) & INT32_MAX : NO_NUMBER;
 }
 

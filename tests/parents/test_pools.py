@@ -84,6 +84,15 @@ def test_every_rank_of_a_launcher_behind_a_shell_is_placed(family):
     assert found(job.finish()) == expected(job.parent)
 
 
+def test_only_one_rank_may_use_its_launchers_placement(family):
+    code = """
+        for _ in "ab":
+            subprocess.Popen([sys.executable, "family.py"], env={**os.environ, "LOCAL_RANK": "0"})
+        os.wait(), os.wait()
+    """
+    assert {report["child"] for report in family(code, through=BY_A_SHELL).finish()} == {"0", None}
+
+
 def test_a_shell_as_the_parent(family):
     job = family(["sh", "-c", '"$PYTHON" family.py & env nice "$PYTHON" family.py; wait'])
     assert found(job.finish()) == expected(job.parent)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.machines import TWO_SOCKETS
-from support.running import BY_A_SHELL, CORES, HOST, json_lines, need_cores, ompplace, show
+from support.running import BY_A_SHELL, CORES, HOST, OMPPLACE, json_lines, need_cores, ompplace, show
 
 from ompplace import OMPProcessManager, _protocol
 
@@ -93,6 +93,35 @@ def test_a_count_holds_if_it_is_set_before_the_imports(worker, plain):
     assert worker(setting + "del os.environ['OMP_NUM_THREADS']\n" + SIZES, plain=plain) == [[TEAM]] * 2
 
 
+@pytest.mark.parametrize("setter", ["set_it()", "in_thread(set_it)"])
+@pytest.mark.parametrize(
+    "way", ["os.putenv('OMP_NUM_THREADS', ' 1')", "ctypes.CDLL(None).putenv(b'OMP_NUM_THREADS=1')"]
+)
+def test_a_count_set_before_the_imports_reaches_threads_that_run_already(worker, way, setter):
+    code = f"""
+        import concurrent.futures, ctypes
+        pool = concurrent.futures.ThreadPoolExecutor(1)
+        pool.submit(int).result()
+        set_it = lambda: {way}
+        {setter}
+        library = load("gnu")
+        say(pool.submit(library.team_size).result(), len(masks(library).split()))
+    """
+    assert worker(code, plain=True) == [[1, 1]]
+
+
+def test_a_new_mask_does_not_undo_a_count_that_was_set_in_the_runtime(worker):
+    code = "import ctypes; ctypes.CDLL(os.environ['LD_PRELOAD'].split(':')[-1]).omp_set_num_threads(77)\n"
+    code += "os.sched_setaffinity(0, os.sched_getaffinity(0)); say(load('gnu').team_size())"
+    assert worker(code, plain=True) == [[77]]
+
+
+@pytest.mark.parametrize("inner", [[], ["--threads", "keep"], ["--threads", 2]], ids=str)
+def test_a_launch_inside_a_launch_keeps_its_count_unless_told(native, inner):
+    command = ["--threads", 1, "--", *OMPPLACE, "run", *inner, "--", native.program()]
+    assert team_size(*command) == (2 if 2 in inner else 1)
+
+
 def test_an_inner_envs_count_holds_for_the_libraries_that_follow_it(worker):
     code = SIZES + "say(getenv('MKL_NUM_THREADS'), getenv('OPENBLAS_NUM_THREADS'))"
     users = {"OPENBLAS_NUM_THREADS": TEAM}
@@ -152,3 +181,5 @@ def test_joblibs_workers_divide_a_workers_team():
     for options in ([], ["--threads", TEAM]):
         done = ompplace("run", *options, "--", sys.executable, "-c", code)
         assert done.stdout.split() == [str(TEAM // 2)] * 2
+    padded = {"VECLIB_MAXIMUM_THREADS": "1" + " " * 20000}
+    assert ompplace("run", "--threads", TEAM, "--", sys.executable, "-c", code, env=padded).stdout == "1 1\n"

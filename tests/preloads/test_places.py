@@ -162,3 +162,15 @@ def test_a_team_inside_a_librarys_constructor(worker, native):
         say(ctypes.c_int.in_dll(ctypes.CDLL({str(native.constructor())!r}), "threads_seen").value)
     """
     assert worker(code) == worker(code, through=BY_A_SHELL) == [[2]]
+
+
+def test_a_constructor_that_waits_for_another_threads_region(worker, build):
+    library = build("-shared", "-fPIC", "-fopenmp", sources=["waiting_constructor.c"])
+    code = f"import ctypes; load('renamed'); library = ctypes.CDLL({str(library)!r})\n"
+    assert worker(code + "say(ctypes.c_int.in_dll(library, 'threads_seen').value)") == [[2]]
+
+
+@pytest.mark.parametrize("family", ["renamed", "llvm", "intel"])
+def test_a_pinned_thread_does_not_pass_for_a_machine_of_one_cpu(native, family):
+    done = ompplace("run", "--", native.program("member_starts"), native.library(family))
+    assert done.stdout.split() == [str(PLACEMENT.threads)] * 3

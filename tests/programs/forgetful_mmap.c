@@ -11,7 +11,8 @@
 void *mmap(void *address, size_t size, int access, int flags, int file, off_t offset)
 {
     struct stat status;
-    if (access == PROT_NONE && !fstat(file, &status) && (S_ISCHR(status.st_mode) || strcmp(getenv("FORGETS"), "devices")))
+    if (access == PROT_NONE && !fstat(file, &status)
+        && (S_ISCHR(status.st_mode) || strcmp(getenv("FORGETS"), "devices")))
         flags |= MAP_ANONYMOUS, file = -1, offset = 0;
     return (void *)syscall(SYS_mmap, address, size, access, flags, file, offset);
 }

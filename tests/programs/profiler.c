@@ -14,7 +14,8 @@ void GOMP_parallel(void (*body)(void *), void *data, unsigned size, unsigned fla
 
 int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*body)(void *), void *argument)
 {
-    int error = ((__typeof__(pthread_create) *)dlsym(RTLD_NEXT, "pthread_create"))(thread, attributes, body, argument);
+    int error =
+        ((__typeof__(pthread_create) *)dlsym(RTLD_NEXT, "pthread_create"))(thread, attributes, body, argument);
     threads += !error;
     return error;
 }

@@ -120,6 +120,7 @@ if __name__ == "__main__":  # builds ahead, for a guest
     native.python("gnu", "old")
     native.program("regions")
     native.program("nests")
+    native.program("member_starts")
     native.program("lawful")
     native.program("strides")
     native.program("fork_beside_loader")
