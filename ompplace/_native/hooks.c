@@ -80,7 +80,7 @@ EXPORT void ompplace_reconsider_count(void)
         reconsider_count(state.pid != state.first_pid);
 }
 
-/* Under strict places an earlier copy of libgomp has pinned this thread, and a new one would drop the others. */
+/* Under strict places an earlier libgomp has pinned this thread, and a new one would drop the others. */
 static bool is_on_first_strict_place(void)
 {
     return state.is_strict && is_as_given(environ, OMP_PLACES)
@@ -94,8 +94,8 @@ static void keep_first_cpus(size_t size, cpu_set_t *cpus, int count)
             CPU_CLR_S(cpu, size, cpus);
 }
 
-/* libgomp asks as it loads, for its default count, and again for each omp_get_num_procs. Neither may depend on our
- * pinning. From GCC 13 it does not ask getenv for the count, so a default reaches it only this way. */
+/* libgomp asks as it loads, for its default count, and again for each omp_get_num_procs. Neither may depend
+ * on our pinning. From GCC 13 it does not ask getenv for the count, so a default reaches it only this way. */
 EXPORT int pthread_getaffinity_np(pthread_t thread, size_t size, cpu_set_t *cpus)
 {
     KEEP_ERRNO;

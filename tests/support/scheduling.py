@@ -39,12 +39,13 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item.nodeid in wanted]
 
 
-@pytest.hookimpl(wrapper=True, tryfirst=True)
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)  # the old style, for Debian's pytest in .ci/aarch64
 def pytest_runtest_protocol(item):
     if not hasattr(item.config, "workerinput"):
-        return (yield)
+        yield
+        return
     with open(Path(item.config.option.basetemp).parent / "turns", "a+") as turns:
         if item.path.name in CLAIMING:
             fcntl.lockf(turns, fcntl.LOCK_EX, 1, CLAIMS_BYTE)
         fcntl.lockf(turns, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH, 1, CPUS_BYTE)
-        return (yield)
+        yield
