@@ -38,6 +38,7 @@ def test_mistakes_show_in_the_driver():
 
 
 @pytest.mark.skipif(not find_spec("ray"), reason="needs ray")
+@pytest.mark.slow
 def test_actors_on_a_local_cluster():
     free_cores(2)
     need_cores(2)
@@ -77,6 +78,7 @@ print(*ray.get(Model.options(**ompplace.ray.options(1)).remote().where.remote())
 
 
 @pytest.mark.skipif(not (find_spec("ray") and find_spec("virtualenv")), reason="needs ray and virtualenv")
+@pytest.mark.slow
 def test_an_actor_runs_its_environments_python():
     free_cores(1)
     env = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}

@@ -39,6 +39,7 @@ SLOW = {
     ),
     "accelerate": Row(f"RUN accelerate launch {ACCELERATE} pools.py torch", "accelerate", "'torch': 1"),
     "Dask": Row("RUN python dask_cluster.py", "distributed", "'blas': [1]"),
+    "Ray": Row("RUN python ray_task.py", "ray", "'blas': [1]"),
     "Snakemake": Row(f"RUN snakemake --quiet --cores {PLACEMENT.threads}", "snakemake", "OMP_NUM_THREADS"),
     "setdefault": Row("RUN python set_default.py", "sklearn torch", "'torch': 1, 'sklearn': 1"),
     "a tuned server": Row("OMP_NUM_THREADS=1 RUN python web_server.py", "fastapi uvicorn torch", '"torch":1'),
@@ -61,6 +62,7 @@ def test_the_same_as_alone(native, tmp_path, name):
             pytest.skip(f"needs {need}")
     env = {"PATH": path, "STRIDES": native.program("strides"), "XDG_CACHE_HOME": tmp_path}
     env |= {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1}
+    env |= {"RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}  # on loopback
     folder = shutil.copytree(PROGRAMS / "alone", tmp_path / "work")
 
     def outcome(*prefix):

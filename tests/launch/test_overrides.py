@@ -42,6 +42,7 @@ def test_silent_when_nothing_of_the_users_changes():
     assert not warning("--", *OMPPLACE, "run", "--threads", 1)
 
 
+@pytest.mark.slow
 def test_torchruns_own_default_is_not_the_users():
     torchrun = shutil.which("torchrun", path=Path(sys.executable).parent)
     if not torchrun:

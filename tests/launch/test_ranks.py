@@ -101,6 +101,7 @@ def test_a_rank_that_is_placed_does_not_divide_its_share_again(native):
     assert sorted(teams) == sorted(map(planned_masks, OMPProcessManager(2).plan))
 
 
+@pytest.mark.slow
 def test_two_torchruns_under_mpirun(native):
     done = mpirun("mpich", "-np", 2, *torchrun(1), *OMPPLACE, "run", native.program())
     assert by_rank(done) == {p.rank: planned_masks(p) for p in OMPProcessManager(2).plan}
@@ -125,6 +126,7 @@ def test_deepspeeds_argument_goes_to_the_script(tmp_path, word):
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
+@pytest.mark.slow
 def test_deepspeed(native):
     world = base64.urlsafe_b64encode(b'{"localhost": [0, 1]}').decode()
     launch = ["-m", "deepspeed.launcher.launch", f"--world_info={world}", "--module", "ompplace"]
@@ -163,6 +165,7 @@ def test_ranks_that_are_shown_one_gpu_each_have_all_of_their_halves(native, with
 
 
 @pytest.mark.parametrize("is_in_front", [False, True])
+@pytest.mark.slow
 def test_torchruns_ranks_follow_their_gpus(with_gpus, is_in_front):
     ours = [*OMPPLACE, "run", "--near", "gpu", "--"]
     code = "import os; os.write(1, f\"{os.environ['LOCAL_RANK']}:{[*os.sched_getaffinity(0)]}\\n\".encode())"

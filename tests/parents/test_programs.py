@@ -106,6 +106,7 @@ def test_gunicorn_through_reloads_and_a_kill(start, setting, tmp_path):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_gunicorn_after_its_parent_has_computed(start, setting, tmp_path, workers):
     need("gunicorn")
     with_wheels(setting)
@@ -146,6 +147,7 @@ def test_uvicorn(start, setting, tmp_path, flags):
     assert_placed(ask_each_worker(tmp_path))
 
 
+@pytest.mark.slow
 def test_torchrun(setting):
     with_wheels(setting)
     address = ["--master-addr", "127.0.0.1", "--master-port", 20000 + os.getpid() % 9000]

@@ -189,6 +189,7 @@ def test_strict_places_give_the_same_sums_and_never_hang(compare, family):
 
 
 @pytest.mark.parametrize("way", [[], BY_A_SHELL], ids=["preloaded", "behind a shell"])
+@pytest.mark.slow
 def test_forks_beside_a_thread_that_loads_libraries(native, way):
     forks = 100 if IN_GUEST else 1000
     command = [native.program("fork_beside_loader"), forks, native.library("gnu"), native.library("renamed")]

@@ -21,6 +21,7 @@ def needs(*names):
 
 @needs("torch", "sklearn")
 @pytest.mark.parametrize("first", ["torch", "sklearn.ensemble"])
+@pytest.mark.slow
 def test_thread_counts_and_helpers_masks(first):
     (placement,) = OMPProcessManager().plan
     report = json.loads(ompplace("run", "--", *WORKLOADS, first).stdout)
@@ -31,6 +32,7 @@ def test_thread_counts_and_helpers_masks(first):
 
 
 @needs("torch", "sklearn", "xgboost", "lightgbm")
+@pytest.mark.slow
 def test_results_equal_an_unplaced_runs(tmp_path):
     env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path}
     placed = json.loads(ompplace("run", "--", *WORKLOADS, "sklearn.ensemble", "results", env=env).stdout)
@@ -69,6 +71,7 @@ while True:
 
 
 @needs("torch", "sklearn")
+@pytest.mark.slow
 def test_check_names_the_arm_reports_fault(start):
     need_cores(2)
     victim = start(sys.executable, "-c", ARM_REPORT, ready=1)
@@ -81,6 +84,7 @@ def test_check_names_the_arm_reports_fault(start):
 
 @needs("torch", "sklearn", "xgboost", "lightgbm")
 @pytest.mark.parametrize("through", [(), BY_A_SHELL], ids=["preloaded", "behind a shell"])
+@pytest.mark.slow
 def test_forks_after_work_give_the_parents_results(through):
     done = ompplace("run", "--", *through, sys.executable, PROGRAMS / "fork_after_work.py")
     assert done.stdout.split()[1::2] == ["True"] * 10
