@@ -167,6 +167,10 @@ char *edited_by_shell(const char *command, const Edits *edits)
     char *kept = preloads ? strdup(preloads) : NULL;
     if (kept)
         write_assignment(out, LD_PRELOAD, write_preloads(kept, preloads, edits));
+    /* The shell's own loader would complain of a library that can no longer be read. setenv replaces the one
+     * pointer under libc's lock, so no other thread is disturbed. */
+    if (kept && !edits->kept_preload)
+        setenv(LD_PRELOAD, kept, true);
     free(kept);
     fputs(command, out);
     fclose(out);

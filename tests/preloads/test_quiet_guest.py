@@ -114,6 +114,9 @@ def test_no_message_where_the_library_cannot_be_seen(native, tmp_path):
         pytest.skip("needs user namespaces")
     done = ompplace("run", "--", *command)
     assert (json_lines(done.stdout)[0]["teams"], done.stderr) == ([FLOATING], "")
+    code = f"import os; os.system('mount -t tmpfs none {folder}'); os.system('echo quiet')"
+    done = ompplace("run", "--", *command[:3], sys.executable, "-c", code)
+    assert (done.stdout, done.stderr) == ("quiet\n", "")
 
 
 def test_each_decision_goes_into_the_debug_file(native, tmp_path):
