@@ -22,10 +22,8 @@ def describe_overrides(launch: Launch) -> str | None:
     changes, ways = [], []
     if counts:
         changes.append(f"lowers your {spelled(counts)} to {' or '.join(map(str, sizes))}")
-    if binding:
-        changes.append(f"removes your {spelled(binding)}")
-    if counts:
         ways.append("--threads keep")
     if binding:
+        changes.append(f"removes your {spelled(binding)}")
         ways.append("--bind none")
     return f"the plan {' and '.join(changes)}; to keep that, add {' '.join(ways)}" if changes else None
