@@ -79,11 +79,13 @@ class Libraries:
                 preloaded.append(copy)
             elif protocol.family_of(entry):
                 unloaded.append(entry)
+        needed = {name for consumer in consumers for name in consumer.elf.needed}
         is_guess = process.is_wiped and protocol.LD_PRELOAD not in process.variables
         if is_guess:
             named = [copy for entry in inherited if (copy := _find(entry, copies, process))]
-            preloaded = [c for c in _loaded_first(copies, process) if c.names.isdisjoint(linked)] or named
-        needed = {name for consumer in consumers for name in consumer.elf.needed}
+            early = [copy for copy in _loaded_first(copies, process) if copy.names.isdisjoint(linked)]
+            # A large file is aligned, and a copy that a library needs later may fill the gap beside it.
+            preloaded = [copy for copy in early if copy.names.isdisjoint(needed)] or early or named
         # A preload, or the program's own copy, comes first in every lookup and so serves all.
         first = preloaded[:1] or [copy for copy in copies if not copy.names.isdisjoint(linked)][:1]
         in_use = [copy for copy in copies if not copy.names.isdisjoint(needed) or not copy.library]
