@@ -17,6 +17,7 @@ SUITES = (
     "checking",
     "fixing",
     "home",
+    "crowding",
     "children",
     "parents",
     "serving",

@@ -204,6 +204,9 @@ class Options(Record):
         "--near", "DEV,...", _devices, "gpu (each rank's own), or a list of cuda:N, gpu:N or eth0"
     )
     bind: str = _choice("--bind", "auto threads strict worker none", default="auto", integrations=_ALL)
+    spin: str | None = _choice(
+        "--spin", "auto always never", "; auto spins unless crowded", integrations=_ALL
+    )
     memory: str = _choice("--memory", "auto bind prefer interleave none", default="auto", integrations=_ALL)
     runtime: str = _valued(
         "--runtime",

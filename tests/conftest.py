@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import HealthCheck, settings
 from support.cgroups import Cgroup
 from support.machines import write_machine
 from support.native import CC, Native
-from support.running import IN_GUEST, kill_tree
+from support.running import IN_GUEST, PROGRAMS, kill_tree
 
 from ompplace import Topology
 
@@ -48,6 +49,10 @@ def pytest_runtest_setup(item):
     forget_tuning()
     # Pins are host-wide, and another test or job must not make this one's team float.
     os.environ["OMPPLACE_LOCK_SPACE"] = str(os.getpid())
+    # Nor may it make this one's team give way, where a test looks at pins.
+    os.environ["OMPPLACE_SPIN"] = "always"
+    if item.get_closest_marker("gives_way"):
+        del os.environ["OMPPLACE_SPIN"]
     if item.get_closest_marker("guest") and not IN_GUEST:
         pytest.skip("changes cgroups or CPUs, so it runs only in a throwaway guest")
 
@@ -104,3 +109,38 @@ def start():
 def cgroup():
     assert IN_GUEST, "mark the test with `guest`"
     return Cgroup
+
+
+@pytest.fixture
+def build(tmp_path):
+    def build(*flags, compiler=CC, sources=("team_main.c", "team.c"), name="program"):
+        words = [*compiler, "-o", tmp_path / name, *(PROGRAMS / each for each in sources), *flags]
+        if not shutil.which(compiler[0]) or subprocess.run(words, capture_output=True).returncode:
+            pytest.skip(f"needs {compiler[0]} {' '.join(map(str, flags))}")
+        return tmp_path / name
+
+    return build
+
+
+@pytest.fixture
+def on_real_libgomp(build, tmp_path):
+    """Builds team.c on a copy of libgomp that others have shipped, and gives the library and the copy."""
+    site = Path(sysconfig.get_path("platlib"))
+    folders = {
+        "oldest": os.environ.get("OMPPLACE_TEST_OLD_LIBGOMP"),
+        "newest": os.environ.get("OMPPLACE_TEST_RUNTIMES"),
+        "torch": site / "torch/lib",
+        "scikit-learn": site / "scikit_learn.libs",
+    }
+
+    def on_real_libgomp(source):
+        copy = max(Path(folders[source] or tmp_path).glob("libgomp*.so.1*"), default=None)
+        if not copy:
+            pytest.skip(f"needs the libgomp that is called {source!r} in {__file__}")
+        for name in {copy.name, "libgomp.so.1"}:  # One of them is its soname.
+            (tmp_path / name).symlink_to(copy)
+        # The oldest has no entry point for today's `schedule(runtime)`.
+        flags = ["-shared", "-fPIC", "-fopenmp", "-Dschedule(kind)=", copy, f"-Wl,-rpath,{tmp_path}"]
+        return build(*flags, sources=["team.c", "old_regions.c"], name="libteam.so"), copy.resolve()
+
+    return on_real_libgomp

@@ -28,14 +28,14 @@ EXCEPTIONS = {("_topology", "_machine"), ("__main__", "cli")}
 # The worker library's files. Each may include only the headers of those before it.
 NATIVE_ORDER = """
     common kernel objects variables locks programs counts state
-    runtimes team placements python environment guard late_count
+    runtimes spinning team delays crowding placements python environment guard late_count
     lifecycle hooks exec_hooks regions
 """
 
 IMPORTED_BY_RUN = """
     _core _cpuset _elf _errors _linux _mask _options _plan _protocol _record _sysfs _text _topology _tree
     _launch _launch.environment _launch.grants _launch.job _launch.launch _launch.launchers _launch.overrides
-    _known _launch.command _launch.counts _launch.preloads
+    _known _launch.command _launch.counts _launch.preloads _launch.spin
     _launchers _machine _machine.cgroup _machine.host _machine.sysfs
     _planning _planning.divider _planning.draft _planning.memory _planning.planner _planning.shares
     _planning.teams _process _process.binding

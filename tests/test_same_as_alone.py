@@ -15,6 +15,7 @@ from support.running import OMPPLACE, PROGRAMS, need_cores, run
 
 from ompplace import OMPProcessManager
 
+pytestmark = pytest.mark.gives_way
 (PLACEMENT,) = OMPProcessManager().plan
 PORT = 20000 + os.getpid() % 9000
 TORCHRUN = f"--master-addr 127.0.0.1 --master-port {PORT} --nproc-per-node 2 pools.py torch"
@@ -51,8 +52,12 @@ SLOW = {
     "make with one ready target": Row("RUN make -j8", "make sklearn", f"'sklearn': {PLACEMENT.threads}"),
 }
 
+CASES = [
+    pytest.param(name, marks=pytest.mark.live if name in QUICK else pytest.mark.slow) for name in QUICK | SLOW
+]
 
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+
+@pytest.mark.parametrize("name", CASES)
 def test_the_same_as_alone(native, tmp_path, name):
     row = (QUICK | SLOW)[name]
     need_cores(2)

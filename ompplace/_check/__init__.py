@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping
 
 from ompplace._check.examination import Examination, describe
+from ompplace._check.giving_way import wait_out_own_start
 from ompplace._check.repair import beyond_reach, carry_out, plan_cure
 from ompplace._check.report import Change, Finding, ProcessReport, Repair, Report, ThreadGroup
 from ompplace._check.rules.crowding import judge_crowding
@@ -81,6 +82,7 @@ def examine(pids: list[int] | None, interval: float, plans: Mapping[int, Placeme
     sample = new_sample()
     sample.is_survey = pids is None
     take_sample(sample, busy_commands(sample) if pids is None else pids, interval)
+    wait_out_own_start(sample)
     diagnoses = [
         *judge_crowding(sample),
         *judge_neighbours(sample),

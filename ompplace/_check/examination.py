@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ompplace._check.diagnosis import CODES, FAULT, RUINOUS, Diagnosis
+from ompplace._check.giving_way import rivals_of, state_of_teams
 from ompplace._check.lines import Lines, command_of
 from ompplace._check.offers import Offers
 from ompplace._check.process import Process, Thread, cpus_of, group_by_mask
@@ -47,6 +48,8 @@ def _describe_process(process: Process, sample: Sample) -> ProcessReport:
         parent=process.parent,
         name=process.name,
         title=process.title,
+        teams=state_of_teams(process),
+        rivals=rivals_of(process, sample),
         mask=process.mask,
         threads=len(process.threads),
         busy=len(process.busy),

@@ -21,7 +21,7 @@ _PLACEMENT_VARIABLES = frozenset(
         *protocol.BINDING_VARIABLES,
         *protocol.COUNT_VARIABLES,
         *protocol.WAITING_VARIABLES,
-        *(protocol.RANK, protocol.WORKERS, protocol.CPUS, protocol.HOME),
+        *(protocol.RANK, protocol.WORKERS, protocol.CPUS, protocol.HOME, protocol.SPIN),
         *(protocol.CHILDREN, protocol.RESERVED),
         *(protocol.ROLE, protocol.BIND, protocol.THREADS, protocol.DEPTH),
         *(protocol.LD_PRELOAD, protocol.OMP_DYNAMIC, protocol.OMP_THREAD_LIMIT),

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def _keys(record: Record, *later: str) -> dict[str, Any]:
-    """A value stored by release 3046706 lacks the `later` fields, and its JSON stays as it was."""
+    """A value stored by an earlier release lacks the `later` fields, and its JSON stays as it was."""
     return {
         name: value for name, value in record._asdict().items() if name not in later or name in vars(record)
     }
@@ -67,10 +67,14 @@ class ProcessReport(Record):
     memory: dict[int, int]
     variables: dict[str, str]
     title: str = ""  # what it has written over its command
+    teams: str = ""  # "ready" to give way, "given-way", or "cannot"; empty where ompplace does not watch them
+    rivals: tuple[tuple[int, str], ...] = ()  # the id and name of each process that they have given way to
 
     def to_json(self) -> dict[str, Any]:
+        rivals = [{"pid": pid, "name": name} for pid, name in self.rivals]
         return {
-            **_keys(self, "title"),
+            **_keys(self, "title", "teams", "rivals"),
+            **({"rivals": rivals} if "rivals" in vars(self) else {}),
             "mask": str(self.mask),
             "groups": [group.to_json() for group in self.groups],
             "runtimes": list(self.runtimes),

@@ -9,6 +9,7 @@ from ompplace._known import known_program
 from ompplace._launch.counts import COUNTS, counts_within, for_pools_in_python, limits_in, users_counts
 from ompplace._launch.environment import given_in, place_variables, users_variables, worker_changes
 from ompplace._launch.preloads import allocator_preloads, choose_preloads
+from ompplace._launch.spin import requested_spin, variables_to_sleep, waiting_in
 from ompplace._options import VLLM, given_for, is_off
 from ompplace._planning.teams import with_siblings
 
@@ -36,6 +37,7 @@ class Launch:
         self.known = known_program(program.words)
         self.ceilings = {} if job.forces_counts else users_counts(self.users)
         self.outer_counts = {name: base[name] for name in sorted(given_in(base).intersection(COUNTS))}
+        self.spin = requested_spin(job.options.spin, self.users)
         self.allocator = allocator_preloads(program, job.options.allocator)
         self._choose(cwd)
 
@@ -50,7 +52,8 @@ class Launch:
             wanted.pop(protocol.NUMEXPR_LIMIT, None)
             self.plan = with_siblings(job.topology, self.plan, max(wanted.values(), default=0))
         bind = self.plan[0].bind
-        chosen = choose_preloads(program, self.options.runtime, bind != "none", self._has_default)
+        needs_library = self._has_default or self.spin == protocol.SPIN_AUTO
+        chosen = choose_preloads(program, self.options.runtime, bind != "none", needs_library)
         self.preloads, self.runtime_preloads, self.choice = chosen.paths, chosen.runtime_paths, chosen.choice
         self.pins = bind != "threads" or self.choice.accepts_preloads or self.options.bind != "auto"
         self.choice = self.choice._replace(warnings=(*self.choice.warnings, *self._shortfalls()))
@@ -89,6 +92,10 @@ class Launch:
             yield f"{choice.reason}, so its workers get their counts, but all share the same CPUs"
         elif bind in ("threads", "strict") and not choice.accepts_preloads:
             yield f"{choice.reason}, so any further team or child gets the same places"
+        if options.spin in (protocol.SPIN_AUTO, protocol.SPIN_NEVER) and (own := waiting_in(self.users)):
+            yield f"your {' and '.join(own)} stands; for --spin {options.spin} to have its effect, unset it"
+        elif options.spin == protocol.SPIN_AUTO and not self.preloads:
+            yield f"{choice.reason}, so its teams cannot give way; --spin never makes them sleep at once"
         if debug_file := self.base.get(protocol.DEBUG_FILE):
             target = debug_file if os.path.exists(debug_file) else os.path.dirname(debug_file) or "."
             if not self.preloads:
@@ -118,6 +125,8 @@ class Launch:
             facts[protocol.INHERIT] = protocol.ON if self.options.inherit else protocol.OFF
             if placement.bind in ("threads", "strict"):
                 facts[protocol.TEAM] = str(placement.team)
+            if self.choice.replaces_spinner:
+                facts[protocol.REPLACES_SPINNER] = protocol.ON
             if job_id:
                 facts[protocol.JOB] = job_id
         facts |= self._facts_for_vllm(placement)
@@ -198,10 +207,15 @@ class Launch:
         worker = placement.children[0] if placement.children else placement
         if worker.bind == "threads" and self.preloads and wants_home:
             given[protocol.HOME] = protocol.ON
+        if self.preloads:
+            given[protocol.SPIN] = self.spin or protocol.SPIN_AUTO
+        never_spins = self.spin == protocol.SPIN_NEVER
+        if never_spins:
+            given |= variables_to_sleep(self.users)
         defaults: Mapping[str, str] = {}
         if choice.family in protocol.KMP_FAMILIES:
             # Unless it is set, joblib and scikit-learn turn this off, and a fork after work then hangs.
-            defaults = {protocol.KMP_INIT_AT_FORK: "TRUE", **self.job.kmp_defaults}
+            defaults = {protocol.KMP_INIT_AT_FORK: "TRUE", **({} if never_spins else self.job.kmp_defaults)}
         elif choice.preload and not choice.is_users:
             # By default MKL loads libiomp5, and its calls would split between that and our libgomp.
             defaults = {protocol.MKL_THREADING_LAYER: "GNU"}

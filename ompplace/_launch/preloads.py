@@ -24,14 +24,14 @@ class Preloads(Record):
     runtime_paths: tuple[str, ...] = ()  # those that were proved safe for this program only
 
 
-def choose_preloads(program: Program, request: str, binds: bool, has_default: bool) -> Preloads:
-    """Only the worker library can give a count as a default."""
+def choose_preloads(program: Program, request: str, binds: bool, needs_library: bool) -> Preloads:
+    """Only the worker library can give a count as a default, or make a team give way."""
     is_unbound = not binds and request == "auto"
     choice = choose_runtime(program, "none" if is_unbound else request)
     if is_unbound and choice.accepts_preloads and not choice.preload:
         choice = choice._replace(reason="nothing is bound, so no runtime is needed")
     runtime = [choice.preload] if choice.preload and not choice.is_users else []
-    if not choice.accepts_preloads or not (binds or runtime or has_default):
+    if not choice.accepts_preloads or not (binds or runtime or needs_library):
         return Preloads(choice=choice)
     try:
         regions = [f"{_PACKAGE}/{protocol.REGIONS_LIBRARY}"] if choice.preload else []

@@ -1,9 +1,11 @@
 /* Where the runtimes and other thread pools call this library. */
 #include "hooks.h"
 #include "counts.h"
+#include "crowding.h"
 #include "guard.h"
 #include "late_count.h"
 #include "lifecycle.h"
+#include "spinning.h"
 #include "team.h"
 #include "variables.h"
 
@@ -22,7 +24,9 @@ EXPORT char *getenv(const char *name)
 {
     /* dlsym may allocate, and the caller may be the allocator. */
     const char *value = next_getenv ? next_getenv(name) : value_in(environ, name);
-    return (char *)(strstr(name, "_THREADS") ? count_for_library(name, value) : value);
+    if (strstr(name, "_THREADS"))
+        return (char *)count_for_library(name, value);
+    return (char *)(value ? value : default_for_waiting(name, __builtin_return_address(0)));
 }
 
 EXPORT int dlclose(void *handle)
@@ -30,35 +34,51 @@ EXPORT int dlclose(void *handle)
     return close_guarded(NEXT(dlclose), handle);
 }
 
+static int start_thread(pthread_t *thread, const pthread_attr_t *attributes, void *(*body)(void *),
+                        void *argument)
+{
+    unpin_for_child();
+    int error = NEXT(pthread_create)(thread, attributes, body, argument);
+    pin_again();
+    return error;
+}
+
+static int start_runtimes_thread(const Runtime *runtime, pthread_t *thread, const pthread_attr_t *attributes,
+                                 void *(*body)(void *), void *argument)
+{
+    note_openmp_use();
+    note_new_thread(runtime);
+    if (runtime->is_gnu)
+        find_spin_count(runtime);
+    bool may_pin = pins_threads_of(runtime) && (runtime->is_gnu || runtime == LOAD(runtime_of_tool));
+    Member *member = add_member(runtime, may_pin, body, argument);
+    if (!member)
+        return start_thread(thread, attributes, body, argument);
+    int error = start_thread(thread, attributes, run_watched_member, member);
+    /* Under a limit on threads the team comes first, since a runtime exits if it cannot start one. */
+    if (error == EAGAIN && dismiss_watcher())
+        error = start_thread(thread, attributes, run_watched_member, member);
+    if (error)
+        remove_member(member);
+    keep_watcher_with_teams();
+    return error;
+}
+
 EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*body)(void *),
                           void *argument)
 {
     KEEP_ERRNO;
     const Runtime *runtime = start() ? runtime_at(body) : NULL;
-    Member *member = NULL;
-    if (runtime) {
-        note_openmp_use();
-        note_new_thread(runtime);
-        if (pins_threads_of(runtime) && (runtime->is_gnu || runtime == LOAD(runtime_of_tool)))
-            member = add_member(runtime, body, argument);
-    }
-    bool was_pinned = unpin_for_child();
-    int error = member ? NEXT(pthread_create)(thread, attributes, run_member, member)
-                       : NEXT(pthread_create)(thread, attributes, body, argument);
-    if (was_pinned)
-        pin_again();
-    if (error && member)
-        remove_member(member);
-    return error;
+    return runtime ? start_runtimes_thread(runtime, thread, attributes, body, argument)
+                   : start_thread(thread, attributes, body, argument);
 }
 
 /* C11's way, which reaches pthread_create inside libc. */
 EXPORT int thrd_create(void *thread, int (*body)(void *), void *argument)
 {
-    bool was_pinned = unpin_for_child();
+    unpin_for_child();
     int result = NEXT(thrd_create)(thread, body, argument);
-    if (was_pinned)
-        pin_again();
+    pin_again();
     return result;
 }
 
@@ -121,7 +141,7 @@ typedef struct {
     void (*finalize)(void *);
     uint64_t data;
 } Tool;
-enum { OMPT_CALLBACK_THREAD_BEGIN = 1, OMPT_CALLBACK_PARALLEL_BEGIN = 3 };
+enum { OMPT_CALLBACK_THREAD_BEGIN = 1, OMPT_CALLBACK_PARALLEL_BEGIN = 3, OMPT_CALLBACK_SYNC_REGION = 23 };
 
 static void on_thread_begin(int kind, void *data)
 {
@@ -134,7 +154,17 @@ static void on_parallel_begin(void *task, const void *frame, void *region, unsig
                               const void *caller)
 {
     (void)task, (void)frame, (void)region, (void)flags;
+    follow_spinning_in_region();
     enter_region(runtime_of_tool, caller, threads);
+}
+
+/* A region may last for minutes. A barrier's end is of no use: the thread may have left its team by then. */
+static void on_barrier(int kind, int endpoint, void *region, void *task, const void *caller)
+{
+    enum { BEGINS = 1 };
+    (void)kind, (void)region, (void)task, (void)caller;
+    if (endpoint == BEGINS)
+        follow_spinning_at_barrier();
 }
 
 /* libomp has read `environ` by now, without asking getenv, and has not yet acted on it. */
@@ -156,9 +186,16 @@ static int start_tool(Lookup lookup, int device, void *data)
     amend_settings(runtime_of_tool);
     if (state.parentage != NO_PARENT)
         pthread_atfork(NULL, NULL, return_to_placement_in_fork);
+    if (!set_callback)
+        return false;
+    take_blocktime_in_hand(runtime_of_tool);
+    bool gives_way = waiting_of(runtime_of_tool) == SPINS_UNLESS_CROWDED;
+    if (gives_way)
+        set_callback(OMPT_CALLBACK_SYNC_REGION, on_barrier);
     /* A tool makes each region a little slower, so this one retires where it has nothing more to do. */
-    bool has_work = preloaded_runtime() || state.parentage != NO_PARENT || pins_threads_of(runtime_of_tool);
-    return has_work && set_callback && set_callback(OMPT_CALLBACK_THREAD_BEGIN, on_thread_begin)
+    bool has_work =
+        gives_way || preloaded_runtime() || state.parentage != NO_PARENT || pins_threads_of(runtime_of_tool);
+    return has_work && set_callback(OMPT_CALLBACK_THREAD_BEGIN, on_thread_begin)
            && set_callback(OMPT_CALLBACK_PARALLEL_BEGIN, on_parallel_begin);
 }
 

@@ -1,5 +1,6 @@
 #include "late_count.h"
 #include "counts.h"
+#include "spinning.h"
 #include "state.h"
 #include "team.h"
 #include "variables.h"
@@ -23,6 +24,7 @@ void reconsider_count(bool is_fork)
         STORE(is_too_late, true);
         return;
     }
+    reconsider_waiting(preloaded_runtime());
     int count = number_in(environ, OMP_NUM_THREADS);
     if (count < 1)
         count = default_count();

@@ -1,10 +1,12 @@
 #include "lifecycle.h"
 #include "counts.h"
+#include "crowding.h"
 #include "guard.h"
 #include "locks.h"
 #include "placements.h"
 #include "programs.h"
 #include "python.h"
+#include "spinning.h"
 #include "team.h"
 #include "variables.h"
 
@@ -50,6 +52,7 @@ static void after_fork(void)
     KEEP_ERRNO;
     reset_lock_in_fork();
     forget_teams_in_fork();
+    forget_watcher_in_fork();
     state.pid = getpid();
     was_placed_at_birth = false;
     pid_t session = state.parentage == NO_PARENT ? 0 : getsid(0);
@@ -191,6 +194,8 @@ void note_openmp_use(void)
 const Runtime *start_runtime(const void *address)
 {
     const Runtime *runtime = start() && !runtime_at(address) ? add_runtime(address) : NULL;
+    if (runtime)
+        choose_waiting(runtime);
     if (runtime && LOAD(is_past_constructors)) /* A preloaded one starts in every wrapper. */
         note_openmp_use();
     return runtime;
@@ -257,7 +262,8 @@ static const char *role_of_successor(List environment, bool is_new_process)
 /* This may run after vfork. It sets the program's role, or leaves that NULL if the variables are not ours. */
 Detour prepare_to_start(Successor *next, bool is_new_process)
 {
-    Detour detour = {.was_pinned = unpin_for_child()};
+    Detour detour = {0};
+    unpin_for_child();
     if (!is_our_launch(next->environment))
         return detour;
     next->role = role_of_successor(next->environment, is_new_process);
@@ -272,6 +278,5 @@ void end_detour(Detour detour)
     KEEP_ERRNO;
     if (detour.has_left_placement)
         enter(LOAD(state.placement));
-    if (detour.was_pinned)
-        pin_again();
+    pin_again();
 }

@@ -9,9 +9,11 @@ Object object_from(const struct dl_phdr_info *listing)
         if (segment->p_type == PT_LOAD) {
             object.start = address < object.start ? address : object.start;
             object.end = address + segment->p_memsz; /* Segments are in ascending order. */
-            if (segment->p_flags & PF_W) {
+            /* In a wheel, patchelf has added a writable segment after that of the variables, without zeros. */
+            if (segment->p_flags & PF_W && segment->p_memsz > segment->p_filesz) {
                 object.data_start = address;
                 object.data_end = address + segment->p_filesz;
+                object.variables_end = object.end;
             }
         } else if (segment->p_type == PT_DYNAMIC) {
             object.dynamic = (const void *)address;

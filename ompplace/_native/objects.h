@@ -8,6 +8,7 @@ typedef struct {
     const char *path;
     uintptr_t bias, start, end;
     uintptr_t data_start, data_end; /* the variables that have an initial value */
+    uintptr_t variables_end;        /* of those that follow, and start as zero */
     const ElfW(Dyn) *dynamic;
     const ElfW(Phdr) *thread_data;
 } Object;

@@ -82,6 +82,14 @@ DECLARE_NEXT(setenv)
 DECLARE_NEXT(unsetenv)
 DECLARE_NEXT(sched_setaffinity)
 
+/* A name, or a whole entry. */
+static bool is_read_at_start(const char *variable)
+{
+    return variable
+           && (starts_with(variable, OMP_NUM_THREADS) || starts_with(variable, OMP_WAIT_POLICY)
+               || starts_with(variable, GOMP_SPINCOUNT));
+}
+
 static int after_change(int failure, bool decides_count)
 {
     if (!failure && decides_count && ompplace_reconsider_count)
@@ -91,17 +99,17 @@ static int after_change(int failure, bool decides_count)
 
 EXPORT int setenv(const char *name, const char *value, int overwrites)
 {
-    return after_change(NEXT(setenv)(name, value, overwrites), same(name, OMP_NUM_THREADS));
+    return after_change(NEXT(setenv)(name, value, overwrites), is_read_at_start(name));
 }
 
 EXPORT int putenv(char *entry)
 {
-    return after_change(NEXT(putenv)(entry), starts_with(entry, OMP_NUM_THREADS));
+    return after_change(NEXT(putenv)(entry), is_read_at_start(entry));
 }
 
 EXPORT int unsetenv(const char *name)
 {
-    return after_change(NEXT(unsetenv)(name), same(name, OMP_NUM_THREADS));
+    return after_change(NEXT(unsetenv)(name), is_read_at_start(name));
 }
 
 EXPORT int sched_setaffinity(pid_t thread, size_t size, const cpu_set_t *cpus)

@@ -31,6 +31,7 @@ bool read_state(void)
     state.keeps_mask = state.pins_threads || same(bind, "worker");
     state.is_inherited = same(value_in(environ, INHERIT), ON);
     state.goes_home = same(value_in(environ, HOME), ON);
+    state.gives_way = IS_ONE_OF(value_in(environ, SPIN), SPIN_AUTO, SPIN_NEVER);
     state.depth = copy_of(DEPTH);
     state.library = library.path;
     state.preloads = copy_of(PRELOAD);
@@ -69,13 +70,19 @@ void assert_locked(void)
     require(holds_lock);
 }
 
-void lock_state(void)
+void block_signals(sigset_t *before)
 {
-    sigset_t all, before;
-    require(!holds_lock);
+    sigset_t all;
     sigfillset(&all);
     sigdelset(&all, SIGSYS); /* A seccomp filter's trap kills a thread that blocks it. */
-    pthread_sigmask(SIG_BLOCK, &all, &before);
+    pthread_sigmask(SIG_BLOCK, &all, before);
+}
+
+void lock_state(void)
+{
+    sigset_t before;
+    require(!holds_lock);
+    block_signals(&before);
     pthread_mutex_lock(&lock);
     holders_signals = before;
     holds_lock = true;

@@ -32,7 +32,7 @@ typedef struct {
 
     /* The rest is as the launch gave it. The texts are copies, since a title overwrites the originals. */
     Placement launch;
-    bool pins_threads, keeps_mask, is_strict, is_inherited, goes_home;
+    bool pins_threads, keeps_mask, is_strict, is_inherited, goes_home, gives_way;
     const char *depth, *library, *preloads, *runtime_preloads, *program, *debug_file;
 } State;
 
@@ -41,6 +41,8 @@ extern State state;
 bool read_state(void);
 bool is_our_launch(List environment);
 bool has_our_mask(void);
+
+void block_signals(sigset_t *before);
 
 /* One lock covers `state` and the teams. It blocks signals, so that no handler can find it held. */
 void lock_state(void);

@@ -5,18 +5,22 @@
  */
 #include "team.h"
 #include "locks.h"
+#include "spinning.h"
 #include "state.h"
 
 struct Member {
     const Runtime *runtime; /* NULL in a free slot */
     void *(*body)(void *), *argument;
     const void *leader; /* NULL once that has ended. libomp then lends the thread to the next leader. */
-    pid_t thread;       /* 0 until it has settled */
+    pid_t leaders_thread;
+    pid_t thread; /* 0 until it has settled */
     int seat;
+    bool may_pin, is_starting_child;
 };
 
 static Member members[MOST_CPUS];
 static int slots_used;
+static bool has_wanted_pins;
 /* For each CPU, a bit for each runtime with a member there. One leader runs one team at a time. */
 static uint16_t seats[MOST_CPUS];
 _Static_assert(MOST_RUNTIMES <= 16, "a bit for each runtime");
@@ -24,6 +28,7 @@ _Static_assert(MOST_RUNTIMES <= 16, "a bit for each runtime");
 static const void *owner;
 static Lock *owners_lock;
 static int home;
+static bool is_giving_way;
 
 static pthread_key_t leader_key;
 static PER_THREAD Member *own_record;
@@ -38,10 +43,34 @@ bool is_member(void)
     return own_record;
 }
 
+static bool can_give_way(const Member *member)
+{
+    Waiting waiting = waiting_of(member->runtime);
+    return waiting == SPINS_UNLESS_CROWDED || (waiting == SLEEPS && member->seat != NO_CPU);
+}
+
+/* A thread that goes on spinning keeps its pin, since two such threads on one CPU are far slower. */
+static bool is_to_float(const Member *member)
+{
+    return member->seat == NO_CPU || member->is_starting_child || (is_giving_way && can_give_way(member));
+}
+
+/* Whoever has moved the leader, be it the program or `fix`, may have chosen our very CPU for the member. */
+static bool has_moved_leader(const Member *member)
+{
+    return !has_mask(member->leaders_thread, &state.placement->cpus);
+}
+
+static void unpin(const Member *member)
+{
+    if (member->seat != NO_CPU && member->thread && is_pinned_to(member->thread, member->seat))
+        set_mask(member->thread, &state.placement->cpus);
+}
+
 static void pin(const Member *member)
 {
     assert_locked();
-    bool floats = member->seat != NO_CPU && member->thread && has_mask(member->thread, &state.placement->cpus);
+    bool floats = !is_to_float(member) && member->thread && has_mask(member->thread, &state.placement->cpus);
     if (floats && pin_to(member->thread, member->seat))
         debug("thread %d is pinned to CPU %d", member->thread, member->seat);
 }
@@ -49,7 +78,7 @@ static void pin(const Member *member)
 static void give_seat(Member *member)
 {
     assert_locked();
-    if (!owner || member->leader != owner || member->seat != NO_CPU)
+    if (!owner || member->leader != owner || !member->may_pin || member->seat != NO_CPU)
         return;
     int bit = 1 << member->runtime->number, cpu = home;
     do
@@ -67,8 +96,7 @@ static void take_seat_away(Member *member)
     assert_locked();
     if (member->seat == NO_CPU)
         return;
-    if (member->thread && is_pinned_to(member->thread, member->seat))
-        set_mask(member->thread, &state.placement->cpus);
+    unpin(member);
     STORE(seats[member->seat], seats[member->seat] & ~(1 << member->runtime->number));
     STORE(member->seat, NO_CPU);
 }
@@ -106,7 +134,7 @@ static void become_leader(void)
 static bool works_for_caller(const Member *member, const Runtime *runtime)
 {
     bool is_lent = !member->leader && member->runtime == runtime && !runtime->is_gnu;
-    return member->leader == &identity || is_lent;
+    return member->may_pin && (member->leader == &identity || is_lent);
 }
 
 static void take_cpus_if_free(const Runtime *runtime)
@@ -126,6 +154,7 @@ static void take_cpus_if_free(const Runtime *runtime)
     EACH_MEMBER(member) {
         if (works_for_caller(member, runtime)) {
             member->leader = &identity;
+            member->leaders_thread = this_thread();
             give_seat(member);
         }
     }
@@ -133,7 +162,7 @@ static void take_cpus_if_free(const Runtime *runtime)
 
 bool has_floating_team(void)
 {
-    return !LOAD(owner) && LOAD(slots_used);
+    return !LOAD(owner) && LOAD(has_wanted_pins);
 }
 
 void pin_team_if_free(const Runtime *runtime)
@@ -144,7 +173,7 @@ void pin_team_if_free(const Runtime *runtime)
     unlock_state();
 }
 
-Member *add_member(const Runtime *runtime, void *(*body)(void *), void *argument)
+Member *add_member(const Runtime *runtime, bool may_pin, void *(*body)(void *), void *argument)
 {
     Member *member = members;
     become_leader();
@@ -156,11 +185,12 @@ Member *add_member(const Runtime *runtime, void *(*body)(void *), void *argument
         return NULL;
     }
     if (member == members + slots_used)
-        STORE(slots_used, slots_used + 1);
-    *member = (Member){runtime, body, argument, .leader = &identity, .seat = NO_CPU};
+        slots_used++;
+    *member = (Member){runtime, body, argument, &identity, this_thread(), .seat = NO_CPU, .may_pin = may_pin};
+    STORE(has_wanted_pins, has_wanted_pins || may_pin);
     take_cpus_if_free(runtime);
     give_seat(member);
-    if (member->seat == NO_CPU)
+    if (may_pin && member->seat == NO_CPU)
         debug("a new thread floats, since %s",
               owner == &identity ? "all seats are taken" : "its team has no places");
     unlock_state();
@@ -196,7 +226,8 @@ void settle_member(const Runtime *runtime)
     /* libgomp has followed our place list, which knows of no other team. And libomp gives each thread the mask
      * that the process had when the runtime started. */
     const Placement *placement = state.placement;
-    if (own_record->runtime->has_our_places || (placement != &state.launch && has_mask(0, &state.launch.cpus)))
+    bool has_lost_placement = placement != &state.launch && has_mask(0, &state.launch.cpus);
+    if (own_record->may_pin && (own_record->runtime->has_our_places || has_lost_placement))
         set_mask(0, &placement->cpus);
     own_record->thread = this_thread();
     pin(own_record);
@@ -229,7 +260,7 @@ void *run_member(void *record)
  * a member that spins waiting for it. So it moves to its home, and gets its mask back. */
 void go_home(void)
 {
-    if (LOAD(owner) != &identity)
+    if (LOAD(owner) != &identity || LOAD(is_giving_way))
         return;
     KEEP_ERRNO;
     const Mask *cpus = &LOAD(state.placement)->cpus;
@@ -239,26 +270,95 @@ void go_home(void)
         set_mask(0, cpus);
 }
 
-/* These two may run after vfork, so they take no lock. */
+/* This may run after vfork, so it takes no lock. */
 bool is_on_own_seat(void)
 {
     int seat = own_record ? LOAD(own_record->seat) : NO_CPU;
     return seat != NO_CPU && is_pinned_to(0, seat);
 }
 
-bool unpin_for_child(void)
+/* After vfork or _Fork the record is another thread's, and the lock may be held for ever. */
+static bool owns_record(void)
 {
-    return is_on_own_seat() && set_mask(0, &LOAD(state.placement)->cpus);
+    return own_record && own_record->thread == this_thread();
+}
+
+void unpin_for_child(void)
+{
+    if (owns_record()) {
+        lock_state();
+        own_record->is_starting_child = true;
+        unlock_state();
+    }
+    if (is_on_own_seat())
+        set_mask(0, &LOAD(state.placement)->cpus);
 }
 
 void pin_again(void)
 {
-    /* After vfork or _Fork the record is another thread's, whose mask has not changed. */
-    if (!own_record || own_record->thread != this_thread())
+    if (!owns_record())
         return;
     lock_state();
+    own_record->is_starting_child = false;
     pin(own_record);
     unlock_state();
+}
+
+void set_pinning(bool pins)
+{
+    assert_locked();
+    STORE(is_giving_way, !pins);
+    EACH_MEMBER(member) {
+        if (!is_to_float(member))
+            pin(member);
+        else if (member->seat != NO_CPU && !has_moved_leader(member))
+            unpin(member);
+    }
+}
+
+int list_threads_that_can_give_way(pid_t threads[MOST_TEAM_THREADS])
+{
+    pid_t *next = threads, last_leader = 0;
+    lock_state();
+    for (const Member *member = members; member < members + slots_used; member++) {
+        bool is_listed = member->runtime && can_give_way(member);
+        bool has_new_leader = is_listed && member->leader && member->leaders_thread != last_leader;
+        *next++ = is_listed ? member->thread : 0;
+        *next++ = has_new_leader ? last_leader = member->leaders_thread : 0;
+    }
+    unlock_state();
+    return (int)(next - threads);
+}
+
+static bool has_member_that(bool (*is_wanted)(const Member *))
+{
+    bool has_one = false;
+    lock_state();
+    EACH_MEMBER(member)
+        has_one |= is_wanted(member);
+    unlock_state();
+    return has_one;
+}
+
+static bool spins_regardless(const Member *member)
+{
+    return waiting_of(member->runtime) == SPINS_REGARDLESS;
+}
+
+static bool is_to_be_watched(const Member *member)
+{
+    Waiting waiting = waiting_of(member->runtime);
+    return waiting == SLEEPS ? member->may_pin : waiting != SPINS_BY_CHOICE;
+}
+
+bool has_team_that_spins_regardless(void)
+{
+    return has_member_that(spins_regardless);
+}
+
+bool has_team_to_watch(void)
+{
+    return has_member_that(is_to_be_watched);
 }
 
 void forget_teams_in_fork(void)
@@ -268,6 +368,7 @@ void forget_teams_in_fork(void)
     unpin_for_child();
     memset(seats, 0, sizeof seats);
     slots_used = 0;
+    has_wanted_pins = false;
     own_record = NULL;
     owner = NULL;
 }

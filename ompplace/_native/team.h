@@ -1,11 +1,12 @@
 /* Pins one team of this process, if no other process has pinned its CPUs. Every other team floats. */
 #pragma once
+#include "kernel.h"
 #include "runtimes.h"
 
 typedef struct Member Member;
 
 /* For the thread that starts a runtime's thread. With a member, it starts `run_member` in place of `body`. */
-Member *add_member(const Runtime *runtime, void *(*body)(void *), void *argument);
+Member *add_member(const Runtime *runtime, bool may_pin, void *(*body)(void *), void *argument);
 void *run_member(void *member);
 void remove_member(void *member);
 void settle_member(const Runtime *runtime); /* once that has met the calling thread */
@@ -16,7 +17,14 @@ void pin_team_if_free(const Runtime *runtime);
 bool has_floating_team(void);
 void go_home(void);
 
-/* What a pinned thread starts must not inherit its one CPU. The first says whether to call the second. */
-bool unpin_for_child(void);
+enum { MOST_TEAM_THREADS = 2 * MOST_CPUS }; /* each member, and a leader for each */
+/* A thread keeps its position in the list, and a 0 stands for none. Gives the length, which never shrinks. */
+int list_threads_that_can_give_way(pid_t threads[MOST_TEAM_THREADS]);
+bool has_team_to_watch(void);
+bool has_team_that_spins_regardless(void);
+void set_pinning(bool pins); /* The members keep their seats meanwhile. */
+
+/* What a pinned thread starts must not inherit its one CPU. */
+void unpin_for_child(void);
 void pin_again(void);
 void forget_teams_in_fork(void);

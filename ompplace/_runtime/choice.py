@@ -9,6 +9,7 @@ from ompplace._errors import PreloadError
 from ompplace._protocol import (
     FAMILIES,
     GNU,
+    HYBRID_AWARE_VERSION,
     INTEL,
     KMP_FAMILIES,
     LLVM,
@@ -52,6 +53,7 @@ class Choice(Record):
     family: str | None = None
     is_users: bool = False
     accepts_preloads: bool = True
+    replaces_spinner: bool = False  # It stands in for a libgomp that, unlike itself, spins on hybrid CPUs.
     found: tuple[Found, ...] = ()
     warnings: tuple[str, ...] = ()
 
@@ -170,9 +172,17 @@ class _Chooser:
             preload=winner.path if winner else None,
             family=winner.family if winner else None,
             is_users=users is not None,
+            replaces_spinner=bool(winner and not users and self._replaces_spinner(winner)),
             found=tuple(found),
             warnings=tuple(self.warnings),
         )
+
+    def _replaces_spinner(self, winner: Library) -> bool:
+        if winner.family != GNU or HYBRID_AWARE_VERSION not in winner.elf.versions:
+            return False
+        needed = {name for consumer in self.survey.consumers for name in consumer.elf.needed}
+        older = [c for c in self.copies if c.family == GNU and HYBRID_AWARE_VERSION not in c.elf.versions]
+        return any(copy.elf.soname in needed for copy in older)
 
     def _warn_of_a_clash(self) -> None:
         needing = {consumer.family: consumer for consumer in self.survey.consumers}

@@ -18,9 +18,9 @@ _SETS_WORKERS = {"--workers", "--map", "--strategy", "--near"}
 
 
 def candidates(
-    topology: Topology, given: Collection[str], plan: Planner, preloads: Mapping[str, Sequence[str]]
+    topology: Topology, given: Collection[str], plan: Planner, extras: Mapping[str, Sequence[str]]
 ) -> list[Candidate]:
-    """The command alone comes first, and then the default plan. `preloads` has the values for some flags."""
+    """The command alone comes first, and then the default plan. `extras` has the values for some flags."""
     cores = len(_cores(topology, _cpus(plan({}))))
     alone = Candidate(choices=(), workers=1, threads=len(topology.allowed), is_alone=True)
     layouts: dict[object, Candidate] = {}
@@ -40,13 +40,13 @@ def candidates(
             filled=used / cores,
         )
         layouts.setdefault(effect, candidate)
-    extras = [[(), *(((flag, value),) for value in values)] for flag, values in preloads.items()]
+    additions = [[(), *(((flag, value),) for value in values)] for flag, values in extras.items()]
     return [
         alone,
         *(
             layout._replace(choices=sum(extra, layout.choices))
             for layout in layouts.values()
-            for extra in product(*extras)
+            for extra in product(*additions)
         ),
     ]
 

@@ -12,6 +12,7 @@ from ompplace import _protocol as protocol
 from ompplace._errors import Error, PreloadError
 from ompplace._launch.command import CommandError, Worker
 from ompplace._launch.job import Job
+from ompplace._launch.spin import waiting_in
 from ompplace._linux import adopt_orphans
 from ompplace._options import DECLARED, parse_options
 from ompplace._plan import Plan
@@ -47,7 +48,7 @@ class Tuner:
         (self._first, *_), self.warnings = job.workers(command, environ, substitute, {})
         fixed = {DECLARED[keyword].flag for keyword, value in given.items() if value is not None}
         self._has_own_workers = bool(self._first.placement.children)
-        space = candidates(job.topology, fixed, self._plan, self._preloads(fixed))
+        space = candidates(job.topology, fixed, self._plan, self._extras(fixed))
         self.search = Search(space, goal)
         self.trials: list[Trial] = []
 
@@ -60,8 +61,8 @@ class Tuner:
         # Only a launch knows the workers that a known program starts.
         return job.prepare(self._first.argv, self._environ).plan if self._has_own_workers else job.plan
 
-    def _preloads(self, fixed: set[str]) -> dict[str, list[str]]:
-        """The other runtimes that are proved safe, and the allocators that are installed."""
+    def _extras(self, fixed: set[str]) -> dict[str, list[str]]:
+        """The other ways to wait, the runtimes that are proved safe, and the installed allocators."""
         program = identify(self._first.argv, self._environ)
         usual = choose_runtime(program)
 
@@ -79,7 +80,9 @@ class Tuner:
             return passed
 
         has_openmp = usual.accepts_preloads and Survey(program, None).consumers
+        has_chosen_waiting = self._environ.get(protocol.SPIN) or waiting_in(self._environ)
         values = {
+            "--spin": [] if has_chosen_waiting else [protocol.SPIN_ALWAYS, protocol.SPIN_NEVER],
             "--runtime": those(protocol.FAMILIES, is_safe) if has_openmp else [],
             "--allocator": those(protocol.ALLOCATORS, lambda name: choose_allocator(program, name)),
         }

@@ -1,12 +1,10 @@
 import json
 import os
-import shutil
 import subprocess
 import textwrap
 from functools import partial
 
 import pytest
-from support.native import CC
 from support.running import OMPPLACE, PATIENCE, PROGRAMS
 
 from ompplace import OMPProcessManager
@@ -73,14 +71,3 @@ def worker(native):
         return [json.loads(line) for line in output.splitlines()]
 
     return worker
-
-
-@pytest.fixture
-def build(tmp_path):
-    def build(*flags, compiler=CC, sources=("team_main.c", "team.c"), name="program"):
-        words = [*compiler, "-o", tmp_path / name, *(PROGRAMS / each for each in sources), *flags]
-        if not shutil.which(compiler[0]) or subprocess.run(words, capture_output=True).returncode:
-            pytest.skip(f"needs {compiler[0]} {' '.join(map(str, flags))}")
-        return tmp_path / name
-
-    return build

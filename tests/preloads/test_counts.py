@@ -60,6 +60,7 @@ def test_the_users_counts_are_ceilings_unless_threads_are_asked_for(machine, mon
     assert [forced[name] for name in names] == ["3"] * 4
 
 
+@pytest.mark.live
 def test_threads_sizes_the_team_and_leaves_the_mask(native, machine):
     (report,) = json_lines(ompplace("run", "--threads", 1, "--", native.program()).stdout)
     assert report["teams"] == [str(OMPProcessManager().plan[0].cpus)]
@@ -85,6 +86,7 @@ def test_a_team_above_the_cores_has_a_cpu_for_each_thread(native):
     assert json_lines(done.stdout)[0]["teams"][0].split()[1:] == list(map(str, HOST.allowed))[1:]
 
 
+@pytest.mark.live
 @pytest.mark.parametrize("plain", [True, False], ids=["plain", "manager"])
 def test_a_count_holds_if_it_is_set_before_the_imports(worker, plain):
     setting = "os.environ['OMP_NUM_THREADS'] = '1'\n"
@@ -128,6 +130,7 @@ def test_an_inner_envs_count_holds_for_the_libraries_that_follow_it(worker):
     assert worker(code, through=["env", "OMP_NUM_THREADS=1"], env=users) == [[1], [1], [None, str(TEAM)]]
 
 
+@pytest.mark.live
 @pytest.mark.parametrize("family", ["gnu", "llvm", "intel"])
 def test_under_a_grant_the_count_is_a_default(native, family):
     program = native.program(family=family)

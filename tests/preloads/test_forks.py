@@ -53,12 +53,12 @@ def test_each_of_a_pool_has_its_parents_count(worker, first, plain):
     assert worker(code, plain=plain) == worker(code, through=BY_A_SHELL, plain=plain) == [[TEAM]] * 4
 
 
-@pytest.mark.parametrize("through", [(), BY_A_SHELL], ids=["preloaded", "behind a shell"])
-def test_a_fork_spins_as_its_parent_does(worker, through):
+@pytest.mark.parametrize("way", ["preloaded", "behind a shell", "a wheel's copy"])
+def test_a_fork_spins_as_its_parent_does(worker, on_real_libgomp, way):
     """libgomp spins only while its threads do not outnumber the CPUs. If told to, it then never sleeps."""
     code = """
         import ctypes, resource
-        library = load("renamed")
+        library = load(os.environ["LIBRARY"])
         @ctypes.CFUNCTYPE(None)
         def dawdle():
             sum(range(200_000))
@@ -72,7 +72,9 @@ def test_a_fork_spins_as_its_parent_does(worker, through):
         if in_fork(sleeps):  # The parent's team must not spin beside the fork's.
             os.execvp("sleep", ["sleep", "0"])
     """
-    assert worker(code, through=through, env={"OMP_WAIT_POLICY": "active"}) == [[True]]
+    library = on_real_libgomp("scikit-learn")[0] if way == "a wheel's copy" else "renamed"
+    env = {"OMP_WAIT_POLICY": "active", "LIBRARY": library}
+    assert worker(code, through=() if way == "preloaded" else BY_A_SHELL, env=env) == [[True]]
 
 
 def test_a_helpers_fork_starts_afresh_too(worker):

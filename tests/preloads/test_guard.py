@@ -71,7 +71,7 @@ for kind in ("static", "runtime"):
 
 def test_code_that_only_joins_anothers_region_is_stopped(native, old_python, tmp_path):
     late, runtime = tmp_path / "orphan.so", native.runtime("renamed")
-    words = ["-shared", "-o", late, native._object("orphan"), runtime, f"-Wl,-rpath,{runtime.parent}"]
+    words = ["-shared", "-o", late, native.object("orphan"), runtime, f"-Wl,-rpath,{runtime.parent}"]
     subprocess.run([*CC, *words], check=True)
     code = f"import ctypes as c; c.CDLL(None).GOMP_parallel(c.CDLL({str(late)!r}).orphan_loop, 0, 2, 0)"
     opener = f"import ctypes as c; c.CDLL({str(late)!r}); c.CDLL({str(tmp_path / 'content.so')!r}).idle()"

@@ -40,6 +40,7 @@ SHAPES = {
 # Waiting threads sleep, or spin for a few milliseconds.
 QUIET = {"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0"}
 SPINNING = {"GOMP_SPINCOUNT": "100000", "KMP_BLOCKTIME": "5"}
+GIVING_WAY = {"OMPPLACE_SPIN": "auto"}
 
 
 @pytest.fixture(autouse=True)
@@ -140,7 +141,7 @@ def compare(native, grow, tmp_path):
             assert all(mask == placement.cpus or len(mask) == 1 for mask in others), script
             counts = Counter(min(mask) for mask in others if len(mask) == 1)
             assert max(counts.values(), default=0) <= 1, f"{script}: {counts}"
-            if script == "0z":
+            if script == "0z" and waiting is not GIVING_WAY:
                 assert set(counts) == placement.cpus - {min(placement.cpus)}
 
         log = tmp_path / "decisions"
@@ -179,7 +180,7 @@ def test_shapes_under_intels_runtime(compare):
 def test_random_trees(compare, families, way):
     for seed in range(SEEDS):
         script = random_script(random.Random(f"{families} {way} {seed}"))
-        compare(script, families.split(), way, waiting=SPINNING if seed % 2 else QUIET)
+        compare(script, families.split(), way, waiting=(GIVING_WAY, QUIET, SPINNING)[seed % 3])
 
 
 @pytest.mark.parametrize("family", ["gnu", "renamed", "llvm"])

@@ -15,6 +15,7 @@ WAYS = [("run", "--"), ("run", "--children", 2, "--")]
 LAWFUL = """
     fork_in_handler pause_before_fork under_a_cancel raw_fork small_stacks mask_after_vfork main_thread_ends
     seccomp lone_thread setenv_while_placements_free_up
+    team_ends descriptors_beside_a_team pipe_closes_beside_a_team blocked_signal_beside_a_team fewer_rights
 """
 
 
@@ -26,11 +27,12 @@ def two_cores():
 def assert_as_alone(*command, env=None):
     alone = run(*command, env=env)
     for way in WAYS:
-        done = ompplace(*way, *command, env=env)
+        done = ompplace(*way, *command, env={**(env or {}), "OMPPLACE_SPIN": ""})
         assert (done.stdout, done.stderr) == (alone.stdout, alone.stderr), way
     return alone
 
 
+@pytest.mark.live
 @pytest.mark.parametrize("case", LAWFUL.split())
 def test_unusual_but_lawful(native, case):
     # The program's own late binding would need more of a small stack than anything else.
@@ -59,6 +61,7 @@ def test_thread_sanitizer_keeps_archer(build):
     assert run("setarch", "-R", *OMPPLACE, "run", "--", program, env=env).stdout == "7\n"
 
 
+@pytest.mark.live
 @pytest.mark.parametrize("way", ["preloaded", "linked"])
 def test_a_profiler_sees_every_region_and_the_team_is_pinned(native, build, way):
     profiler = build("-shared", "-fPIC", "-ldl", sources=["profiler.c"], name="libprofiler.so")
@@ -71,6 +74,7 @@ def test_a_profiler_sees_every_region_and_the_team_is_pinned(native, build, way)
     assert json_lines(done.stdout)[0]["teams"] == [PINNED]
 
 
+@pytest.mark.live
 def test_a_fork_starts_afresh_behind_a_profiler(worker, build):
     profiler = build("-shared", "-fPIC", "-ldl", sources=["profiler.c"], name="libprofiler.so")
     code = "work = lambda: say(masks(load('gnu')))\nwork()\nos.waitpid(in_fork(work), 0)\nos._exit(0)"

@@ -11,7 +11,7 @@ from support.running import PROGRAMS, ROOT, need_cores, run
 
 from ompplace import OMPProcessManager, _protocol
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.gives_way]
 NATIVE = ROOT / "ompplace/_native"
 SANITIZERS = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
 # Scripts for programs/tree.c, and cases of programs/lawful.c.
@@ -19,6 +19,7 @@ TREES = ["0t(0)t(1)t(0)t(1)w0", "t(0)wt(2)w2t(2)w1", "0s(0)wh(0)i(0)wc(0)1e(0)",
 # ThreadSanitizer does not support new threads in a fork of a process that has threads.
 FORKS = "0f(0f(1)w)w1g(1)w"
 CASES = ["pause_before_fork", "under_a_cancel", "mask_after_vfork", "setenv_while_placements_free_up"]
+CASES += ["crowded_for_a_while"]
 
 
 @pytest.fixture(scope="module", params=SANITIZERS)
@@ -70,4 +71,5 @@ def test_no_report(native, sanitized, tmp_path, children):
         # The sanitizer cannot start where the kernel scatters mappings widely.
         done = run("setarch", "-R", "env", *assignments, *command, stdin=subprocess.DEVNULL, status=None)
         assert (done.returncode, done.stderr) == (0, ""), f"{command}\n{done.stderr}"
-    assert "is pinned to CPU" in (tmp_path / "log").read_text()
+    log = (tmp_path / "log").read_text()
+    assert "is pinned to CPU" in log and "give way" in log

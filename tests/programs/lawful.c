@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <omp.h>
@@ -14,6 +15,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -27,6 +29,14 @@ static int team_of_two(void)
 #pragma omp parallel num_threads(2) reduction(+ : size)
     size++;
     return size;
+}
+
+static int count_wrong_teams(double seconds)
+{
+    int wrong = 0;
+    for (double end = omp_get_wtime() + seconds; omp_get_wtime() < end;)
+        wrong += team_of_two() != 2;
+    return wrong;
 }
 
 static int status_of(pid_t child)
@@ -246,9 +256,17 @@ static int forbid_open_and_sleep(void)
     return usleep(300000);
 }
 
+static int forbid_open_beside_a_team(void)
+{
+    team_of_two();
+    usleep(100000);
+    forbid_open_and_sleep();
+    return count_wrong_teams(0.2);
+}
+
 static int seccomp(void)
 {
-    return in_fork(be_strict) + in_fork(forbid_open_and_sleep);
+    return in_fork(be_strict) + in_fork(forbid_open_and_sleep) + in_fork(forbid_open_beside_a_team);
 }
 
 /* The kernel allows this only to a process with one thread. */
@@ -260,6 +278,134 @@ static int enter_own_namespace(void)
 static int lone_thread(void)
 {
     return in_fork(enter_own_namespace);
+}
+
+static int lone_again_after_a_team(void)
+{
+    team_of_two();
+    pause_runtime();
+    usleep(200000);
+    return enter_own_namespace();
+}
+
+static void *lead_a_team(void *unused)
+{
+    team_of_two();
+    return unused;
+}
+
+/* The process must end with its last thread. */
+static int outlive_a_team(void)
+{
+    pthread_t thread;
+    pthread_create(&thread, NULL, lead_a_team, NULL);
+    pthread_exit(NULL);
+}
+
+static int team_ends(void)
+{
+    return in_fork(lone_again_after_a_team) + in_fork(outlive_a_team);
+}
+
+/* A shell or a daemon counts on the lowest free number. */
+static int descriptors_beside_a_team(void)
+{
+    int lowest = dup(0), wrong = close(lowest);
+    for (double end = omp_get_wtime() + 0.3; omp_get_wtime() < end; team_of_two()) {
+        int next = dup(0);
+        wrong += next != lowest;
+        close(next);
+    }
+    return wrong;
+}
+
+/* Its reader sees the end only once no thread of the process holds the other end. */
+static int pipe_closes_beside_a_team(void)
+{
+    int ends[2];
+    char byte;
+    if (pipe(ends))
+        return -1;
+    team_of_two();
+    close(ends[1]);
+    return (int)read(ends[0], &byte, 1);
+}
+
+/* A signal that every thread of the program blocks must wait for it. */
+static int blocked_signal_beside_a_team(void)
+{
+    sigset_t wanted;
+    sigemptyset(&wanted);
+    sigaddset(&wanted, SIGTERM);
+    team_of_two();
+#pragma omp parallel num_threads(2)
+    pthread_sigmask(SIG_BLOCK, &wanted, NULL);
+    kill(getpid(), SIGTERM);
+    usleep(100000);
+    return sigwaitinfo(&wanted, NULL);
+}
+
+static int is_calm;
+
+static void *crowd(void *unused)
+{
+    while (!__atomic_load_n(&is_calm, __ATOMIC_RELAXED))
+        ;
+    return unused;
+}
+
+static int crowded_for_a_while(void)
+{
+    pthread_t rivals[2 * omp_get_num_procs()];
+    int count = sizeof rivals / sizeof *rivals, wrong = team_of_two() != 2;
+    for (int index = 0; index < count; index++)
+        pthread_create(&rivals[index], NULL, crowd, NULL);
+    wrong += count_wrong_teams(0.3);
+    __atomic_store_n(&is_calm, 1, __ATOMIC_RELAXED);
+    for (int index = 0; index < count; index++)
+        pthread_join(rivals[index], NULL);
+    return wrong + count_wrong_teams(0.5);
+}
+
+/* One that no other process has, so that its limits count only this one. */
+static uid_t unused_user(void)
+{
+    return 1000000 + getpid();
+}
+
+static int team_at_the_thread_limit(void)
+{
+    int size = 0;
+    if (setuid(unused_user()))
+        return 0;
+    setrlimit(RLIMIT_NPROC, &(struct rlimit){3, 3});
+#pragma omp parallel num_threads(3) reduction(+ : size)
+    size++;
+    return size;
+}
+
+static int lock_memory(void)
+{
+    setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){8 << 20, 8 << 20});
+    return setuid(unused_user()) || mlockall(MCL_CURRENT | MCL_FUTURE);
+}
+
+/* As setpriv does. It aborts if a second thread, which lacks the capabilities, cannot follow. */
+static int change_user_and_then_group(void)
+{
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+    struct __user_cap_data_struct rights[2];
+    prctl(PR_SET_KEEPCAPS, 1);
+    int failures = !!setuid(unused_user());
+    syscall(SYS_capget, &header, rights);
+    rights[0].effective = rights[0].permitted;
+    syscall(SYS_capset, &header, rights);
+    return failures + !!setgid(unused_user());
+}
+
+static int fewer_rights(void)
+{
+    return in_fork(team_at_the_thread_limit) + in_fork(lock_memory) + in_fork(change_user_and_then_group);
 }
 
 static int change_variables(void)
@@ -287,9 +433,22 @@ static const struct {
     int (*run)(void);
 } cases[] = {
 #define CASE(name) {#name, name}
-    CASE(fork_in_handler), CASE(pause_before_fork), CASE(under_a_cancel),   CASE(raw_fork),
-    CASE(small_stacks),    CASE(mask_after_vfork),  CASE(main_thread_ends), CASE(seccomp),
-    CASE(lone_thread),     CASE(setenv_while_placements_free_up),
+    CASE(fork_in_handler),
+    CASE(pause_before_fork),
+    CASE(under_a_cancel),
+    CASE(raw_fork),
+    CASE(small_stacks),
+    CASE(mask_after_vfork),
+    CASE(main_thread_ends),
+    CASE(seccomp),
+    CASE(lone_thread),
+    CASE(setenv_while_placements_free_up),
+    CASE(team_ends),
+    CASE(descriptors_beside_a_team),
+    CASE(pipe_closes_beside_a_team),
+    CASE(blocked_signal_beside_a_team),
+    CASE(crowded_for_a_while),
+    CASE(fewer_rights),
 };
 
 int main(int count, char **given)

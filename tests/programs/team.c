@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -47,6 +48,13 @@ long team_count(long count)
     return total;
 }
 
+static void relax(void)
+{
+#ifdef __x86_64__
+    __builtin_ia32_pause(); /* An emulator then gets on with its other CPUs. */
+#endif
+}
+
 /* Keeps a team of `threads`, or of the default size, busy for ever. */
 void team_spin(int threads)
 {
@@ -56,11 +64,58 @@ void team_spin(int threads)
 #pragma omp master
         if (write(1, "ready\n", 6) < 0)
             exit(1);
-        for (volatile int forever = 1; forever;) {
-#ifdef __x86_64__
-            __builtin_ia32_pause(); /* An emulator then gets on with its other CPUs. */
-#endif
+        for (volatile int forever = 1; forever;)
+            relax();
+    }
+}
+
+enum { WAITS = 12 };
+
+/* Lasts a thirtieth of libgomp's usual spin, on any processor. */
+static void work_briefly(void)
+{
+    for (volatile int turn = 0; turn < 10000; turn++)
+        relax();
+}
+
+static void note_sleeps(long *sleeps)
+{
+    struct rusage usage;
+    if (omp_get_thread_num() == omp_get_num_threads() - 1 && !getrusage(RUSAGE_THREAD, &usage))
+        *sleeps = usage.ru_nvcsw;
+}
+
+/* Whether the team's last thread sleeps in most of its waits for a region. */
+int team_sleeps(void)
+{
+    long sleeps[WAITS + 1];
+    for (int wait = 0; wait <= WAITS; wait++) {
+        work_briefly();
+#pragma omp parallel
+        {
+            note_sleeps(&sleeps[wait]);
+            work_briefly();
         }
+    }
+    return sleeps[WAITS] - sleeps[0] > WAITS / 2;
+}
+
+/* Tells the same, again and again, of the barriers in one region that never ends. */
+void team_sleeps_at_barriers(void (*tell)(int))
+{
+    long sleeps[WAITS + 1];
+#pragma omp parallel
+    for (volatile int forever = 1; forever;) {
+        for (int wait = 0; wait <= WAITS; wait++) {
+            note_sleeps(&sleeps[wait]);
+            work_briefly();
+#pragma omp master
+            work_briefly();
+#pragma omp barrier
+        }
+#pragma omp master
+        tell(sleeps[WAITS] - sleeps[0] > WAITS / 2);
+#pragma omp barrier
     }
 }
 

@@ -38,6 +38,18 @@ def test_an_old_preload_miscounts_and_is_never_chosen(native):
     assert "unsafe to preload" in ompplace("run", "--runtime", old, "--", python, TEAMS, status=2).stderr
 
 
+@pytest.mark.parametrize(("families", "replaces"), [(["renamed"], True), ([], False)])
+def test_a_preload_that_knows_hybrid_cpus_is_told_when_it_stands_in_for_one_that_does_not(
+    native, on_real_libgomp, families, replaces
+):
+    """Such a libgomp hardly spins there, which would change how the older copy's callers wait."""
+    _, newest = on_real_libgomp("newest")
+    if b"GOMP_5.1.2" in native.runtime("gnu").read_bytes():
+        pytest.skip("needs a system libgomp from before GCC 14")
+    (worker,) = show("--runtime", newest, "--", native.python(*families))["plan"]["workers"]
+    assert ("OMPPLACE_REPLACES_SPINNER" in worker["env"]) == replaces
+
+
 def test_the_users_runtime_is_kept_with_a_warning(native):
     python, old = native.python("gnu", "old"), native.runtime("old")
     done = ompplace("run", "--", python, TEAMS, env={"LD_PRELOAD": f"libm.so.6 {old}"})
@@ -110,7 +122,7 @@ def test_native_program_gets_what_the_loader_would_load(native, tmp_path, tags):
         (tmp_path / folder).mkdir()
         shutil.copy(native.runtime("llvm"), tmp_path / folder)
     program, env = tmp_path / "program", {"LD_LIBRARY_PATH": tmp_path / "path"}
-    sources = [PROGRAMS / "team_main.c", native._object("team"), native.runtime("llvm")]
+    sources = [PROGRAMS / "team_main.c", native.object("team"), native.runtime("llvm")]
     subprocess.run([*CC, "-o", program, *sources, f"-Wl,{tags},-rpath,$ORIGIN/own"], check=True)
     loaded = (
         run(program, env={**env, "LD_TRACE_LOADED_OBJECTS": 1}).stdout.split("libomp.so.5 => ")[1].split()[0]

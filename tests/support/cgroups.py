@@ -33,6 +33,9 @@ class Cgroup:
         for folder in reversed(self.cpusets):
             (folder / "cpuset.cpus").write_text(str(cpus))
 
-    def join(self):
+    def add(self, pid):
         for parent in self.parents:
-            (parent / "inner/cgroup.procs").write_text(str(os.getpid()))
+            (parent / "inner/cgroup.procs").write_text(str(pid))
+
+    def join(self):
+        self.add(os.getpid())

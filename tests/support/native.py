@@ -54,23 +54,23 @@ class Native:
             (folder / (name or "libiomp5.so")).write_bytes(content)
         return next(folder.iterdir())
 
-    def _object(self, name):
+    def object(self, name):
         return self._compile(self.root / f"{name}.o", "-c", "-fPIC", "-fopenmp", PROGRAMS / f"{name}.c")
 
     def library(self, family):
         """team.c on one runtime; "gnu" is the system's."""
         runtime = self.runtime(family)
         link = ["-fopenmp"] if family == "gnu" else [runtime, f"-Wl,-rpath,$ORIGIN:$ORIGIN/{family}"]
-        return self._compile(self.root / f"libteam-{family}.so", "-shared", self._object("team"), *link)
+        return self._compile(self.root / f"libteam-{family}.so", "-shared", self.object("team"), *link)
 
     def program(self, name="team_main", family="gnu"):
         link = ["-fopenmp"] if family == "gnu" else [self.runtime(family), f"-Wl,-rpath,$ORIGIN/{family}"]
-        objects = [self._object(name), self._object("team")]
+        objects = [self.object(name), self.object("team")]
         return self._compile(self.root / f"{name}-{family}", *objects, *link, "-ldl", "-pthread")
 
     def constructor(self):
         return self._compile(
-            self.root / "busy_constructor.so", "-shared", self._object("busy_constructor"), "-fopenmp"
+            self.root / "busy_constructor.so", "-shared", self.object("busy_constructor"), "-fopenmp"
         )
 
     def forgetful_mmap(self):
@@ -118,6 +118,7 @@ if __name__ == "__main__":  # builds ahead, for a guest
         native.python(family)
         native.python(*dict.fromkeys([family, "gnu", "renamed"]))
     native.python("gnu", "old")
+    native.python("renamed")
     native.program("regions")
     native.program("nests")
     native.program("member_starts")

@@ -144,7 +144,8 @@ def _latent_pinning(process: Process, sample: Sample) -> Diagnosis | None:
         severity = FAULT if process.binding and not process.count() else ADVICE
         code, message = "narrowed-runtime", f"only one thread is busy, and {rivals}"
     else:
-        threads = sum(thread.mask == process.mask for thread in process.threads[1:])
+        theirs = [thread for thread in process.threads[1:] if thread.name not in protocol.WATCHER_NAMES]
+        threads = sum(thread.mask == process.mask for thread in theirs)
         children = sum(p.parent == process.pid and p.mask == process.mask for p in sample.processes)
         if not threads + children:
             return None

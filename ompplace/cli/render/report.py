@@ -7,6 +7,7 @@ from collections import Counter
 
 from ompplace import _protocol as protocol
 from ompplace._check import Change, Examination, Finding, ProcessReport, Repair, Report
+from ompplace._check.giving_way import CANNOT, GIVEN_WAY, READY
 from ompplace._cpuset import CpuSet
 from ompplace._text import brief, byte_size, counted, printable, shortened
 from ompplace.cli._output import BOLD, DIM, GREEN, RED, WIDTH, YELLOW, Painter, table, wrapped
@@ -17,6 +18,11 @@ _MOST_NAMED = 6
 _MOST_GROUPS = 5
 _MOST_CHANGES = 20
 _OURS = (protocol.PREFIX, protocol.LD_PRELOAD)  # shown as the plan and the runtimes
+_TEAMS = {
+    READY: "are not crowded, and would give way",
+    CANNOT: "cannot give way: there is no safe way to stop their spinning, or to see them wait; "
+    "--spin never makes them sleep at once",
+}
 
 
 def render(examination: Examination, paint: Painter) -> str:
@@ -81,10 +87,21 @@ def _processes(report: Report, paint: Painter) -> list[list[str]]:
 def _thread_names(process: ProcessReport) -> list[str]:
     """Those that are not the process's own, the busy groups' first."""
     counts: Counter[str] = Counter()
+    unnamed = (process.name, *protocol.WATCHER_NAMES)
     for group in process.groups:
-        counts.update({name: count for name, count in group.names if name != process.name})
+        counts.update({name: count for name, count in group.names if name not in unnamed})
     names = [name + f" x{count}" * (count > 1) for name, count in counts.items()]
     return wrapped(brief(", ".join(names), WIDTH - 11), "  names    ")
+
+
+def _teams(process: ProcessReport) -> str:
+    if process.teams != GIVEN_WAY:
+        return _TEAMS.get(process.teams, "")
+    rivals = [
+        "its own other threads" if pid == process.pid else f"process {pid} ({shortened(name, 30)})"
+        for pid, name in process.rivals
+    ]
+    return f"have given way to {brief(', '.join(rivals), WIDTH) or 'a quota, or work that is not to be seen'}"
 
 
 def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> list[str]:
@@ -108,6 +125,7 @@ def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> li
     header, *body = table(rows)
     lines += [f"  {line}" for line in (paint(header, DIM), *body)]
     lines += _thread_names(process)
+    lines += wrapped(_teams(process), "  teams    ")
     runtimes = [each for each in process.runtimes if with_variables or each["in_use"] or each["preloaded"]]
     for runtime in sorted(runtimes, key=lambda runtime: not runtime["in_use"]):
         facts = [

@@ -1,0 +1,230 @@
+/* Threads that sleep between regions always wait a little as they wake, so their figures cannot tell whether
+ * a rival is still there. A team that has given way therefore rests, and then tries spinning, still unpinned.
+ * Only a trial that passes brings the pins back. */
+#include "crowding.h"
+#include "delays.h"
+#include "spinning.h"
+#include "state.h"
+#include "team.h"
+
+#include <linux/futex.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <time.h>
+
+static const int64_t
+    /* A rival on a thread's CPU builds this backlog in 40 to 65 ms, and a passing command does not. */
+    CROWDED_BACKLOG = 15 * MS,
+    LOOK_INTERVAL = 30 * MS, IDLE_LOOK_INTERVAL = 80 * MS,
+    IDLE_WORK = MS, /* of the whole process, in one interval */
+    /* A trial that fails wastes CPU time, so it is cut short. It must outlast a quota's period of 100 ms. */
+    TRIAL_BACKLOG = 8 * MS, TRIAL_INTERVAL = 10 * MS, TRIAL_LENGTH = 200 * MS,
+    /* Each rest is at least twice the one before. The longest and a trial together stay under a second. */
+    SHORTEST_REST = 80 * MS, LONGEST_REST = 640 * MS;
+
+enum { STACK_SIZE = 64 * 1024 };
+
+static pthread_mutex_t watchers_lock = PTHREAD_MUTEX_INITIALIZER; /* for starting and ending it */
+static pthread_t watcher;
+static pid_t watchers_thread;
+static bool has_watcher;
+static int is_dismissed;
+
+static void doze(const struct timespec *span)
+{
+    syscall(SYS_futex, &is_dismissed, FUTEX_WAIT_PRIVATE, false, span, NULL, 0);
+}
+
+/* A new filter may kill for any call that the program itself never makes. */
+static bool is_to_stop(void)
+{
+    return LOAD(is_dismissed) || has_new_filter();
+}
+
+/* False if the watcher is to stop. */
+static bool sleep_for(int64_t time)
+{
+    doze(&(struct timespec){time / (1000 * MS), time % (1000 * MS)});
+    return !is_to_stop();
+}
+
+/* The watcher's name is how `check` and `top -H` see the state. */
+static void show(const char *name)
+{
+    static PER_THREAD const char *shown;
+    if (name != shown)
+        prctl(PR_SET_NAME, shown = name);
+}
+
+static void give_way(bool gives_way)
+{
+    lock_state();
+    set_spinning(!gives_way);
+    set_pinning(!gives_way);
+    unlock_state();
+}
+
+static void let_teams_spin(void)
+{
+    lock_state();
+    set_spinning(true);
+    unlock_state();
+}
+
+static bool wait_for_crowding(void)
+{
+    int64_t interval = LOOK_INTERVAL, worked = time_on(CLOCK_PROCESS_CPUTIME_ID);
+    restart_delays();
+    do {
+        show(has_team_that_spins_regardless() ? WATCHER_CANNOT : WATCHER_SPINS);
+        if (!sleep_for(interval))
+            return false;
+        int64_t before = worked;
+        worked = time_on(CLOCK_PROCESS_CPUTIME_ID);
+        interval = worked - before < IDLE_WORK ? IDLE_LOOK_INTERVAL : LOOK_INTERVAL;
+    } while (interval == IDLE_LOOK_INTERVAL || read_delays() < CROWDED_BACKLOG);
+    return true;
+}
+
+/* While the threads wait even without spinning, a trial is all but sure to fail. */
+static void rest_for(int64_t least)
+{
+    for (int64_t rested = SHORTEST_REST; rested <= LONGEST_REST; rested += SHORTEST_REST) {
+        restart_delays();
+        if (!sleep_for(SHORTEST_REST) || (rested >= least && read_delays() < TRIAL_BACKLOG))
+            return;
+    }
+}
+
+static bool passes_trial(void)
+{
+    int64_t end = time_on(CLOCK_MONOTONIC) + TRIAL_LENGTH;
+    restart_delays();
+    while (time_on(CLOCK_MONOTONIC) < end)
+        if (!sleep_for(TRIAL_INTERVAL) || read_delays() >= TRIAL_BACKLOG)
+            return false;
+    return true;
+}
+
+static bool give_way_until_clear(void)
+{
+    debug("its teams are crowded, and give way");
+    show(WATCHER_YIELDS);
+    for (int64_t rest = SHORTEST_REST; !is_to_stop(); rest = rest < LONGEST_REST ? 2 * rest : rest) {
+        give_way(true);
+        rest_for(rest);
+        let_teams_spin();
+        if (!is_to_stop() && passes_trial())
+            return true;
+    }
+    return false;
+}
+
+static void *watch(void *unused)
+{
+    watchers_thread = this_thread();
+    if (open_delays()) {
+        while (wait_for_crowding() && give_way_until_clear()) {
+            debug("its teams are no longer crowded");
+            give_way(false);
+        }
+        if (!has_new_filter())
+            give_way(false);
+    } else {
+        debug("cannot see its threads wait, so its teams never give way");
+        show(WATCHER_CANNOT);
+    }
+    while (!LOAD(is_dismissed))
+        doze(NULL);
+    return unused;
+}
+
+/* glibc takes the program's thread-local data out of the stack, however large that is. */
+static size_t (*least_stack)(const pthread_attr_t *);
+
+static __attribute__((constructor)) void find_least_stack(void)
+{
+#ifdef __GLIBC__
+    least_stack = dlsym(RTLD_DEFAULT, "__pthread_get_minstack");
+#endif
+}
+
+static bool start_watcher(void)
+{
+    pthread_attr_t attributes;
+    sigset_t before;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_SIZE + (least_stack ? least_stack(&attributes) : 0));
+    STORE(is_dismissed, false);
+    block_signals(&before); /* The new thread inherits that, and so takes none of the program's. */
+    int error = pthread_create(&watcher, &attributes, watch, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+    return !error;
+}
+
+static void end_watcher(void)
+{
+    int cancel_state;
+    STORE(is_dismissed, true);
+    syscall(SYS_futex, &is_dismissed, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    pthread_join(watcher, NULL);
+    pthread_setcancelstate(cancel_state, NULL);
+    has_watcher = false;
+}
+
+void keep_watcher_with_teams(void)
+{
+    KEEP_ERRNO;
+    pthread_mutex_lock(&watchers_lock);
+    bool is_wanted = has_team_to_watch();
+    if (is_wanted && !has_watcher)
+        has_watcher = start_watcher();
+    else if (!is_wanted && has_watcher)
+        end_watcher();
+    pthread_mutex_unlock(&watchers_lock);
+}
+
+/* A thread counts against limits for a moment after it has been joined. Under a debugger that can be long. */
+static void wait_until_gone(pid_t thread)
+{
+    int64_t end = time_on(CLOCK_MONOTONIC) + 1000 * MS;
+    while (!syscall(SYS_tgkill, getpid(), thread, 0) && time_on(CLOCK_MONOTONIC) < end)
+        sched_yield();
+}
+
+bool dismiss_watcher(void)
+{
+    pthread_mutex_lock(&watchers_lock);
+    bool had_watcher = has_watcher;
+    if (has_watcher) {
+        end_watcher();
+        wait_until_gone(watchers_thread);
+    }
+    pthread_mutex_unlock(&watchers_lock);
+    return had_watcher;
+}
+
+static void after_member(void *unused)
+{
+    (void)unused;
+    keep_watcher_with_teams();
+}
+
+void *run_watched_member(void *member)
+{
+    void *result;
+    pthread_cleanup_push(after_member, NULL);
+    result = run_member(member);
+    pthread_cleanup_pop(true);
+    return result;
+}
+
+void forget_watcher_in_fork(void)
+{
+    watchers_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    has_watcher = false;
+    if (count_runtimes())
+        give_way(false);
+}

@@ -1,0 +1,244 @@
+/* libgomp reads a private word at each wait, and has no call to change it. libomp and libiomp5 have a call,
+ * but it acts only on the calling thread and on the teams that this one starts. */
+#include "spinning.h"
+#include "state.h"
+#include "variables.h"
+
+#include <ctype.h>
+#include <strings.h>
+#if defined(__x86_64__) || defined(__i386__)
+#include <cpuid.h>
+#endif
+
+typedef unsigned long long SpinCount;
+
+enum {
+    SHORT_SPIN_COUNT = 1000, /* Tens of microseconds, which keep no thread from a CPU for long. */
+    USUAL_BLOCKTIME_MS = 200,
+};
+static const SpinCount ACTIVE_SPIN_COUNT = 30000000000; /* libgomp's own for that policy */
+
+typedef struct {
+    Waiting waiting;
+    bool was_given_count; /* and not yet searched for it */
+    SpinCount *word;
+} Control;
+
+static Control controls[MOST_RUNTIMES];
+
+static int (*get_blocktime)(void);
+static void (*set_blocktime)(int);
+static int usual_blocktime;
+static bool has_lowered_blocktime;
+
+static unsigned changes; /* between spinning and not */
+
+static bool is_spin_time(unsigned change_count)
+{
+    return change_count % 2 == 0;
+}
+
+static SpinCount usual_spin_count(void)
+{
+    return atoi(USUAL_SPIN_COUNT);
+}
+
+Waiting waiting_of(const Runtime *runtime)
+{
+    return LOAD(controls[runtime->number].waiting);
+}
+
+static bool has_hybrid_cpu(void)
+{
+#if defined(__x86_64__) || defined(__i386__)
+    enum { FEATURE_LEAF = 7, HYBRID_BIT = 1 << 15 };
+    unsigned unused, features = 0;
+    __get_cpuid_count(FEATURE_LEAF, 0, &unused, &unused, &unused, &features);
+    return features & HYBRID_BIT;
+#else
+    return false;
+#endif
+}
+
+/* Our preload waits as the older copy would that it stands in for. */
+static bool replaces_spinner(const Runtime *libgomp)
+{
+    return libgomp == preloaded_runtime() && value_in(environ, REPLACES_SPINNER);
+}
+
+static bool sleeps_by_default(const Runtime *libgomp)
+{
+    bool knows_hybrids = defines(&libgomp->object, HYBRID_AWARE_VERSION, NULL);
+    return knows_hybrids && !replaces_spinner(libgomp) && has_hybrid_cpu();
+}
+
+static const char *wait_policy(void)
+{
+    const char *policy = value_in(environ, OMP_WAIT_POLICY);
+    return policy ? policy : value_in(environ, OMP_WAIT_POLICY "_ALL");
+}
+
+static bool is_passive(const char *policy)
+{
+    return policy && strcasestr(policy, "passive");
+}
+
+static bool has_users_spin_count(void)
+{
+    return value_in(environ, GOMP_SPINCOUNT) || wait_policy();
+}
+
+/* As libgomp reads it, where 2k is 2000. */
+static SpinCount users_spin_count(void)
+{
+    static const char suffixes[] = "kmgt";
+    const char *text = value_in(environ, GOMP_SPINCOUNT);
+    if (!text)
+        return is_passive(wait_policy()) ? 0 : ACTIVE_SPIN_COUNT;
+    char *end;
+    SpinCount count = strtoull(text, &end, 10);
+    if (end == text) /* as for "infinite" */
+        return ACTIVE_SPIN_COUNT;
+    char letter = end[strspn(end, " ")];
+    const char *suffix = letter ? strchr(suffixes, tolower(letter)) : NULL;
+    for (long thousands = suffix ? suffix - suffixes + 1 : 0; thousands; thousands--)
+        count *= 1000;
+    return count;
+}
+
+static Waiting libgomps_waiting(const Runtime *libgomp)
+{
+    if (has_users_spin_count())
+        return users_spin_count() <= SHORT_SPIN_COUNT ? SLEEPS : SPINS_BY_CHOICE;
+    return sleeps_by_default(libgomp) ? SLEEPS : SPINS_REGARDLESS;
+}
+
+static Waiting libomps_waiting(void)
+{
+    if (is_programs_own(environ, KMP_BLOCKTIME))
+        return number_in(environ, KMP_BLOCKTIME) == 0 ? SLEEPS : SPINS_BY_CHOICE;
+    if (is_passive(wait_policy()))
+        return SLEEPS;
+    return wait_policy() || value_in(environ, KMP_LIBRARY) ? SPINS_BY_CHOICE : SPINS_REGARDLESS;
+}
+
+void choose_waiting(const Runtime *runtime)
+{
+    Waiting waiting = runtime->is_gnu ? libgomps_waiting(runtime) : libomps_waiting();
+    STORE(controls[runtime->number].waiting, state.gives_way ? waiting : SPINS_BY_CHOICE);
+}
+
+const char *default_for_waiting(const char *name, const void *caller)
+{
+    if (same(name, OPENBLAS_THREAD_TIMEOUT))
+        return same(value_in(environ, SPIN), SPIN_AUTO) ? OPENBLAS_SHORT_TIMEOUT : NULL;
+    const Runtime *runtime = same(name, GOMP_SPINCOUNT) ? runtime_at(caller) : NULL;
+    /* Since GCC 4.6 it would choose this count by itself. Unless we give it, we cannot be sure of that. */
+    if (!runtime || libgomps_waiting(runtime) != SPINS_REGARDLESS)
+        return NULL;
+    controls[runtime->number].was_given_count = true;
+    return USUAL_SPIN_COUNT;
+}
+
+static void write_spin_count(SpinCount *word)
+{
+    assert_locked();
+    __atomic_store_n(word, is_spin_time(changes) ? usual_spin_count() : 0, __ATOMIC_RELAXED);
+}
+
+/* libgomp has stored the count that we gave it. So if just one of its words has that value, this is the one. */
+static SpinCount *only_word_with_given_count(const Object *libgomp)
+{
+    SpinCount given = usual_spin_count(), *found = NULL;
+    SpinCount *word = (void *)(libgomp->data_start + -libgomp->data_start % _Alignof(SpinCount));
+    for (; (uintptr_t)(word + 1) <= libgomp->variables_end; word++) {
+        if (LOAD(*word) != given)
+            continue;
+        if (found)
+            return NULL;
+        found = word;
+    }
+    return found;
+}
+
+void find_spin_count(const Runtime *libgomp)
+{
+    Control *control = &controls[libgomp->number];
+    lock_state();
+    if (control->was_given_count) {
+        control->was_given_count = false;
+        control->word = only_word_with_given_count(&libgomp->object);
+        debug("%s the spin count of %s", control->word ? "has found" : "cannot find", libgomp->object.path);
+    }
+    if (control->word && control->waiting == SPINS_REGARDLESS) {
+        STORE(control->waiting, SPINS_UNLESS_CROWDED);
+        write_spin_count(control->word);
+    }
+    unlock_state();
+}
+
+void reconsider_waiting(const Runtime *libgomp)
+{
+    Control *control = &controls[libgomp->number];
+    if (!has_users_spin_count())
+        return;
+    find_spin_count(libgomp);
+    lock_state();
+    if (control->word) {
+        choose_waiting(libgomp);
+        STORE(*control->word, users_spin_count());
+        debug("the preloaded runtime's spin count is now %llu", *control->word);
+    }
+    unlock_state();
+}
+
+void take_blocktime_in_hand(const Runtime *libomp)
+{
+    if (waiting_of(libomp) != SPINS_REGARDLESS)
+        return;
+    get_blocktime = dlsym(libomp->handle, "kmp_get_blocktime");
+    set_blocktime = dlsym(libomp->handle, "kmp_set_blocktime");
+    usual_blocktime = value_in(environ, KMP_BLOCKTIME) ? number_in(environ, KMP_BLOCKTIME) : USUAL_BLOCKTIME_MS;
+    if (get_blocktime && set_blocktime)
+        STORE(controls[libomp->number].waiting, SPINS_UNLESS_CROWDED);
+}
+
+/* Any other time than these two is the program's own. */
+static void follow_spinning(unsigned *changes_seen)
+{
+    unsigned latest = LOAD(changes);
+    if (*changes_seen == latest || !get_blocktime || !set_blocktime)
+        return;
+    *changes_seen = latest;
+    bool is_to_spin = is_spin_time(latest);
+    if (!is_to_spin && get_blocktime() == usual_blocktime) {
+        STORE(has_lowered_blocktime, true);
+        set_blocktime(0);
+    } else if (is_to_spin && get_blocktime() == 0 && LOAD(has_lowered_blocktime)) {
+        set_blocktime(usual_blocktime);
+    }
+}
+
+/* What a thread sets at a barrier lasts only until its region ends, so the two are followed apart. */
+void follow_spinning_in_region(void)
+{
+    static PER_THREAD unsigned changes_seen;
+    follow_spinning(&changes_seen);
+}
+
+void follow_spinning_at_barrier(void)
+{
+    static PER_THREAD unsigned changes_seen;
+    follow_spinning(&changes_seen);
+}
+
+void set_spinning(bool is_to_spin)
+{
+    assert_locked();
+    if (is_to_spin == is_spin_time(changes))
+        return;
+    STORE(changes, changes + 1);
+    for (int index = 0; index < MOST_RUNTIMES; index++)
+        if (controls[index].word && controls[index].waiting == SPINS_UNLESS_CROWDED)
+            write_spin_count(controls[index].word);
+}

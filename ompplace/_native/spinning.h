@@ -1,0 +1,22 @@
+/* Whether each runtime's idle threads spin, and how to stop them. */
+#pragma once
+#include "runtimes.h"
+
+typedef enum {
+    SPINS_UNLESS_CROWDED,
+    SLEEPS,           /* by the user's choice or its own */
+    SPINS_BY_CHOICE,  /* the user's */
+    SPINS_REGARDLESS, /* We have no safe way to stop it, or none yet. */
+} Waiting;
+
+Waiting waiting_of(const Runtime *runtime);
+void choose_waiting(const Runtime *runtime); /* as it starts */
+/* What to tell a library that finds a variable unset. `caller` is in that library. */
+const char *default_for_waiting(const char *name, const void *caller);
+void find_spin_count(const Runtime *libgomp); /* before its first thread starts */
+void reconsider_waiting(const Runtime *libgomp); /* The program has set a variable too late for a preload. */
+void take_blocktime_in_hand(const Runtime *libomp); /* Our tool will call the next two. */
+void follow_spinning_in_region(void);
+void follow_spinning_at_barrier(void);
+
+void set_spinning(bool is_to_spin);

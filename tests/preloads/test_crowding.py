@@ -1,0 +1,250 @@
+"""Crowded teams give way, and come back. These tests judge states; the `crowding` benchmark has the times."""
+
+import json
+import os
+import signal
+import subprocess
+from collections import Counter
+from functools import partial
+
+import psutil
+import pytest
+from support.crowds import GIVEN_WAY, READY, State, Team, rival_on, threads_of
+from support.running import BY_A_SHELL, OMPPLACE, PROGRAMS, need_cores, ompplace, wait_for
+
+from ompplace import OMPProcessManager, _protocol
+
+pytestmark = [pytest.mark.live, pytest.mark.alone, pytest.mark.gives_way]
+slow = pytest.mark.slow
+(PLACEMENT,) = OMPProcessManager().plan
+SEAT = max(PLACEMENT.team)
+
+
+@pytest.fixture(autouse=True)
+def two_cores():
+    need_cores(2)
+
+
+@pytest.fixture
+def team(native, start):
+    def team(*families, how="regions", options=(), through=(), libraries=(), **keywords):
+        command = [
+            *through,
+            native.python(*families),
+            "-W",
+            "ignore",
+            "waits.py",
+            how,
+            *(libraries or families),
+        ]
+        process = start(
+            *OMPPLACE, "run", *options, "--", *command, stdin=subprocess.PIPE, cwd=PROGRAMS, **keywords
+        )
+        return Team(process)
+
+    return team
+
+
+@pytest.fixture
+def rival(native):
+    return partial(rival_on, SEAT, native.plain_program("spinner"))
+
+
+def assert_gives_way_and_comes_back(team, rival, calm=READY, crowded=GIVEN_WAY):
+    team.becomes(calm)
+    with rival():
+        team.becomes(crowded)
+    team.becomes(calm)
+
+
+def usual(values):
+    return Counter(values).most_common(1)[0][0]
+
+
+def test_a_team_gives_way_without_flapping_and_comes_back(team, rival):
+    one = team("gnu")
+    one.becomes(READY)
+    size = len(threads_of(one.pid))
+    with rival():
+        one.becomes(GIVEN_WAY)
+        seen = one.looks(seconds=2)
+        assert {state.place for state in seen} == {"floats"} and usual(seen) == GIVEN_WAY
+        assert (one.watcher(), len(threads_of(one.pid))) == (_protocol.WATCHER_YIELDS, size)
+    one.becomes(READY)
+    assert size == PLACEMENT.threads + 1
+
+
+@slow
+@pytest.mark.parametrize("through", [(), BY_A_SHELL], ids=["preloaded", "behind a shell"])
+@pytest.mark.parametrize("family", ["renamed", "llvm", "intel"])
+def test_every_runtime(team, rival, family, through):
+    assert_gives_way_and_comes_back(team(family, through=through), rival)
+
+
+@slow
+def test_two_copies_that_take_turns_give_way_to_each_other(team):
+    team("gnu", "renamed", through=BY_A_SHELL).becomes(GIVEN_WAY)
+
+
+@slow
+@pytest.mark.parametrize("family", ["gnu", "llvm", "intel"])
+def test_inside_one_long_region(team, rival, family):
+    assert_gives_way_and_comes_back(team(family, how="long-region"), rival)
+
+
+@slow
+@pytest.mark.parametrize("source", ["oldest", "newest", "torch", "scikit-learn"])
+def test_real_copies_of_libgomp(team, rival, on_real_libgomp, source):
+    library, copy = on_real_libgomp(source)
+    one = team("gnu", through=BY_A_SHELL, libraries=[library])
+    mapped = {part.path for part in psutil.Process(one.pid).memory_maps()}
+    assert {path for path in mapped if "/libgomp" in path} == {str(copy)}
+    assert_gives_way_and_comes_back(one, rival)
+
+
+@slow
+@pytest.mark.parametrize("family", ["gnu", "llvm"])
+@pytest.mark.parametrize("how", ["fork", "helper"])
+def test_forks_and_helpers(team, rival, how, family):
+    """Their parent's team holds the places, so they float."""
+    child = team(family, how=how)
+    assert child.pid != child.process.pid
+    assert_gives_way_and_comes_back(child, rival, calm=State("spins", "floats"))
+
+
+@slow
+def test_two_jobs_give_way_to_each_other(team):
+    first = team("gnu")
+    first.becomes(READY)
+    second = team("llvm")
+    first.becomes(GIVEN_WAY)
+    second.becomes(GIVEN_WAY)
+    second.process.stdin.close()
+    first.becomes(READY)
+
+
+@slow
+def test_another_team_of_the_same_process(team):
+    one = team("llvm", how="second-team")
+    one.becomes(READY)
+    os.kill(one.pid, signal.SIGUSR1)
+    wait_for(lambda: one.look().place == "floats")
+    os.kill(one.pid, signal.SIGUSR1)
+    one.becomes(READY)
+
+
+@pytest.mark.guest
+def test_another_users_process(team, rival):
+    as_nobody = partial(
+        rival,
+        through=["setpriv", "--reuid=65534", "--inh-caps=+dac_override", "--ambient-caps=+dac_override"],
+    )
+    assert_gives_way_and_comes_back(team("gnu"), as_nobody)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "how", "options", "env"),
+    [
+        ("gnu", "regions", (), {"OMP_WAIT_POLICY": "active"}),
+        ("gnu", "regions", (), {"GOMP_SPINCOUNT": "infinite"}),
+        ("gnu", "late-variable", (), {}),
+        ("llvm", "regions", (), {"OMP_WAIT_POLICY": "active"}),
+        ("llvm", "regions", (), {"KMP_BLOCKTIME": 5000}),
+        ("gnu", "regions", ("--spin", "always"), {}),
+        ("llvm", "regions", (), {"OMPPLACE_SPIN": "always"}),
+    ],
+    ids=str,
+)
+def test_a_choice_to_spin_stands(team, rival, family, how, options, env):
+    one = team(family, how=how, options=options, env=env)
+    with rival():
+        seen = one.looks()
+    assert {state.place for state in seen} == {"pinned"} and usual(seen) == READY
+    assert one.watcher() is None
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "options", "env"),
+    [("gnu", ("--spin", "never"), {}), ("llvm", ("--spin", "never"), {}), ("gnu", (), {"GOMP_SPINCOUNT": 0})],
+    ids=str,
+)
+def test_a_team_that_sleeps_by_choice_is_only_unpinned(team, rival, family, options, env):
+    one = team(family, options=options, env=env)
+    assert_gives_way_and_comes_back(one, rival, calm=State("sleeps", "pinned"))
+    assert usual(one.looks(seconds=0.3)).waits == "sleeps"
+
+
+@slow
+def test_a_blocktime_that_the_program_sets_stands(team, rival):
+    one = team("llvm", how="own-blocktime")
+    with rival():
+        assert usual(one.looks()).waits == "spins"
+
+
+@slow
+def test_strict_places_stay(team, rival):
+    one = team("gnu", options=["--bind", "strict"])
+    assert_gives_way_and_comes_back(one, rival, crowded=State("sleeps", "pinned"))
+
+
+@slow
+def test_a_mask_that_someone_else_has_set_stays(team, rival):
+    one = team("gnu")
+    one.becomes(READY)
+    member = sorted(map(int, os.listdir(f"/proc/{one.pid}/task")))[1]
+    home = {min(PLACEMENT.team)}
+    os.sched_setaffinity(member, home)
+    with rival():
+        wait_for(lambda: one.watcher() == _protocol.WATCHER_YIELDS)
+        one.looks(seconds=0.3)
+    assert os.sched_getaffinity(member) == home
+
+
+@slow
+def test_no_word_is_written_without_proof(team, rival):
+    one = team("gnu", how="twin-word", through=BY_A_SHELL)
+    with rival():
+        assert {state.place for state in one.looks()} == {"pinned"}
+    one.becomes(READY)
+    assert "cannot give way" in ompplace("check", one.pid, status=None).stdout
+
+
+@slow
+def test_check_shows_the_state_and_the_rival(team, rival):
+    def checked():
+        (process,) = json.loads(ompplace("check", "--json", one.pid, status=None).stdout)["processes"]
+        return process["teams"], process["rivals"]
+
+    one = team("gnu")
+    with rival() as spinner:
+        one.becomes(GIVEN_WAY)
+        state, rivals = checked()
+        assert state == "given-way" and {"pid": spinner.pid, "name": "spinner"} in rivals
+        text = " ".join(ompplace("check", one.pid, status=None).stdout.split())
+        assert "have given way to" in text and f"process {spinner.pid} (spinner)" in text
+    one.becomes(READY)
+    wait_for(lambda: checked() == ("ready", []))
+
+
+@pytest.mark.guest
+def test_a_quota_is_a_rival_only_while_it_throttles(team, cgroup):
+    """A team that sleeps leaves its quota for the work."""
+    limit = cgroup(quota=0.2)
+    one = team("gnu", options=["--bind", "threads", "--threads", 2])
+    one.becomes(READY)
+    limit.add(one.pid)
+    one.becomes(GIVEN_WAY)
+    cgroup(quota=len(PLACEMENT.cpus)).add(one.pid)
+    one.becomes(READY)
+
+
+@slow
+def test_a_polling_neighbour_on_a_reserved_core_is_no_rival(native, team):
+    need_cores(3)
+    reserved = OMPProcessManager(reserve=1).plan.reserved
+    one = team("gnu", options=["--reserve", 1])
+    with rival_on(min(reserved), native.plain_program("spinner")):
+        one.becomes(READY)
+        assert usual(one.looks(seconds=3)) == READY
