@@ -18,6 +18,7 @@ SUITES = (
     "fixing",
     "home",
     "crowding",
+    "watching",
     "children",
     "parents",
     "serving",

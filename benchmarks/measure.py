@@ -68,6 +68,10 @@ def compare(title: str, above: Sequence[float], below: Sequence[float], **target
     print(f"  {title:<46} {times:<21} {ratio:<24} {verdict(middle, **target)}".rstrip(), flush=True)
 
 
+def report(title: str, figures: str, value: float = 0, **target: float) -> None:
+    print(f"  {title:<46} {figures:<46} {verdict(value, **target)}".rstrip(), flush=True)
+
+
 def skipped(what: str, need: str) -> None:
     print(f"  skipped {what}: it needs {need}", flush=True)
 

@@ -1,0 +1,150 @@
+"""Plain `run` among rivals and alone, against other ways to set up the same full teams."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from pathlib import Path
+
+from benchmarks.measure import Settings, compare, has, interleave, report, skipped
+from benchmarks.recipes import busy_process
+from ompplace import OMPProcessManager
+
+ROUNDS = 9
+RUN = [sys.executable, "-m", "ompplace", "run"]
+TEAM_JOBS = ("boosting", "encoder", "small operations")
+IDLE_BLAS = """
+import time, numpy
+square = numpy.ones((200, 200))
+square @ square
+time.sleep(0.3)
+worked, begun = time.process_time(), time.perf_counter()
+for _ in range(40):
+    square @ square
+    time.sleep(0.05)
+print((time.process_time() - worked) / (time.perf_counter() - begun))
+"""
+
+
+def _by_hand(copies: int) -> list[str]:
+    return ["env", f"OMP_NUM_THREADS={max(1, OMPProcessManager().plan[0].threads // copies)}"]
+
+
+def _seconds_a_run(processes: list[subprocess.Popen[str]], job: str) -> float:
+    time.sleep(0.15)  # for the last recipe's threads to stop spinning
+    for process in processes:
+        print(job, file=process.stdin, flush=True)
+    return 1 / sum(float(process.stdout.readline()) for process in processes)
+
+
+def _race(
+    recipes: Mapping[str, list[str]],
+    jobs: Iterable[str],
+    copies: int = 1,
+    pool: str = "",
+    has_rival: bool = False,
+    rounds: int = ROUNDS,
+) -> dict[str, dict[str, list[float]]]:
+    """Each job's times under each recipe, which is the words before the command."""
+    command = [sys.executable, str(Path(__file__).with_name("crowded_jobs.py")), *pool.split()]
+    crews = {}
+    with ExitStack() as stack:
+        for space, (name, words) in enumerate(recipes.items(), os.getpid() * 16):
+            # An idle crew must not hold the CPUs that another would pin.
+            env = {**os.environ, "OMPPLACE_LOCK_SPACE": str(space)}
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": "/"}
+            crews[name] = [
+                stack.enter_context(subprocess.Popen([*words, *command], env=env, **pipes))
+                for _ in range(copies)
+            ]
+            for process in crews[name]:
+                process.stdout.readline()
+        with busy_process() if has_rival else nullcontext():
+            return {
+                job: interleave(
+                    {name: partial(_seconds_a_run, crew, job) for name, crew in crews.items()}, rounds
+                )
+                for job in jobs
+            }
+
+
+def _rivals(copies: int, pool: str = "") -> None:
+    recipes = {"by hand": _by_hand(max(2, copies)), "nothing": [], "run": [*RUN, "--"]}
+    for job, times in _race(recipes, TEAM_JOBS, copies, pool).items():
+        compare(f"{job}: speed against by hand", times["by hand"], times["run"], at_least=0.7)
+        compare("  with nothing set", times["by hand"], times["nothing"])
+
+
+def _trials_in_threads() -> None:
+    if not has("optuna", "xgboost"):
+        return skipped("trials in threads", "optuna and xgboost")
+    for job, times in _race({"nothing": [], "run": [*RUN, "--"]}, ["Optuna", "joblib"]).items():
+        compare(f"{job}: time against alone", times["run"], times["nothing"], at_most=1)
+
+
+def _beside_a_busy_process() -> None:
+    recipes = {
+        "one thread": ["env", "OMP_NUM_THREADS=1"],
+        "run": [*RUN, "--"],
+        "nothing": [],
+        "GOMP_SPINCOUNT=0": ["env", "GOMP_SPINCOUNT=0"],
+        "GOMP_SPINCOUNT=1000": ["env", "GOMP_SPINCOUNT=1000"],
+        "run --spin always": [*RUN, "--spin", "always", "--"],
+    }
+    for job, times in _race(recipes, TEAM_JOBS, has_rival=True).items():
+        one, ours = times.pop("one thread"), times.pop("run")
+        compare(f"{job}: speed against one thread", one, ours, at_least=0.57)
+        for name, theirs in times.items():
+            compare(f"  {name}", one, theirs)
+        best = min(times, key=lambda name: statistics.median(times[name]))
+        compare("  speed against the best of those", times[best], ours, at_least=1)
+
+
+def _idle_machine() -> None:
+    recipes = {"nothing": [], "nothing again": [], "run": [*RUN, "--"]}
+    for job, times in _race(recipes, [*TEAM_JOBS, "numpy matmul"], rounds=15).items():
+        compare(f"{job}: time against nothing set", times["run"], times["nothing"], at_most=1.03)
+        compare("  the noise: nothing against nothing", times["nothing again"], times["nothing"])
+
+
+def _openblas() -> None:
+    for name, words in (("nothing set", []), ("run", [*RUN, "--"])):
+        load = 100 * float(subprocess.check_output([*words, sys.executable, "-c", IDLE_BLAS]))
+        report(
+            f"a matmul every 50 ms, {name}", f"{load:.0f}% of a CPU", load, **{"at_most": 10} if words else {}
+        )
+    recipes = {"nothing": [], "one BLAS thread": ["env", "OPENBLAS_NUM_THREADS=1"], "run": [*RUN, "--"]}
+    (times,) = _race(recipes, ["L-BFGS with torch"]).values()
+    compare(
+        "L-BFGS with torch: time against 1 BLAS thread", times["run"], times["one BLAS thread"], at_most=1.6
+    )
+    compare("  with nothing set", times["nothing"], times["one BLAS thread"])
+    del recipes["one BLAS thread"]
+    jobs = [f"small matmuls, {pace}" for pace in ("back to back", "0.2 ms apart", "1 ms apart")]
+    for job, times in _race(recipes, jobs).items():
+        compare(f"{job}: against nothing", times["run"], times["nothing"])
+
+
+PARTS = {
+    "two copies": partial(_rivals, 2),
+    "four copies": partial(_rivals, 4),
+    "a spawned pool": partial(_rivals, 1, "spawn"),
+    "a pool of forks": partial(_rivals, 1, "fork"),
+    "trials in threads": _trials_in_threads,
+    "beside a busy process": _beside_a_busy_process,
+    "an idle machine": _idle_machine,
+    "OpenBLAS": _openblas,
+}
+
+
+def run(settings: Settings) -> None:
+    if not has("torch", "sklearn"):
+        return skipped("crowding", "torch and scikit-learn")
+    for name, part in PARTS.items():
+        if settings.only in name:
+            print(f" {name}", flush=True)
+            part()
