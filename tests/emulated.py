@@ -7,16 +7,20 @@ import platform
 import subprocess
 
 import pytest
+from support.crowds import GIVEN_WAY, READY, Team, rival_on
 from support.running import CORES, PROGRAMS, planned_masks
 
 from ompplace import OMPProcessManager
 
 
-def emulate(variables, *command):
+def emulated(variables, *command):
     # The emulator splits -E at commas, so only the preload goes that way; the rest it inherits.
     preload = ["-E", f"LD_PRELOAD={variables.pop('LD_PRELOAD')}"] if "LD_PRELOAD" in variables else []
-    words = [f"qemu-{platform.machine()}", *preload, *command]
-    return subprocess.check_output(words, env=variables, cwd=PROGRAMS, text=True)
+    return [f"qemu-{platform.machine()}", *preload, *command]
+
+
+def emulate(variables, *command):
+    return subprocess.check_output(emulated(variables, *command), env=variables, cwd=PROGRAMS, text=True)
 
 
 def teams(python, variables, order):
@@ -61,3 +65,16 @@ os.wait()
     with OMPProcessManager(**options).apply(0, [python]) as placement:
         output = emulate(dict(os.environ), python, "-c", code)
     assert output.split() == [str(placement.threads), "8.178368104"] * 4
+
+
+@pytest.mark.gives_way
+def test_a_crowded_team_gives_way_and_comes_back(native, start):
+    python = native.python("renamed")
+    with OMPProcessManager(runtime="none").apply(0, [python]) as placement:
+        variables = dict(os.environ)
+    command = emulated(variables, python, "waits.py", "regions", "renamed")
+    team = Team(start(*command, env=variables, stdin=subprocess.PIPE, cwd=PROGRAMS))
+    team.becomes(READY)
+    with rival_on(max(placement.team), native.plain_program("spinner"), emulated({})):
+        team.becomes(GIVEN_WAY)
+    team.becomes(READY)

@@ -61,7 +61,7 @@ class Team:
 
 @contextmanager
 def rival_on(cpu, spinner, through=()):
-    words = [*through, "taskset", "-c", str(cpu), spinner]
+    words = ["taskset", "-c", str(cpu), *through, spinner]
     process = subprocess.Popen(words, stdout=subprocess.PIPE)
     try:
         assert process.stdout.readline()
