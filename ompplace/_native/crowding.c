@@ -3,6 +3,7 @@
  * Only a trial that passes brings the pins back. */
 #include "crowding.h"
 #include "delays.h"
+#include "hooks.h"
 #include "spinning.h"
 #include "state.h"
 #include "team.h"
@@ -29,23 +30,18 @@ static pthread_t watcher;
 static pid_t watchers_thread;
 static bool has_watcher;
 static int is_dismissed;
+static PER_THREAD bool is_starting_watcher;
 
 static void doze(const struct timespec *span)
 {
     syscall(SYS_futex, &is_dismissed, FUTEX_WAIT_PRIVATE, false, span, NULL, 0);
 }
 
-/* A new filter may kill for any call that the program itself never makes. */
-static bool is_to_stop(void)
-{
-    return LOAD(is_dismissed) || has_new_filter();
-}
-
 /* False if the watcher is to stop. */
 static bool sleep_for(int64_t time)
 {
     doze(&(struct timespec){time / (1000 * MS), time % (1000 * MS)});
-    return !is_to_stop();
+    return !LOAD(is_dismissed);
 }
 
 /* The watcher's name is how `check` and `top -H` see the state. */
@@ -110,11 +106,11 @@ static bool give_way_until_clear(void)
 {
     debug("its teams are crowded, and give way");
     show(WATCHER_YIELDS);
-    for (int64_t rest = SHORTEST_REST; !is_to_stop(); rest = rest < LONGEST_REST ? 2 * rest : rest) {
+    for (int64_t rest = SHORTEST_REST; !LOAD(is_dismissed); rest = rest < LONGEST_REST ? 2 * rest : rest) {
         give_way(true);
         rest_for(rest);
         let_teams_spin();
-        if (!is_to_stop() && passes_trial())
+        if (!LOAD(is_dismissed) && passes_trial())
             return true;
     }
     return false;
@@ -128,8 +124,7 @@ static void *watch(void *unused)
             debug("its teams are no longer crowded");
             give_way(false);
         }
-        if (!has_new_filter())
-            give_way(false);
+        give_way(false);
     } else {
         debug("cannot see its threads wait, so its teams never give way");
         show(WATCHER_CANNOT);
@@ -140,13 +135,19 @@ static void *watch(void *unused)
 }
 
 /* glibc takes the program's thread-local data out of the stack, however large that is. */
-static size_t (*least_stack)(const pthread_attr_t *);
+#ifdef __GLIBC__
+size_t __pthread_get_minstack(const pthread_attr_t *attributes);
+DECLARE_NEXT(__pthread_get_minstack)
+#endif
 
-static __attribute__((constructor)) void find_least_stack(void)
+static size_t least_stack(const pthread_attr_t *attributes)
 {
 #ifdef __GLIBC__
-    least_stack = dlsym(RTLD_DEFAULT, "__pthread_get_minstack");
+    if (NEXT(__pthread_get_minstack))
+        return NEXT(__pthread_get_minstack)(attributes);
 #endif
+    (void)attributes;
+    return 0;
 }
 
 static bool start_watcher(void)
@@ -154,10 +155,12 @@ static bool start_watcher(void)
     pthread_attr_t attributes;
     sigset_t before;
     pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_SIZE + (least_stack ? least_stack(&attributes) : 0));
+    pthread_attr_setstacksize(&attributes, STACK_SIZE + least_stack(&attributes));
     STORE(is_dismissed, false);
     block_signals(&before); /* The new thread inherits that, and so takes none of the program's. */
+    is_starting_watcher = true;
     int error = pthread_create(&watcher, &attributes, watch, NULL);
+    is_starting_watcher = false;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attributes);
     return !error;
@@ -178,7 +181,7 @@ void keep_watcher_with_teams(void)
 {
     KEEP_ERRNO;
     pthread_mutex_lock(&watchers_lock);
-    bool is_wanted = has_team_to_watch();
+    bool is_wanted = !LOAD(state.is_sandboxed) && has_team_to_watch();
     if (is_wanted && !has_watcher)
         has_watcher = start_watcher();
     else if (!is_wanted && has_watcher)
@@ -196,6 +199,8 @@ static void wait_until_gone(pid_t thread)
 
 bool dismiss_watcher(void)
 {
+    if (is_starting_watcher)
+        return false;
     pthread_mutex_lock(&watchers_lock);
     bool had_watcher = has_watcher;
     if (has_watcher) {

@@ -18,7 +18,6 @@ static Gauge gauges[MOST_TEAM_THREADS];
 static int gauge_count;
 static int64_t last_reading;
 static bool has_own_files;
-static int own_status, first_filters;
 
 int64_t time_on(clockid_t clock)
 {
@@ -36,21 +35,6 @@ static bool take_own_files(void)
 {
     enum { UNSHARE_FIRST = 2 };
     return close_range && !close_range(0, ~0u, UNSHARE_FIRST);
-}
-
-static int count_filters(void)
-{
-    static const char label[] = "Seccomp_filters:";
-    static char text[32768]; /* The list of groups comes first, and can be long. */
-    ssize_t size = own_status < 0 ? 0 : pread(own_status, text, sizeof text - 1, 0);
-    text[size > 0 ? size : 0] = 0;
-    const char *line = strstr(text, label);
-    return line ? atoi(line + strlen(label)) : 0;
-}
-
-bool has_new_filter(void)
-{
-    return count_filters() != first_filters;
 }
 
 static void close_gauge(Gauge *gauge)
@@ -78,8 +62,6 @@ bool open_delays(void)
 {
     Gauge own = {.thread = this_thread(), .file = -1};
     has_own_files = take_own_files();
-    own_status = has_own_files ? open_file("/proc/thread-self/status", O_RDONLY) : -1;
-    first_filters = count_filters();
     gauge_count = 0;
     bool is_counted = read_waiting(&own, &own.waited);
     close_gauge(&own);

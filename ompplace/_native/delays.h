@@ -5,7 +5,6 @@
 #define MS INT64_C(1000000) /* Times are in nanoseconds. */
 
 bool open_delays(void); /* False if the kernel gives no such figures. */
-bool has_new_filter(void); /* whether the program has put all its threads under seccomp since */
 void restart_delays(void);
 /* The worst backlog: a thread's waiting grows its own, and the passing of time wears that down. */
 int64_t read_delays(void);

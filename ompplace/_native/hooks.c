@@ -9,10 +9,15 @@
 #include "team.h"
 #include "variables.h"
 
+#include <stdarg.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
 EXPORT int thrd_create(void *thread, int (*body)(void *), void *argument);
 
 DECLARE_NEXT(dlclose)
 DECLARE_NEXT(getenv)
+DECLARE_NEXT(prctl)
 DECLARE_NEXT(pthread_create)
 DECLARE_NEXT(pthread_getaffinity_np)
 DECLARE_NEXT(thrd_create)
@@ -34,11 +39,36 @@ EXPORT int dlclose(void *handle)
     return close_guarded(NEXT(dlclose), handle);
 }
 
+/* A program gives up new privileges before it installs a seccomp filter, and that may kill for any call which
+ * the program itself never makes. Afterwards it would be too late even to ask. */
+EXPORT int prctl(int option, ...)
+{
+    unsigned long words[4];
+    va_list rest;
+    va_start(rest, option);
+    for (size_t index = 0; index < COUNT(words); index++)
+        words[index] = va_arg(rest, unsigned long);
+    va_end(rest);
+    bool begins_sandbox = option == PR_SET_NO_NEW_PRIVS || option == PR_SET_SECCOMP;
+    if (begins_sandbox && !LOAD(state.is_sandboxed) && getpid() == state.pid) {
+        KEEP_ERRNO;
+        STORE(state.is_sandboxed, true);
+        keep_watcher_with_teams();
+        unpin_for_good();
+    }
+    /* dlsym may allocate, and the caller may be the allocator. */
+    return next_prctl ? next_prctl(option, words[0], words[1], words[2], words[3])
+                      : (int)syscall(SYS_prctl, option, words[0], words[1], words[2], words[3]);
+}
+
 static int start_thread(pthread_t *thread, const pthread_attr_t *attributes, void *(*body)(void *),
                         void *argument)
 {
     unpin_for_child();
     int error = NEXT(pthread_create)(thread, attributes, body, argument);
+    /* Under a limit on threads the program's come first. */
+    if (error == EAGAIN && dismiss_watcher())
+        error = NEXT(pthread_create)(thread, attributes, body, argument);
     pin_again();
     return error;
 }
@@ -55,9 +85,6 @@ static int start_runtimes_thread(const Runtime *runtime, pthread_t *thread, cons
     if (!member)
         return start_thread(thread, attributes, body, argument);
     int error = start_thread(thread, attributes, run_watched_member, member);
-    /* Under a limit on threads the team comes first, since a runtime exits if it cannot start one. */
-    if (error == EAGAIN && dismiss_watcher())
-        error = start_thread(thread, attributes, run_watched_member, member);
     if (error)
         remove_member(member);
     keep_watcher_with_teams();
@@ -126,7 +153,7 @@ EXPORT int pthread_getaffinity_np(pthread_t thread, size_t size, cpu_set_t *cpus
     const Runtime *starting = start_runtime(caller);
     if (starting) /* A worker may have moved to its placement. */
         NEXT(pthread_getaffinity_np)(thread, size, cpus);
-    if ((runtime_at(caller) && is_on_own_seat()) || (starting && is_on_first_strict_place()))
+    if ((runtime_at(caller) && is_own_seat(size, cpus)) || (starting && is_on_first_strict_place()))
         memcpy(cpus, &LOAD(state.placement)->cpus, size < sizeof(Mask) ? size : sizeof(Mask));
     if (starting && !starting->binds_itself && default_count())
         keep_first_cpus(size, cpus, default_count());
@@ -154,17 +181,16 @@ static void on_parallel_begin(void *task, const void *frame, void *region, unsig
                               const void *caller)
 {
     (void)task, (void)frame, (void)region, (void)flags;
-    follow_spinning_in_region();
     enter_region(runtime_of_tool, caller, threads);
 }
 
-/* A region may last for minutes. A barrier's end is of no use: the thread may have left its team by then. */
-static void on_barrier(int kind, int endpoint, void *region, void *task, const void *caller)
+/* A barrier's end is of no use: the thread may have left its team by then. */
+static void on_barrier(int kind, int endpoint, void *region, uint64_t *tasks_data, const void *caller)
 {
     enum { BEGINS = 1 };
-    (void)kind, (void)region, (void)task, (void)caller;
-    if (endpoint == BEGINS)
-        follow_spinning_at_barrier();
+    (void)kind, (void)region, (void)caller;
+    if (endpoint == BEGINS && tasks_data)
+        follow_spinning(tasks_data);
 }
 
 /* libomp has read `environ` by now, without asking getenv, and has not yet acted on it. */
@@ -199,9 +225,11 @@ static int start_tool(Lookup lookup, int device, void *data)
            && set_callback(OMPT_CALLBACK_PARALLEL_BEGIN, on_parallel_begin);
 }
 
+/* After a hard pause the runtime starts again without its tool. */
 static void stop_tool(void *data)
 {
     (void)data;
+    let_go_of_blocktime(runtime_of_tool);
 }
 
 /* A process has room for one tool, and the user's comes first. Under ThreadSanitizer that is Archer, which

@@ -204,7 +204,8 @@ const Runtime *start_runtime(const void *address)
 bool pins_threads_of(const Runtime *runtime)
 {
     Role role = LOAD(state.role);
-    return state.pins_threads && !runtime->binds_itself && role != AS_HELPER && role != AS_PARENT;
+    bool may_pin = state.pins_threads && !LOAD(state.is_sandboxed);
+    return may_pin && !runtime->binds_itself && role != AS_HELPER && role != AS_PARENT;
 }
 
 static bool is_time_to_ask(void)
@@ -222,7 +223,7 @@ static bool is_time_to_ask(void)
 void enter_region(const Runtime *runtime, const void *code, unsigned threads)
 {
     guard_region(code);
-    if (LOAD(state.role) == AS_STRANGER || is_member())
+    if (LOAD(state.role) == AS_STRANGER || LOAD(state.is_sandboxed) || is_member())
         return;
     bool wants_pins = threads != 1 && has_floating_team();
     bool is_unsettled = !LOAD(state.computes) || LOAD(may_take_placement) || wants_pins;

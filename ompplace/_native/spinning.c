@@ -1,5 +1,5 @@
 /* libgomp reads a private word at each wait, and has no call to change it. libomp and libiomp5 have a call,
- * but it acts only on the calling thread and on the teams that this one starts. */
+ * but it acts only on the calling thread. */
 #include "spinning.h"
 #include "state.h"
 #include "variables.h"
@@ -26,17 +26,11 @@ typedef struct {
 
 static Control controls[MOST_RUNTIMES];
 
-static int (*get_blocktime)(void);
+static int (*get_blocktime)(void), (*is_in_parallel)(void);
 static void (*set_blocktime)(int);
 static int usual_blocktime;
-static bool has_lowered_blocktime;
 
-static unsigned changes; /* between spinning and not */
-
-static bool is_spin_time(unsigned change_count)
-{
-    return change_count % 2 == 0;
-}
+static bool is_spin_time = true;
 
 static SpinCount usual_spin_count(void)
 {
@@ -143,7 +137,7 @@ const char *default_for_waiting(const char *name, const void *caller)
 static void write_spin_count(SpinCount *word)
 {
     assert_locked();
-    __atomic_store_n(word, is_spin_time(changes) ? usual_spin_count() : 0, __ATOMIC_RELAXED);
+    __atomic_store_n(word, is_spin_time ? usual_spin_count() : 0, __ATOMIC_RELAXED);
 }
 
 /* libgomp has stored the count that we gave it. So if just one of its words has that value, this is the one. */
@@ -198,46 +192,40 @@ void take_blocktime_in_hand(const Runtime *libomp)
         return;
     get_blocktime = dlsym(libomp->handle, "kmp_get_blocktime");
     set_blocktime = dlsym(libomp->handle, "kmp_set_blocktime");
+    is_in_parallel = dlsym(libomp->handle, "omp_in_parallel");
     usual_blocktime = value_in(environ, KMP_BLOCKTIME) ? number_in(environ, KMP_BLOCKTIME) : USUAL_BLOCKTIME_MS;
-    if (get_blocktime && set_blocktime)
+    if (get_blocktime && set_blocktime && is_in_parallel)
         STORE(controls[libomp->number].waiting, SPINS_UNLESS_CROWDED);
 }
 
-/* Any other time than these two is the program's own. */
-static void follow_spinning(unsigned *changes_seen)
+/* What is set inside a region covers the wait for the next one, and is then forgotten. So the program's own
+ * setting is never touched. Any other time than the usual is the program's choice. */
+void follow_spinning(uint64_t *has_lowered)
 {
-    unsigned latest = LOAD(changes);
-    if (*changes_seen == latest || !get_blocktime || !set_blocktime)
-        return;
-    *changes_seen = latest;
-    bool is_to_spin = is_spin_time(latest);
-    if (!is_to_spin && get_blocktime() == usual_blocktime) {
-        STORE(has_lowered_blocktime, true);
-        set_blocktime(0);
-    } else if (is_to_spin && get_blocktime() == 0 && LOAD(has_lowered_blocktime)) {
-        set_blocktime(usual_blocktime);
+    if (!LOAD(is_spin_time)) {
+        if (get_blocktime() == usual_blocktime && is_in_parallel()) {
+            set_blocktime(0);
+            *has_lowered = true;
+        }
+    } else if (*has_lowered) {
+        *has_lowered = false;
+        if (!get_blocktime())
+            set_blocktime(usual_blocktime);
     }
 }
 
-/* What a thread sets at a barrier lasts only until its region ends, so the two are followed apart. */
-void follow_spinning_in_region(void)
+void let_go_of_blocktime(const Runtime *libomp)
 {
-    static PER_THREAD unsigned changes_seen;
-    follow_spinning(&changes_seen);
-}
-
-void follow_spinning_at_barrier(void)
-{
-    static PER_THREAD unsigned changes_seen;
-    follow_spinning(&changes_seen);
+    if (waiting_of(libomp) == SPINS_UNLESS_CROWDED)
+        STORE(controls[libomp->number].waiting, SPINS_REGARDLESS);
 }
 
 void set_spinning(bool is_to_spin)
 {
     assert_locked();
-    if (is_to_spin == is_spin_time(changes))
+    if (is_to_spin == is_spin_time)
         return;
-    STORE(changes, changes + 1);
+    STORE(is_spin_time, is_to_spin);
     for (int index = 0; index < MOST_RUNTIMES; index++)
         if (controls[index].word && controls[index].waiting == SPINS_UNLESS_CROWDED)
             write_spin_count(controls[index].word);

@@ -16,7 +16,7 @@ const char *default_for_waiting(const char *name, const void *caller);
 void find_spin_count(const Runtime *libgomp); /* before its first thread starts */
 void reconsider_waiting(const Runtime *libgomp); /* The program has set a variable too late for a preload. */
 void take_blocktime_in_hand(const Runtime *libomp); /* Our tool will call the next two. */
-void follow_spinning_in_region(void);
-void follow_spinning_at_barrier(void);
+void follow_spinning(uint64_t *has_lowered); /* at each barrier, with a word that belongs to the task */
+void let_go_of_blocktime(const Runtime *libomp);
 
 void set_spinning(bool is_to_spin);

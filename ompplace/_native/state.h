@@ -29,6 +29,7 @@ typedef struct {
     pid_t pid, session;         /* After vfork, `pid` is still the caller's. */
     pid_t first_pid;            /* In a fork, `pid` differs from it. */
     bool computes;              /* It is Python or has OpenMP code. */
+    bool is_sandboxed;          /* by itself, so it has no watcher and no pins */
 
     /* The rest is as the launch gave it. The texts are copies, since a title overwrites the originals. */
     Placement launch;

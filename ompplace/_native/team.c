@@ -271,10 +271,16 @@ void go_home(void)
 }
 
 /* This may run after vfork, so it takes no lock. */
-bool is_on_own_seat(void)
+static bool is_on_own_seat(void)
 {
     int seat = own_record ? LOAD(own_record->seat) : NO_CPU;
     return seat != NO_CPU && is_pinned_to(0, seat);
+}
+
+bool is_own_seat(size_t size, const cpu_set_t *cpus)
+{
+    int seat = own_record ? LOAD(own_record->seat) : NO_CPU;
+    return seat != NO_CPU && CPU_COUNT_S(size, cpus) == 1 && CPU_ISSET_S(seat, size, cpus);
 }
 
 /* After vfork or _Fork the record is another thread's, and the lock may be held for ever. */
@@ -304,9 +310,35 @@ void pin_again(void)
     unlock_state();
 }
 
+static void leave_alone(Member *member)
+{
+    take_seat_away(member);
+    member->may_pin = false;
+}
+
+void unpin_for_good(void)
+{
+    lock_state();
+    EACH_MEMBER(member)
+        leave_alone(member);
+    unlock_state();
+}
+
+static bool has_left_seat(const Member *member)
+{
+    return !is_to_float(member) && member->thread && !is_pinned_to(member->thread, member->seat);
+}
+
 void set_pinning(bool pins)
 {
     assert_locked();
+    if (pins != is_giving_way)
+        return;
+    /* Once the others float too, nothing would show that such a mask is the program's. */
+    EACH_MEMBER(member) {
+        if (has_left_seat(member))
+            leave_alone(member);
+    }
     STORE(is_giving_way, !pins);
     EACH_MEMBER(member) {
         if (!is_to_float(member))

@@ -10,7 +10,7 @@ Member *add_member(const Runtime *runtime, bool may_pin, void *(*body)(void *), 
 void *run_member(void *member);
 void remove_member(void *member);
 void settle_member(const Runtime *runtime); /* once that has met the calling thread */
-bool is_on_own_seat(void);
+bool is_own_seat(size_t size, const cpu_set_t *cpus);
 bool is_member(void);
 
 void pin_team_if_free(const Runtime *runtime);
@@ -23,6 +23,7 @@ int list_threads_that_can_give_way(pid_t threads[MOST_TEAM_THREADS]);
 bool has_team_to_watch(void);
 bool has_team_that_spins_regardless(void);
 void set_pinning(bool pins); /* The members keep their seats meanwhile. */
+void unpin_for_good(void);
 
 /* What a pinned thread starts must not inherit its one CPU. */
 void unpin_for_child(void);

@@ -93,6 +93,12 @@ def test_inside_one_long_region(team, rival, family):
 
 
 @slow
+@pytest.mark.parametrize("family", ["llvm", "intel"])
+def test_around_inner_regions(team, rival, family):
+    assert_gives_way_and_comes_back(team(family, how="inner-regions"), rival)
+
+
+@slow
 @pytest.mark.parametrize("source", ["oldest", "newest", "torch", "scikit-learn"])
 def test_real_copies_of_libgomp(team, rival, on_real_libgomp, source):
     library, copy = on_real_libgomp(source)
@@ -184,22 +190,45 @@ def test_a_blocktime_that_the_program_sets_stands(team, rival):
 
 
 @slow
+def test_a_program_that_saves_its_blocktime_never_gets_ours(team, rival):
+    assert_gives_way_and_comes_back(team("llvm", how="reads-blocktime"), rival)
+
+
+@slow
+def test_after_a_hard_pause_libomp_cannot_give_way(team):
+    one = team("llvm", how="hard-pause")
+    wait_for(lambda: one.watcher() == _protocol.WATCHER_CANNOT)
+
+
+@slow
 def test_strict_places_stay(team, rival):
     one = team("gnu", options=["--bind", "strict"])
     assert_gives_way_and_comes_back(one, rival, crowded=State("sleeps", "pinned"))
 
 
 @slow
-def test_a_mask_that_someone_else_has_set_stays(team, rival):
+@pytest.mark.parametrize("mask", [{min(PLACEMENT.team)}, set(PLACEMENT.cpus)], ids=["narrow", "wide"])
+def test_a_mask_that_someone_else_has_set_stays(team, rival, mask):
     one = team("gnu")
     one.becomes(READY)
     member = sorted(map(int, os.listdir(f"/proc/{one.pid}/task")))[1]
-    home = {min(PLACEMENT.team)}
-    os.sched_setaffinity(member, home)
+    os.sched_setaffinity(member, mask)
     with rival():
         wait_for(lambda: one.watcher() == _protocol.WATCHER_YIELDS)
         one.looks(seconds=0.3)
-    assert os.sched_getaffinity(member) == home
+        assert os.sched_getaffinity(member) == mask
+    if len(mask) > 1:  # On one CPU with its leader, it would stay crowded.
+        wait_for(lambda: one.watcher() == _protocol.WATCHER_SPINS)
+        assert os.sched_getaffinity(member) == mask
+
+
+@slow
+def test_a_team_that_starts_before_main_with_much_thread_local_data(build, start, rival):
+    library = build("-shared", "-fPIC", "-fopenmp", sources=["early_team.c"], name="libearly.so")
+    program = build("-Wl,--no-as-needed", library, "-fopenmp", sources=["hello.c"])
+    process = start(*OMPPLACE, "run", "--", program, ready=1)
+    with rival():
+        wait_for(lambda: _protocol.WATCHER_YIELDS in dict(threads_of(process.pid)))
 
 
 @slow

@@ -243,30 +243,45 @@ static int be_strict(void)
     return (int)syscall(SYS_exit, 0);
 }
 
-static int forbid_open_and_sleep(void)
+#define FORBID(number)                                                                                        \
+    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS)
+
+/* What neither this program nor libgomp calls. */
+static int forbid_and_sleep(void)
 {
+    enum { CLOSE_RANGE = 436 };
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_openat, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+        FORBID(SYS_openat),
+        FORBID(SYS_pread64),
+        FORBID(SYS_lseek),
+        FORBID(SYS_prctl),
+        FORBID(SYS_sched_setaffinity),
+        FORBID(CLOSE_RANGE),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
+    struct sock_fprog filter = {sizeof rules / sizeof *rules, rules};
     prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-    syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &(struct sock_fprog){4, rules});
+    syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter);
     return usleep(300000);
 }
 
-static int forbid_open_beside_a_team(void)
+static int forbid_before_a_team(void)
+{
+    forbid_and_sleep();
+    return count_wrong_teams(0.2);
+}
+
+static int forbid_beside_a_team(void)
 {
     team_of_two();
     usleep(100000);
-    forbid_open_and_sleep();
-    return count_wrong_teams(0.2);
+    return forbid_before_a_team();
 }
 
 static int seccomp(void)
 {
-    return in_fork(be_strict) + in_fork(forbid_open_and_sleep) + in_fork(forbid_open_beside_a_team);
+    return in_fork(be_strict) + in_fork(forbid_before_a_team) + in_fork(forbid_beside_a_team);
 }
 
 /* The kernel allows this only to a process with one thread. */
@@ -384,6 +399,21 @@ static int team_at_the_thread_limit(void)
     return size;
 }
 
+static void *do_nothing(void *unused)
+{
+    return unused;
+}
+
+static int own_thread_at_the_limit(void)
+{
+    pthread_t thread;
+    if (setuid(unused_user()))
+        return 0;
+    setrlimit(RLIMIT_NPROC, &(struct rlimit){3, 3});
+    team_of_two();
+    return pthread_create(&thread, NULL, do_nothing, NULL);
+}
+
 static int lock_memory(void)
 {
     setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){8 << 20, 8 << 20});
@@ -405,7 +435,8 @@ static int change_user_and_then_group(void)
 
 static int fewer_rights(void)
 {
-    return in_fork(team_at_the_thread_limit) + in_fork(lock_memory) + in_fork(change_user_and_then_group);
+    return in_fork(team_at_the_thread_limit) + in_fork(own_thread_at_the_limit) + in_fork(lock_memory)
+           + in_fork(change_user_and_then_group);
 }
 
 static int change_variables(void)

@@ -71,10 +71,11 @@ void team_spin(int threads)
 
 enum { WAITS = 12 };
 
-/* Lasts a thirtieth of libgomp's usual spin, on any processor. */
+/* Lasts a thirtieth of libgomp's usual spin on any processor, but at most a millisecond in an emulator. */
 static void work_briefly(void)
 {
-    for (volatile int turn = 0; turn < 10000; turn++)
+    double end = omp_get_wtime() + 0.001;
+    for (volatile int turn = 1; turn <= 10000 && (turn % 100 || omp_get_wtime() < end); turn++)
         relax();
 }
 
@@ -94,6 +95,22 @@ int team_sleeps(void)
 #pragma omp parallel
         {
             note_sleeps(&sleeps[wait]);
+            work_briefly();
+        }
+    }
+    return sleeps[WAITS] - sleeps[0] > WAITS / 2;
+}
+
+/* The same, where each region calls a routine that has one of its own. */
+int team_sleeps_around_inner_regions(void)
+{
+    long sleeps[WAITS + 1];
+    for (int wait = 0; wait <= WAITS; wait++) {
+        work_briefly();
+#pragma omp parallel
+        {
+            note_sleeps(&sleeps[wait]);
+#pragma omp parallel
             work_briefly();
         }
     }

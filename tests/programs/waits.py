@@ -12,6 +12,7 @@ import time
 
 from teams import load
 
+HARD_PAUSE = 2
 how, *names = sys.argv[1:]
 is_asked = False
 
@@ -57,6 +58,16 @@ elif how == "second-team":
     threading.Thread(target=rival, daemon=True).start()
 elif how == "twin-word":
     libraries[0].team_resize(len(os.sched_getaffinity(0)))
+elif how == "inner-regions":
+    libraries[0].team_sleeps = libraries[0].team_sleeps_around_inner_regions
+elif how == "reads-blocktime":
+    usual = libraries[0].kmp_get_blocktime()
+    while libraries[0].kmp_get_blocktime() == usual:
+        tell(libraries[0].team_sleeps())
+    sys.exit("the blocktime has changed")
+elif how == "hard-pause":
+    libraries[0].team_sleeps()
+    libraries[0].omp_pause_resource_all(HARD_PAUSE)
 elif how == "own-blocktime":
     ctypes.CDLL(None).kmp_set_blocktime(5000)
 work()
