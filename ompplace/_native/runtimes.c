@@ -48,6 +48,11 @@ const Runtime *preloaded_runtime(void)
     return LOAD(preload);
 }
 
+bool is_starting_nested_team(const Runtime *runtime)
+{
+    return runtime->is_gnu && copies[runtime->number].get_level && copies[runtime->number].get_level() > 1;
+}
+
 int count_of_thread(const Runtime *libgomp)
 {
     return copies[libgomp->number].get_max_threads();

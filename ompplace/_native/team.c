@@ -15,7 +15,7 @@ struct Member {
     pid_t leaders_thread;
     pid_t thread; /* 0 until it has settled */
     int seat;
-    bool may_pin, is_starting_child;
+    bool may_pin, is_starting_child, is_nested;
 };
 
 static Member members[MOST_CPUS];
@@ -187,6 +187,7 @@ Member *add_member(const Runtime *runtime, bool may_pin, void *(*body)(void *), 
     if (member == members + slots_used)
         slots_used++;
     *member = (Member){runtime, body, argument, &identity, this_thread(), .seat = NO_CPU, .may_pin = may_pin};
+    member->is_nested = is_starting_nested_team(runtime);
     STORE(has_wanted_pins, has_wanted_pins || may_pin);
     take_cpus_if_free(runtime);
     give_seat(member);
@@ -377,10 +378,11 @@ static bool spins_regardless(const Member *member)
     return waiting_of(member->runtime) == SPINS_REGARDLESS;
 }
 
+/* A watcher for each nested region would cost many times as much as the region. */
 static bool is_to_be_watched(const Member *member)
 {
     Waiting waiting = waiting_of(member->runtime);
-    return waiting == SLEEPS ? member->may_pin : waiting != SPINS_BY_CHOICE;
+    return !member->is_nested && (waiting == SLEEPS ? member->may_pin : waiting != SPINS_BY_CHOICE);
 }
 
 bool has_team_that_spins_regardless(void)

@@ -14,7 +14,7 @@ PINNED, FLOATING = planned_masks(PLACEMENT), " ".join([str(PLACEMENT.cpus)] * PL
 WAYS = [("run", "--"), ("run", "--children", 2, "--")]
 LAWFUL = """
     fork_in_handler pause_before_fork under_a_cancel raw_fork small_stacks mask_after_vfork main_thread_ends
-    seccomp lone_thread setenv_while_placements_free_up
+    seccomp lone_thread setenv_while_placements_free_up threads_in_a_nested_team
     team_ends descriptors_beside_a_team pipe_closes_beside_a_team blocked_signal_beside_a_team fewer_rights
 """
 

@@ -16,6 +16,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -317,6 +318,20 @@ static int outlive_a_team(void)
     pthread_exit(NULL);
 }
 
+/* Such a team lasts for one region, and must not pay for a thread of ours each time. */
+static int threads_in_a_nested_team(void)
+{
+    struct stat folder;
+#pragma omp parallel if (0)
+#pragma omp parallel num_threads(2)
+    {
+#pragma omp master
+        stat("/proc/self/task", &folder);
+#pragma omp barrier
+    }
+    return (int)folder.st_nlink;
+}
+
 static int team_ends(void)
 {
     return in_fork(lone_again_after_a_team) + in_fork(outlive_a_team);
@@ -474,6 +489,7 @@ static const struct {
     CASE(seccomp),
     CASE(lone_thread),
     CASE(setenv_while_placements_free_up),
+    CASE(threads_in_a_nested_team),
     CASE(team_ends),
     CASE(descriptors_beside_a_team),
     CASE(pipe_closes_beside_a_team),

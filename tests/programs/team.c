@@ -23,7 +23,11 @@ static void read_mask(char *mask)
 /* The kernel's mask for each thread of a team, in thread order, with spaces between. */
 const char *team_masks(void)
 {
-    static char masks[MOST_THREADS][LONGEST_MASK], joined[sizeof masks];
+    static char(*masks)[LONGEST_MASK], *joined; /* Arrays would pass the limit on locked memory. */
+    if (!masks) {
+        masks = calloc(MOST_THREADS, LONGEST_MASK);
+        joined = calloc(MOST_THREADS, LONGEST_MASK);
+    }
     int size = 0;
 #pragma omp parallel
     {
