@@ -14,8 +14,8 @@ from support.running import BY_A_SHELL, OMPPLACE, PROGRAMS, need_cores, ompplace
 
 from ompplace import OMPProcessManager, _protocol
 
-pytestmark = [pytest.mark.live, pytest.mark.alone, pytest.mark.gives_way]
-slow = pytest.mark.slow
+pytestmark = [pytest.mark.alone, pytest.mark.gives_way]
+live, slow = pytest.mark.live, pytest.mark.slow  # Only those that many CPUs could change are worth a guest.
 (PLACEMENT,) = OMPProcessManager().plan
 SEAT = max(PLACEMENT.team)
 
@@ -61,6 +61,7 @@ def usual(values):
     return Counter(values).most_common(1)[0][0]
 
 
+@live
 def test_a_team_gives_way_without_flapping_and_comes_back(team, rival):
     one = team("gnu")
     one.becomes(READY)
@@ -86,6 +87,7 @@ def test_two_copies_that_take_turns_give_way_to_each_other(team):
     team("gnu", "renamed", through=BY_A_SHELL).becomes(GIVEN_WAY)
 
 
+@live
 @slow
 @pytest.mark.parametrize("family", ["gnu", "llvm", "intel"])
 def test_inside_one_long_region(team, rival, family):
@@ -108,6 +110,7 @@ def test_real_copies_of_libgomp(team, rival, on_real_libgomp, source):
     assert_gives_way_and_comes_back(one, rival)
 
 
+@live
 @slow
 @pytest.mark.parametrize("family", ["gnu", "llvm"])
 @pytest.mark.parametrize("how", ["fork", "helper"])
@@ -118,6 +121,7 @@ def test_forks_and_helpers(team, rival, how, family):
     assert_gives_way_and_comes_back(child, rival, calm=State("spins", "floats"))
 
 
+@live
 @slow
 def test_two_jobs_give_way_to_each_other(team):
     first = team("gnu")
@@ -200,6 +204,7 @@ def test_after_a_hard_pause_libomp_cannot_give_way(team):
     wait_for(lambda: one.watcher() == _protocol.WATCHER_CANNOT)
 
 
+@live
 @slow
 def test_strict_places_stay(team, rival):
     one = team("gnu", options=["--bind", "strict"])
@@ -240,6 +245,7 @@ def test_no_word_is_written_without_proof(team, rival):
     assert "cannot give way" in ompplace("check", one.pid, status=None).stdout
 
 
+@live
 @slow
 def test_check_shows_the_state_and_the_rival(team, rival):
     def checked():
@@ -260,15 +266,16 @@ def test_check_shows_the_state_and_the_rival(team, rival):
 @pytest.mark.guest
 def test_a_quota_is_a_rival_only_while_it_throttles(team, cgroup):
     """A team that sleeps leaves its quota for the work."""
-    limit = cgroup(quota=0.2)
-    one = team("gnu", options=["--bind", "threads", "--threads", 2])
+    limit = cgroup(quota=len(PLACEMENT.cpus))
+    one = team("gnu", options=["--bind", "threads", "--threads", 2], preexec_fn=limit.join)
     one.becomes(READY)
-    limit.add(one.pid)
+    limit.set_quota(0.2)
     one.becomes(GIVEN_WAY)
-    cgroup(quota=len(PLACEMENT.cpus)).add(one.pid)
+    limit.set_quota(len(PLACEMENT.cpus))
     one.becomes(READY)
 
 
+@live
 @slow
 def test_a_polling_neighbour_on_a_reserved_core_is_no_rival(native, team):
     need_cores(3)

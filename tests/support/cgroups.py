@@ -24,10 +24,12 @@ class Cgroup:
         for folder in self.cpusets:
             (folder / "cpuset.cpus").write_text(str(cpus or HOST.online))
             (folder / "cpuset.mems").write_text(str(mems))
+        self.quota_file = self.parents[-1] / ("cpu.max" if is_v2 else "cpu.cfs_quota_us")
         if quota:
-            (self.parents[-1] / ("cpu.max" if is_v2 else "cpu.cfs_quota_us")).write_text(
-                str(int(quota * 100000))
-            )
+            self.set_quota(quota)
+
+    def set_quota(self, cpus):
+        self.quota_file.write_text(str(int(cpus * 100000)))
 
     def narrow(self, cpus):
         for folder in reversed(self.cpusets):
