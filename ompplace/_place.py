@@ -116,6 +116,8 @@ def _too_late(options: Options, placement: Placement) -> Iterator[str]:
         yield f"bind={options.bind!r} comes too late, so the threads float inside the mask; {restart}"
     if options.runtime not in ("auto", "none"):
         yield f"runtime={options.runtime!r} comes too late, since nothing can be preloaded now; {restart}"
+    if options.spin in (protocol.SPIN_AUTO, protocol.SPIN_NEVER):
+        yield f"spin={options.spin!r} comes too late, so idle threads wait as before; {restart}"
     if options.allocator:
         yield f"allocator={options.allocator!r} comes too late, since nothing can be preloaded now; {restart}"
     if options.memory not in ("auto", "none") and placement.memory != "none":

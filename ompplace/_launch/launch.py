@@ -9,7 +9,7 @@ from ompplace._known import known_program
 from ompplace._launch.counts import COUNTS, counts_within, for_pools_in_python, limits_in, users_counts
 from ompplace._launch.environment import given_in, place_variables, users_variables, worker_changes
 from ompplace._launch.preloads import allocator_preloads, choose_preloads
-from ompplace._launch.spin import requested_spin, variables_to_sleep, waiting_in
+from ompplace._launch.spin import requested_spin, standing_against, variables_to_sleep
 from ompplace._options import VLLM, given_for, is_off
 from ompplace._planning.teams import with_siblings
 
@@ -92,7 +92,7 @@ class Launch:
             yield f"{choice.reason}, so its workers get their counts, but all share the same CPUs"
         elif bind in ("threads", "strict") and not choice.accepts_preloads:
             yield f"{choice.reason}, so any further team or child gets the same places"
-        if options.spin in (protocol.SPIN_AUTO, protocol.SPIN_NEVER) and (own := waiting_in(self.users)):
+        if own := standing_against(options.spin, self.users):
             yield f"your {' and '.join(own)} stands; for --spin {options.spin} to have its effect, unset it"
         elif options.spin == protocol.SPIN_AUTO and not self.preloads:
             yield f"{choice.reason}, so its teams cannot give way; --spin never makes them sleep at once"

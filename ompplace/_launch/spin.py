@@ -17,13 +17,20 @@ def requested_spin(option: str | None, users: Mapping[str, str]) -> str | None:
     return str(convert(protocol.SPIN, users[protocol.SPIN]))
 
 
-def waiting_in(users: Mapping[str, str]) -> list[str]:
-    return [name for name in protocol.WAITING_VARIABLES if users.get(name)]
+def standing_against(spin: str | None, users: Mapping[str, str]) -> list[str]:
+    """The user's variables that keep a runtime from doing as `spin` asks."""
+    if spin not in (protocol.SPIN_AUTO, protocol.SPIN_NEVER):
+        return []
+    agreeing = ("", "0", "passive") if spin == protocol.SPIN_NEVER else ("",)
+    return [
+        name for name in protocol.WAITING_VARIABLES if users.get(name, "").strip().lower() not in agreeing
+    ]
 
 
 def variables_to_sleep(users: Mapping[str, str]) -> dict[str, str]:
-    """For `never`. Any of the user's own variables stands, for every runtime."""
-    given = {} if waiting_in(users) else {protocol.OMP_WAIT_POLICY: "passive"}
+    """For `never`. A runtime puts the user's spin count or blocktime before this policy."""
+    policies = (protocol.OMP_WAIT_POLICY, f"{protocol.OMP_WAIT_POLICY}_ALL", protocol.KMP_LIBRARY)
+    given = {} if any(map(users.get, policies)) else {protocol.OMP_WAIT_POLICY: "passive"}
     if not users.get(protocol.OPENBLAS_THREAD_TIMEOUT):
         given[protocol.OPENBLAS_THREAD_TIMEOUT] = protocol.OPENBLAS_SHORTEST_TIMEOUT
     return given

@@ -44,7 +44,7 @@ static bool sleep_for(int64_t time)
     return !LOAD(is_dismissed);
 }
 
-/* The watcher's name is how `check` and `top -H` see the state. */
+/* The watcher's name is how `check` and `ps -T` see the state. */
 static void show(const char *name)
 {
     static PER_THREAD const char *shown;

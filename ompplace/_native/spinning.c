@@ -20,7 +20,7 @@ static const SpinCount ACTIVE_SPIN_COUNT = 30000000000; /* libgomp's own for tha
 
 typedef struct {
     Waiting waiting;
-    bool was_given_count; /* and not yet searched for it */
+    SpinCount known_count; /* 0 unless libgomp is sure to hold it, and has not been searched for it */
     SpinCount *word;
 } Control;
 
@@ -66,15 +66,22 @@ static bool sleeps_by_default(const Runtime *libgomp)
     return knows_hybrids && !replaces_spinner(libgomp) && has_hybrid_cpu();
 }
 
-static const char *wait_policy(void)
+/* The runtimes refuse an empty value, and use their default. */
+static const char *setting(const char *name)
 {
-    const char *policy = value_in(environ, OMP_WAIT_POLICY);
-    return policy ? policy : value_in(environ, OMP_WAIT_POLICY "_ALL");
+    const char *value = value_in(environ, name);
+    return value && *value ? value : NULL;
 }
 
-static bool is_passive(const char *policy)
+static const char *wait_policy(void)
 {
-    return policy && strcasestr(policy, "passive");
+    const char *policy = setting(OMP_WAIT_POLICY);
+    return policy ? policy : setting(OMP_WAIT_POLICY "_ALL");
+}
+
+static bool says(const char *value, const char *word)
+{
+    return value && strcasestr(value, word);
 }
 
 static bool has_users_spin_count(void)
@@ -88,7 +95,7 @@ static SpinCount users_spin_count(void)
     static const char suffixes[] = "kmgt";
     const char *text = value_in(environ, GOMP_SPINCOUNT);
     if (!text)
-        return is_passive(wait_policy()) ? 0 : ACTIVE_SPIN_COUNT;
+        return says(wait_policy(), "passive") ? 0 : ACTIVE_SPIN_COUNT;
     char *end;
     SpinCount count = strtoull(text, &end, 10);
     if (end == text) /* as for "infinite" */
@@ -109,11 +116,11 @@ static Waiting libgomps_waiting(const Runtime *libgomp)
 
 static Waiting libomps_waiting(void)
 {
-    if (is_programs_own(environ, KMP_BLOCKTIME))
+    if (setting(KMP_BLOCKTIME) && is_programs_own(environ, KMP_BLOCKTIME))
         return number_in(environ, KMP_BLOCKTIME) == 0 ? SLEEPS : SPINS_BY_CHOICE;
-    if (is_passive(wait_policy()))
+    if (says(wait_policy(), "passive") || says(setting(KMP_LIBRARY), "throughput"))
         return SLEEPS;
-    return wait_policy() || value_in(environ, KMP_LIBRARY) ? SPINS_BY_CHOICE : SPINS_REGARDLESS;
+    return wait_policy() || setting(KMP_LIBRARY) ? SPINS_BY_CHOICE : SPINS_REGARDLESS;
 }
 
 void choose_waiting(const Runtime *runtime)
@@ -125,12 +132,14 @@ void choose_waiting(const Runtime *runtime)
 const char *default_for_waiting(const char *name, const void *caller)
 {
     if (same(name, OPENBLAS_THREAD_TIMEOUT))
-        return same(value_in(environ, SPIN), SPIN_AUTO) ? OPENBLAS_SHORT_TIMEOUT : NULL;
+        return IS_ONE_OF(value_in(environ, SPIN), SPIN_AUTO, SPIN_NEVER) ? OPENBLAS_SHORT_TIMEOUT : NULL;
     const Runtime *runtime = same(name, GOMP_SPINCOUNT) ? runtime_at(caller) : NULL;
+    if (runtime && says(wait_policy(), "active")) /* The program may yet change that. */
+        controls[runtime->number].known_count = ACTIVE_SPIN_COUNT;
     /* Since GCC 4.6 it would choose this count by itself. Unless we give it, we cannot be sure of that. */
     if (!runtime || libgomps_waiting(runtime) != SPINS_REGARDLESS)
         return NULL;
-    controls[runtime->number].was_given_count = true;
+    controls[runtime->number].known_count = usual_spin_count();
     return USUAL_SPIN_COUNT;
 }
 
@@ -140,13 +149,13 @@ static void write_spin_count(SpinCount *word)
     __atomic_store_n(word, is_spin_time ? usual_spin_count() : 0, __ATOMIC_RELAXED);
 }
 
-/* libgomp has stored the count that we gave it. So if just one of its words has that value, this is the one. */
-static SpinCount *only_word_with_given_count(const Object *libgomp)
+/* libgomp has stored that count. So if just one of its words has the value, this is the one. */
+static SpinCount *only_word_with(SpinCount count, const Object *libgomp)
 {
-    SpinCount given = usual_spin_count(), *found = NULL;
+    SpinCount *found = NULL;
     SpinCount *word = (void *)(libgomp->data_start + -libgomp->data_start % _Alignof(SpinCount));
     for (; (uintptr_t)(word + 1) <= libgomp->variables_end; word++) {
-        if (LOAD(*word) != given)
+        if (LOAD(*word) != count)
             continue;
         if (found)
             return NULL;
@@ -159,9 +168,9 @@ void find_spin_count(const Runtime *libgomp)
 {
     Control *control = &controls[libgomp->number];
     lock_state();
-    if (control->was_given_count) {
-        control->was_given_count = false;
-        control->word = only_word_with_given_count(&libgomp->object);
+    if (control->known_count) {
+        control->word = only_word_with(control->known_count, &libgomp->object);
+        control->known_count = 0;
         debug("%s the spin count of %s", control->word ? "has found" : "cannot find", libgomp->object.path);
     }
     if (control->word && control->waiting == SPINS_REGARDLESS) {
@@ -174,13 +183,12 @@ void find_spin_count(const Runtime *libgomp)
 void reconsider_waiting(const Runtime *libgomp)
 {
     Control *control = &controls[libgomp->number];
-    if (!has_users_spin_count())
-        return;
     find_spin_count(libgomp);
     lock_state();
     if (control->word) {
         choose_waiting(libgomp);
-        STORE(*control->word, users_spin_count());
+        SpinCount by_default = sleeps_by_default(libgomp) ? 0 : usual_spin_count();
+        STORE(*control->word, has_users_spin_count() ? users_spin_count() : by_default);
         debug("the preloaded runtime's spin count is now %llu", *control->word);
     }
     unlock_state();
@@ -193,7 +201,7 @@ void take_blocktime_in_hand(const Runtime *libomp)
     get_blocktime = dlsym(libomp->handle, "kmp_get_blocktime");
     set_blocktime = dlsym(libomp->handle, "kmp_set_blocktime");
     is_in_parallel = dlsym(libomp->handle, "omp_in_parallel");
-    usual_blocktime = value_in(environ, KMP_BLOCKTIME) ? number_in(environ, KMP_BLOCKTIME) : USUAL_BLOCKTIME_MS;
+    usual_blocktime = setting(KMP_BLOCKTIME) ? number_in(environ, KMP_BLOCKTIME) : USUAL_BLOCKTIME_MS;
     if (get_blocktime && set_blocktime && is_in_parallel)
         STORE(controls[libomp->number].waiting, SPINS_UNLESS_CROWDED);
 }

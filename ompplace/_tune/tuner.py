@@ -12,7 +12,7 @@ from ompplace import _protocol as protocol
 from ompplace._errors import Error, PreloadError
 from ompplace._launch.command import CommandError, Worker
 from ompplace._launch.job import Job
-from ompplace._launch.spin import waiting_in
+from ompplace._launch.spin import standing_against
 from ompplace._linux import adopt_orphans
 from ompplace._options import DECLARED, parse_options
 from ompplace._plan import Plan
@@ -80,7 +80,9 @@ class Tuner:
             return passed
 
         has_openmp = usual.accepts_preloads and Survey(program, None).consumers
-        has_chosen_waiting = self._environ.get(protocol.SPIN) or waiting_in(self._environ)
+        has_chosen_waiting = self._environ.get(protocol.SPIN) or standing_against(
+            protocol.SPIN_AUTO, self._environ
+        )
         values = {
             "--spin": [] if has_chosen_waiting else [protocol.SPIN_ALWAYS, protocol.SPIN_NEVER],
             "--runtime": those(protocol.FAMILIES, is_safe) if has_openmp else [],

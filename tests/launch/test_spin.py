@@ -4,7 +4,7 @@ import os
 import sys
 
 import pytest
-from support.running import BY_A_SHELL, ompplace
+from support.running import BY_A_SHELL, ompplace, run
 
 from ompplace import Error, OMPProcessManager, _protocol
 
@@ -26,7 +26,8 @@ print(getenv(b"OPENBLAS_THREAD_TIMEOUT"), os.environ.get("OMP_WAIT_POLICY"))
         (("--spin", "always"), {}, "None None"),
         ((), {"OMPPLACE_SPIN": " Always "}, "None None"),
         (("--spin", "never"), {"OMPPLACE_SPIN": "always"}, "b'4' passive"),
-        (("--spin", "never"), {"OPENBLAS_THREAD_TIMEOUT": 27, "GOMP_SPINCOUNT": 5}, "b'27' None"),
+        (("--spin", "never"), {"OPENBLAS_THREAD_TIMEOUT": 27, "OMP_WAIT_POLICY": "active"}, "b'27' active"),
+        (("--spin", "never"), {"KMP_BLOCKTIME": 0}, "b'4' passive"),
     ],
     ids=str,
 )
@@ -54,6 +55,15 @@ def test_it_says_that_the_users_variable_stands(spin):
     done = ompplace("run", "--spin", spin, "--", "printenv", "GOMP_SPINCOUNT", env={"GOMP_SPINCOUNT": 7})
     assert done.stdout == "7\n" and "your GOMP_SPINCOUNT stands" in done.stderr
     assert not ompplace("run", "--", "true", env={"GOMP_SPINCOUNT": 7}).stderr
+
+
+def test_a_variable_that_agrees_gets_no_warning():
+    assert not ompplace("run", "--spin", "never", "--", "true", env={"OMP_WAIT_POLICY": "PASSIVE"}).stderr
+
+
+def test_place_says_that_it_is_too_late():
+    done = run(sys.executable, "-c", "import ompplace; ompplace.place(spin='never')")
+    assert "spin='never' comes too late" in done.stderr
 
 
 def test_a_wrong_value_is_refused_by_name():

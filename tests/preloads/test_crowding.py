@@ -158,9 +158,11 @@ def test_another_users_process(team, rival):
     [
         ("gnu", "regions", (), {"OMP_WAIT_POLICY": "active"}),
         ("gnu", "regions", (), {"GOMP_SPINCOUNT": "infinite"}),
-        ("gnu", "late-variable", (), {}),
+        ("gnu", "sets-active", (), {}),
         ("llvm", "regions", (), {"OMP_WAIT_POLICY": "active"}),
         ("llvm", "regions", (), {"KMP_BLOCKTIME": 5000}),
+        ("llvm", "regions", ("--spin", "never"), {"KMP_BLOCKTIME": 5000}),
+        ("gnu", "regions", ("--spin", "never"), {"GOMP_SPINCOUNT": "infinite"}),
         ("gnu", "regions", ("--spin", "always"), {}),
         ("llvm", "regions", (), {"OMPPLACE_SPIN": "always"}),
     ],
@@ -176,14 +178,29 @@ def test_a_choice_to_spin_stands(team, rival, family, how, options, env):
 
 @slow
 @pytest.mark.parametrize(
-    ("family", "options", "env"),
-    [("gnu", ("--spin", "never"), {}), ("llvm", ("--spin", "never"), {}), ("gnu", (), {"GOMP_SPINCOUNT": 0})],
+    ("family", "how", "options", "env"),
+    [
+        ("gnu", "regions", ("--spin", "never"), {}),
+        ("gnu", "regions", ("--spin", "never"), {"KMP_BLOCKTIME": 0}),
+        ("gnu", "regions", (), {"GOMP_SPINCOUNT": 0}),
+        ("gnu", "sets-passive", (), {"OMP_WAIT_POLICY": "active"}),
+        ("llvm", "regions", ("--spin", "never"), {}),
+        ("llvm", "regions", (), {"KMP_LIBRARY": "throughput"}),
+    ],
     ids=str,
 )
-def test_a_team_that_sleeps_by_choice_is_only_unpinned(team, rival, family, options, env):
-    one = team(family, options=options, env=env)
+def test_a_team_that_sleeps_by_choice_is_only_unpinned(team, rival, family, how, options, env):
+    one = team(family, how=how, options=options, env=env)
     assert_gives_way_and_comes_back(one, rival, calm=State("sleeps", "pinned"))
     assert usual(one.looks(seconds=0.3)).waits == "sleeps"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("how", "env"), [("changes-its-mind", {}), ("regions", {"OMP_WAIT_POLICY": ""})], ids=str
+)
+def test_a_policy_that_is_not_in_force_changes_nothing(team, rival, how, env):
+    assert_gives_way_and_comes_back(team("gnu", how=how, env=env), rival)
 
 
 @slow

@@ -39,8 +39,11 @@ def rival():
             libraries[-1].team_sleeps()
 
 
-if how == "late-variable":
-    os.environ["OMP_WAIT_POLICY"] = "active"
+if how.startswith("sets-"):
+    os.environ["OMP_WAIT_POLICY"] = how.removeprefix("sets-")
+elif how == "changes-its-mind":
+    os.environ["OMP_WAIT_POLICY"] = "passive"
+    del os.environ["OMP_WAIT_POLICY"]
 elif how == "twin-word":  # libgomp stores this count, which equals its usual spin count
     os.environ["OMP_NUM_THREADS"] = "300000"
 libraries = [load(name) for name in names]
