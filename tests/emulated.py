@@ -73,7 +73,7 @@ def test_a_crowded_team_gives_way_and_comes_back(native, start):
     with OMPProcessManager(runtime="none").apply(0, [python]) as placement:
         variables = dict(os.environ)
     command = emulated(variables, python, "waits.py", "regions", "renamed")
-    team = Team(start(*command, env=variables, stdin=subprocess.PIPE, cwd=PROGRAMS))
+    team = Team(start(*command, env=variables, stdin=subprocess.PIPE, cwd=PROGRAMS), pause=0.3)
     team.becomes(READY)
     with rival_on(max(placement.team), native.plain_program("spinner"), emulated({})):
         team.becomes(GIVEN_WAY)

@@ -31,11 +31,13 @@ def threads_of(pid):
 
 
 class Team:
-    def __init__(self, process):
-        self.process = process
+    def __init__(self, process, pause=0.02):
+        """Without a `pause` before each look, the test itself would be a rival."""
+        self.process, self.pause = process, pause
         self.look()
 
     def look(self):
+        time.sleep(self.pause)
         self.process.stdin.write("\n")
         self.process.stdin.flush()
         answer = json.loads(self.process.stdout.readline())
