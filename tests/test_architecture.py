@@ -27,7 +27,7 @@ LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in part
 EXCEPTIONS = {("_topology", "_machine"), ("__main__", "cli")}
 # The worker library's files. Each may include only the headers of those before it.
 NATIVE_ORDER = """
-    common kernel objects variables locks programs counts state
+    common next kernel objects variables locks programs counts state
     runtimes spinning team delays crowding placements python environment guard late_count
     lifecycle hooks exec_hooks regions
 """

@@ -3,7 +3,7 @@
  * Only a trial that passes brings the pins back. */
 #include "crowding.h"
 #include "delays.h"
-#include "hooks.h"
+#include "next.h"
 #include "spinning.h"
 #include "state.h"
 #include "team.h"

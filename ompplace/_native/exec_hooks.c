@@ -1,7 +1,7 @@
 /* Stands in for each of libc's ways to start a program, and edits the copy of the variables that it gets.
  * The exec functions may run after vfork or on a signal's stack, so what is large goes into a mapping. */
-#include "hooks.h"
 #include "lifecycle.h"
+#include "next.h"
 #include "programs.h"
 
 #include <spawn.h>

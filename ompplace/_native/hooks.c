@@ -1,10 +1,10 @@
 /* Where the runtimes and other thread pools call this library. */
-#include "hooks.h"
 #include "counts.h"
 #include "crowding.h"
 #include "guard.h"
 #include "late_count.h"
 #include "lifecycle.h"
+#include "next.h"
 #include "spinning.h"
 #include "team.h"
 #include "variables.h"

@@ -4,7 +4,7 @@
  * It is preloaded just ahead of a runtime, and only then: with several private copies there is no sure way to
  * tell which one a caller's other symbols are bound to.
  */
-#include "hooks.h"
+#include "next.h"
 
 #include <limits.h>
 #include <sys/syscall.h>

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from support.running import BY_A_SHELL, IN_GUEST, PATIENCE, is_running, kill_tree, need_cores, ompplace
 
-from ompplace import CpuSet, OMPProcessManager
+from ompplace import CpuSet, OMPProcessManager, _protocol
 
 pytestmark = pytest.mark.live
 SEEDS = int(os.environ.get("OMPPLACE_TEST_TREES", 2 if IN_GUEST else 12))
@@ -83,7 +83,9 @@ def threads_in_session(session):
         try:
             for task in Path(f"/proc/{pid}/task").iterdir() if os.getsid(pid) == session else ():
                 names = {(folder / "comm").read_text() for folder in (task, task.parents[1])}
-                if b"\nState:\tZ" not in (task / "status").read_bytes():
+                # The watcher inherits the mask of the thread that starts it, but not its name.
+                is_watcher = any(name.strip() in _protocol.WATCHER_NAMES for name in names)
+                if not is_watcher and b"\nState:\tZ" not in (task / "status").read_bytes():
                     found.append(("own\n" in names, CpuSet(os.sched_getaffinity(int(task.name)))))
         except (ProcessLookupError, FileNotFoundError):
             pass
