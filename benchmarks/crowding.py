@@ -74,9 +74,13 @@ def _race(
 
 def _rivals(copies: int, pool: str = "") -> None:
     recipes = {"by hand": _by_hand(max(2, copies)), "nothing": [], "run": [*RUN, "--"]}
+    if copies == 2:  # what full teams get that never spin
+        recipes["passive"] = ["env", "OMP_WAIT_POLICY=passive"]
     for job, times in _race(recipes, TEAM_JOBS, copies, pool).items():
         compare(f"{job}: speed against by hand", times["by hand"], times["run"], at_least=0.7)
         compare("  with nothing set", times["by hand"], times["nothing"])
+        if "passive" in times:
+            compare("  with OMP_WAIT_POLICY=passive", times["by hand"], times["passive"])
 
 
 def _trials_in_threads() -> None:
