@@ -16,6 +16,8 @@ from ompplace._runtime.rule import version_of
 from ompplace._runtime.survey import SYSTEM, Library, as_consumer, as_copy
 
 _DELETED = " (deleted)"
+_HUGE_PAGE = 2 << 20
+_LEFT_BESIDE_LIBC = 256 << 10  # of a gap of one huge page
 
 
 class Copy(Record):
@@ -145,7 +147,13 @@ def _loaded_first(copies: list[Copy], process: Process) -> list[Copy]:
         return int(process.files[path].partition("-")[0], 16)
 
     ends = [address(path) for path in process.files if re.search(r"/(ld|libc)(64)?[-.][^/]*so[^/]*$", path)]
-    return [copy for copy in copies if ends and min(ends) < address(copy.path) < max(ends)]
+    if not ends:
+        return []
+    below = [start for start in map(address, process.files) if start < min(ends) - _LEFT_BESIDE_LIBC]
+    # A large file is aligned, and libc itself may fill the gap above it.
+    aligned = [start for start in sorted(below)[-1:] if start % _HUGE_PAGE == 0]
+    lowest = min(ends + aligned)
+    return [copy for copy in copies if lowest <= address(copy.path) < max(ends)]
 
 
 def _find(entry: str, copies: list[Copy], process: Process) -> Copy | None:
