@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import Settings, compare, has, interleave, report, skipped
-from benchmarks.recipes import busy_process
+from benchmarks.recipes import busy_process, own_locks
 from ompplace import OMPProcessManager
 
 ROUNDS = 9
@@ -53,9 +53,8 @@ def _race(
     command = [sys.executable, str(Path(__file__).with_name("crowded_jobs.py")), *pool.split()]
     crews = {}
     with ExitStack() as stack:
-        for space, (name, words) in enumerate(recipes.items(), os.getpid() * 16):
-            # An idle crew must not hold the CPUs that another would pin.
-            env = {**os.environ, "OMPPLACE_LOCK_SPACE": str(space)}
+        for name, words in recipes.items():
+            env = {**os.environ, **own_locks()}
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": "/"}
             crews[name] = [
                 stack.enter_context(subprocess.Popen([*words, *command], env=env, **pipes))

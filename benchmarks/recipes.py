@@ -17,8 +17,12 @@ from ompplace._process.descendants import stop_trees
 
 PEERS = ("nothing", *["numactl"] * bool(shutil.which("numactl")), "strict", "strict+preload", "vLLM's")
 OURS = {"ompplace": [], "--bind worker": ["--bind", "worker"], "--no-home": ["--no-home"]}
-# An idle crew must not hold the CPUs that another would pin.
 _lock_spaces = itertools.count(os.getpid() * 16)
+
+
+def own_locks() -> dict[str, str]:
+    """Variables for one crew, which when idle must not hold the CPUs that another would pin."""
+    return {"OMPPLACE_LOCK_SPACE": str(next(_lock_spaces))}
 
 
 def _torchs_libgomp() -> str:
@@ -55,14 +59,13 @@ class Crew:
 
     def __init__(self, recipe: str, workers: int, first_import: str) -> None:
         self.processes = []
-        space = str(next(_lock_spaces))
+        env = {**os.environ, **own_locks()}
         for rank in range(workers):
             words, variables = _recipe(recipe, workers, rank)
             words += [sys.executable, str(Path(__file__).with_name("jobs.py")), first_import]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             pipes["stderr"] = None if recipe in OURS else subprocess.DEVNULL  # libgomp warns of strict places
-            variables["OMPPLACE_LOCK_SPACE"] = space
-            self.processes.append(subprocess.Popen(words, env={**os.environ, **variables}, cwd="/", **pipes))
+            self.processes.append(subprocess.Popen(words, env={**env, **variables}, cwd="/", **pipes))
         for process in self.processes:
             if not process.stdout.readline():
                 sys.exit(f"a worker under the recipe {recipe!r} failed to start")

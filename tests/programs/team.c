@@ -90,8 +90,14 @@ static void note_sleeps(long *sleeps)
         *sleeps = usage.ru_nvcsw;
 }
 
-/* Whether the team's last thread sleeps in most of its waits for a region. */
-int team_sleeps(void)
+static void work_in_inner_region(void)
+{
+#pragma omp parallel
+    work_briefly();
+}
+
+/* Whether the team's last thread sleeps in most of its waits for a region that does `work`. */
+static int sleeps_between(void (*work)(void))
 {
     long sleeps[WAITS + 1];
     for (int wait = 0; wait <= WAITS; wait++) {
@@ -99,26 +105,20 @@ int team_sleeps(void)
 #pragma omp parallel
         {
             note_sleeps(&sleeps[wait]);
-            work_briefly();
+            work();
         }
     }
     return sleeps[WAITS] - sleeps[0] > WAITS / 2;
 }
 
-/* The same, where each region calls a routine that has one of its own. */
+int team_sleeps(void)
+{
+    return sleeps_between(work_briefly);
+}
+
 int team_sleeps_around_inner_regions(void)
 {
-    long sleeps[WAITS + 1];
-    for (int wait = 0; wait <= WAITS; wait++) {
-        work_briefly();
-#pragma omp parallel
-        {
-            note_sleeps(&sleeps[wait]);
-#pragma omp parallel
-            work_briefly();
-        }
-    }
-    return sleeps[WAITS] - sleeps[0] > WAITS / 2;
+    return sleeps_between(work_in_inner_region);
 }
 
 /* Tells the same, again and again, of the barriers in one region that never ends. */
