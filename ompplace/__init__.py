@@ -11,18 +11,18 @@ if TYPE_CHECKING:
     from ompplace._cpuset import CpuSet
     from ompplace._devices import Device
     from ompplace._errors import Error, PlacementWarning, PlanError, PreloadError, TopologyError
-    from ompplace._launch.claims import Claim, claim
-    from ompplace._launch.launchers import detect_launcher
     from ompplace._launchers import Launcher
     from ompplace._manager import OMPProcessManager
     from ompplace._mask import parse_mask
     from ompplace._place import place
     from ompplace._plan import Placement, Plan
     from ompplace._planning.planner import create_omp_places
+    from ompplace._situation.claims import Claim, claim
+    from ompplace._situation.launchers import detect_launcher
     from ompplace._topology import Node, Topology
 
 _MODULES = {
-    "Claim": "_launch.claims",
+    "Claim": "_situation.claims",
     "CpuSet": "_cpuset",
     "Device": "_devices",
     "Error": "_errors",
@@ -40,9 +40,9 @@ _MODULES = {
     "Topology": "_topology",
     "TopologyError": "_errors",
     "check": "_check",
-    "claim": "_launch.claims",
+    "claim": "_situation.claims",
     "create_omp_places": "_planning.planner",
-    "detect_launcher": "_launch.launchers",
+    "detect_launcher": "_situation.launchers",
     "fix": "_check",
     "parse_mask": "_mask",
     "place": "_place",

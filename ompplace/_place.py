@@ -10,10 +10,8 @@ from typing import Any
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError, warn
-from ompplace._launch.claims import Claim
 from ompplace._launch.environment import users_variables
 from ompplace._launch.job import Job
-from ompplace._launch.launchers import own_ranks, ranks_in
 from ompplace._launch.pools import limit_later_pools, limit_loaded_pools
 from ompplace._mask import parse_mask
 from ompplace._options import Options, parse_options
@@ -22,6 +20,8 @@ from ompplace._planning.planner import stacking_warnings
 from ompplace._process import procfs
 from ompplace._process.binding import set_policy
 from ompplace._process.threads import MovedThreads
+from ompplace._situation.claims import Claim
+from ompplace._situation.launchers import own_ranks, ranks_in
 from ompplace._topology import Topology
 
 _lock = threading.Lock()

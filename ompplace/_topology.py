@@ -54,9 +54,13 @@ class Topology(Record):
     @staticmethod
     def read(root: str | os.PathLike[str] | None = None) -> Topology:
         """Read this machine, or the one in a folder or tar archive that holds `sys/` and `proc/`."""
-        from ompplace._machine.sysfs import read_machine
+        if root is None:
+            from ompplace._machine.host import read_this_machine
 
-        return read_machine(root)
+            return read_this_machine()
+        from ompplace._machine.stored import open_tree, replay
+
+        return replay(open_tree(root), root)
 
     @property
     def devices(self) -> tuple[Device, ...]:

@@ -13,7 +13,7 @@ from ompplace import _protocol
 PACKAGE = Path(ompplace.__file__).parent
 SOURCES = {path.relative_to(PACKAGE).with_suffix("").as_posix(): path for path in PACKAGE.rglob("*.py")}
 COMPILED = "_core _cpuset _elf _linux _mask _sysfs _tree"
-VALUES = "_devices _errors _known _launchers _options _plan _protocol _record _text _topology"
+VALUES = "_devices _errors _launchers _options _plan _protocol _record _text _topology"
 LAYERS = [
     COMPILED,
     VALUES,

@@ -6,8 +6,8 @@ import os
 
 from ompplace._check.process import Process
 from ompplace._check.sample import Sample
-from ompplace._known import KNOWN, Known, known_program
 from ompplace._process import procfs
+from ompplace._programs.known import KNOWN, Known, known_program
 from ompplace._runtime.program import identify
 
 _POOL_MARKS = ("--multiprocessing-fork", "popen_loky", "multiprocessing.forkserver")

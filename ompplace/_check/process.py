@@ -10,9 +10,9 @@ from functools import cached_property, lru_cache
 from ompplace import _protocol as protocol
 from ompplace._check.secrets import without_secrets
 from ompplace._cpuset import CpuSet
-from ompplace._known import KNOWN, Known
 from ompplace._mask import parse_mask
 from ompplace._process import procfs
+from ompplace._programs.known import KNOWN, Known
 from ompplace._text import shortened
 
 # Only these are kept, by exact name: an environment holds secrets.

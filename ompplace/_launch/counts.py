@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from ompplace import _protocol as protocol
-from ompplace._launch.launchers import TORCHRUN
+from ompplace._situation.launchers import TORCHRUN
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def _is_torchruns_count(variables: Mapping[str, str]) -> bool:
     """torchrun sets a count of 1 for several ranks if it was itself started without one."""
     if "TORCHELASTIC_RUN_ID" not in variables or variables.get("LOCAL_WORLD_SIZE") == "1":
         return False
-    from ompplace._launch.ranks import launchers_variables
+    from ompplace._situation.ranks import launchers_variables
 
     return protocol.OMP_NUM_THREADS not in launchers_variables(TORCHRUN)
 

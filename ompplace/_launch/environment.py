@@ -6,8 +6,8 @@ import os
 
 from ompplace import _protocol as protocol
 from ompplace._errors import PlanError
-from ompplace._launch.launchers import launcher_marks
 from ompplace._runtime.choice import users_preloads
+from ompplace._situation.launchers import launcher_marks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

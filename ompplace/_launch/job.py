@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import os
 
-from ompplace._known import known_program
 from ompplace._launch.command import Worker, resolve
 from ompplace._launch.environment import changed
-from ompplace._launch.grants import with_grant
 from ompplace._launch.launch import Launch
-from ompplace._launch.launchers import LAUNCHERS, own_ranks
 from ompplace._launch.overrides import describe_overrides
 from ompplace._options import KEEP, Options
 from ompplace._plan import narrow_to_rank
 from ompplace._planning.planner import make_plan
+from ompplace._programs.known import known_program
 from ompplace._runtime.program import identify, script_text, this_interpreter
+from ompplace._situation.grants import with_grant
+from ompplace._situation.launchers import LAUNCHERS, own_ranks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
 
     from ompplace._cpuset import CpuSet
-    from ompplace._launch.claims import Claim
-    from ompplace._launch.launchers import Ranks
-    from ompplace._launch.near import Near
-    from ompplace._launch.ranks import Neighbourhood
     from ompplace._launchers import Launcher
     from ompplace._plan import Placement, Plan
     from ompplace._runtime.program import Program
+    from ompplace._situation.claims import Claim
+    from ompplace._situation.launchers import Ranks
+    from ompplace._situation.near import Near
+    from ompplace._situation.ranks import Neighbourhood
     from ompplace._topology import Topology
 
 
@@ -70,7 +70,7 @@ class Job:
 
     def _make_plan(self, hold_claim: bool, report: Callable[[str], None] | None) -> Plan:
         if self.options.near:
-            from ompplace._launch.near import Near
+            from ompplace._situation.near import Near
 
             self.topology = self.topology._replace(device_source=self.topology.devices)
             self.near = Near(self.topology, self.options.near, self.environ)
@@ -85,7 +85,7 @@ class Job:
         topology, options = self._resolved(self.options)
         if not options.claim:
             return make_plan(topology, options)
-        from ompplace._launch.claims import plan_claim
+        from ompplace._situation.claims import plan_claim
 
         plan, self.claim = plan_claim(topology, options, hold_claim, report)
         return plan
@@ -115,7 +115,7 @@ class Job:
         return None
 
     def _plan_for_launcher(self, ranks: Ranks) -> Plan:
-        from ompplace._launch.ranks import Neighbourhood, Peers
+        from ompplace._situation.ranks import Neighbourhood, Peers
 
         topology, near, self.launcher = self.topology, self.near, ranks.launcher
         view = near.view if near and near.may_differ_among(ranks.size) else ()
@@ -144,7 +144,7 @@ class Job:
     def warned_of_far_ranks(self, plan: Plan, ranks: Sequence[Placement], own: int | None = None) -> Plan:
         if self.near or len(self.topology.nodes) < 2:
             return plan
-        from ompplace._launch.near import far_ranks
+        from ompplace._situation.near import far_ranks
 
         return plan._replace(warnings=(*plan.warnings, *far_ranks(self.topology, ranks, own, self.environ)))
 
@@ -185,7 +185,7 @@ class Job:
         """Choose the runtime for a command, or with None for this interpreter."""
         program = identify(command, base, cwd) if command else this_interpreter(base)
         if self.options.children != 0 and _may_be_a_server(program):
-            from ompplace._launch.servers import ServerLaunch, find_server
+            from ompplace._engines.servers import ServerLaunch, find_server
 
             if server := find_server(program, self.options):
                 return ServerLaunch(self, program, base, server)

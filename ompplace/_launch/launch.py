@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 
 from ompplace import _protocol as protocol
-from ompplace._known import known_program
 from ompplace._launch.counts import COUNTS, counts_within, for_pools_in_python, limits_in, users_counts
 from ompplace._launch.environment import given_in, place_variables, users_variables, worker_changes
 from ompplace._launch.preloads import allocator_preloads, choose_preloads
 from ompplace._launch.spin import requested_spin, standing_against, variables_to_sleep
 from ompplace._options import VLLM, given_for, is_off
 from ompplace._planning.teams import with_siblings
+from ompplace._programs.known import known_program
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
-from ompplace._launch.launchers import LAUNCHERS, whole_number
 from ompplace._process.binding import kernel_mode
+from ompplace._situation.launchers import LAUNCHERS, whole_number
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

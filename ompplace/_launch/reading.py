@@ -16,10 +16,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping, Sequence
 
-    from ompplace._known import Known
     from ompplace._launch.job import Job
     from ompplace._options import Options
     from ompplace._plan import Placement, Plan
+    from ompplace._programs.known import Known
     from ompplace._runtime.program import Program
 
 _MOST_WORKERS = 65536

@@ -1,4 +1,4 @@
-"""Saves a machine as a small archive, and restores the facts in it that no kernel file holds.
+"""Saves a machine as a small archive.
 
 Hardware files are saved as they were read, so a capture reproduces a reader's bug too. Files under
 proc/ and the cgroups name users, jobs and mounts, so they are written afresh from the limits found. So are
@@ -20,12 +20,10 @@ from ompplace._errors import Error, TopologyError
 from ompplace._machine.devices import NET, PCI, read_devices
 from ompplace._machine.gpus import driver_files
 from ompplace._machine.host import read_host
-from ompplace._machine.sysfs import open_tree, replay
+from ompplace._machine.stored import FORMAT, MANIFEST, open_tree, replay
 from ompplace._topology import Topology
 from ompplace._tree import Folder, Tree
 
-FORMAT = 1
-MANIFEST = "ompplace-capture.json"
 _HARDWARE = ("sys/devices/system/", "sys/devices/cpu", PCI)
 
 
@@ -166,19 +164,3 @@ def capture(path: str, source: str | None = None) -> None:
     finally:
         if draft:
             os.unlink(draft)
-
-
-def restore(topology: Topology, tree: Tree, source: str) -> Topology:
-    try:
-        manifest = json.loads(tree.text(MANIFEST))
-        version = manifest["format"]
-        if version == FORMAT:
-            return topology._replace(
-                has_memory_policy=bool(manifest["has_memory_policy"]),
-                warnings=tuple(str(warning) for warning in manifest["warnings"]),
-            )
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise TopologyError(f"{MANIFEST} in {source!r} is damaged; capture the machine again") from None
-    raise TopologyError(
-        f"{source!r} is a capture of format {version!r}, and this ompplace reads format {FORMAT}; upgrade it"
-    )

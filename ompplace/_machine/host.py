@@ -8,14 +8,16 @@ from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import TopologyError
 from ompplace._linux import get_memory_policy
+from ompplace._machine.cgroup import read_quota
 from ompplace._machine.sysfs import read_tree
 from ompplace._mask import parse_mask
 from ompplace._text import brief
 from ompplace._topology import Node, Topology
+from ompplace._tree import Folder, Tree
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ompplace._tree import Tree
+
+def read_this_machine() -> Topology:
+    return read_host(Folder("/"))._replace(device_source="/", is_this_machine=True)
 
 
 def read_host(tree: Tree) -> Topology:
@@ -39,8 +41,6 @@ def read_host(tree: Tree) -> Topology:
 def _from_counts(tree: Tree, mask: CpuSet | None, cause: str) -> Topology:
     """A flat machine from psutil's counts. Which CPUs are siblings is a guess, so nothing is pinned."""
     import psutil
-
-    from ompplace._machine.cgroup import read_quota
 
     try:
         logical, physical = psutil.cpu_count() or 1, psutil.cpu_count(logical=False)

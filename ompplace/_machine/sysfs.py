@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from ompplace._cpuset import CpuSet
 from ompplace._errors import TopologyError
 from ompplace._machine.cgroup import find_cgroup, read_quota
@@ -11,62 +9,9 @@ from ompplace._mask import parse_mask
 from ompplace._sysfs import Reader
 from ompplace._text import brief
 from ompplace._topology import Node, Topology
-from ompplace._tree import Folder, Tree
+from ompplace._tree import Tree
 
 CPU = "sys/devices/system/cpu"
-
-
-def read_machine(root: str | os.PathLike[str] | None) -> Topology:
-    if root is None:
-        from ompplace._machine.host import read_host
-
-        return read_host(Folder("/"))._replace(device_source="/", is_this_machine=True)
-    return replay(open_tree(root), root)
-
-
-def open_tree(root: str | os.PathLike[str]) -> Tree:
-    path = os.fsdecode(root)
-    if not os.path.isdir(path):
-        from ompplace._machine.archive import read_archive
-
-        archive = read_archive(path)
-        archive.top = _top(archive)
-        return archive
-    return Folder(os.path.abspath(os.path.join(path, _top(Folder(path)))))
-
-
-def _top(tree: Tree) -> str:
-    """The folder that holds sys/. Packing and unpacking put it some levels down."""
-    top = ""
-    for _ in range(8):
-        names = [name for name in tree.names(top) or () if not name.startswith((".", "__MACOSX"))]
-        if "sys" in names:
-            return top
-        folders = {path: inside for name in names if (inside := tree.names(path := os.path.join(top, name)))}
-        candidates = [path for path, inside in folders.items() if "sys" in inside] or list(folders)
-        if len(candidates) != 1:
-            break
-        top = candidates[0]
-    return ""
-
-
-def replay(tree: Tree, source: str | os.PathLike[str]) -> Topology:
-    """Read a machine whose limits are in its own files."""
-    topology = read_tree(tree, None, None)
-    if topology is None:
-        raise TopologyError(
-            f"{os.fsdecode(source)!r} is not a machine: it has no CPUs under {CPU}; "
-            "give the folder that holds sys/, or an archive from `ompplace capture`"
-        )
-    if tree.text("ompplace-capture.json"):
-        from ompplace._machine.capture import restore
-
-        topology = restore(topology, tree, os.fsdecode(source))
-    if isinstance(tree, Folder):
-        return topology._replace(device_source=tree.root)
-    from ompplace._machine.devices import read_devices
-
-    return topology._replace(device_source=read_devices(tree))
 
 
 def read_tree(tree: Tree, allowed: CpuSet | None, power: bool | None) -> Topology | None:

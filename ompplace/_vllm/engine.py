@@ -10,7 +10,8 @@ from typing import Any
 
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
-from ompplace._launch.engines import VLLM_TUNING, vllm_binds
+from ompplace._engines.plans import VLLM_TUNING, vllm_binds
+from ompplace._engines.vllm_server import Server, guessed_server
 from ompplace._launch.environment import Changes, users_variables
 from ompplace._launch.job import Job
 from ompplace._launch.shared_environ import original_environment
@@ -18,7 +19,6 @@ from ompplace._manager import Manager
 from ompplace._plan import Placement, Plan
 from ompplace._text import brief
 from ompplace._topology import Topology
-from ompplace._vllm.server import Server, guessed_server
 
 
 def platform_is_cpu() -> bool:

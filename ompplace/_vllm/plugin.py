@@ -14,11 +14,10 @@ from typing import Any
 
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
+from ompplace._engines.plans import first_nodes, vllm_binds
+from ompplace._engines.vllm_server import pool_of, starting_server
 from ompplace._errors import Error
-from ompplace._known import VLLM_ROW, known_program
-from ompplace._launch.engines import first_nodes, vllm_binds
 from ompplace._launch.environment import Changes, users_variables
-from ompplace._launch.grants import with_grant
 from ompplace._launch.passed import passed_options
 from ompplace._launch.pools import limit_loaded_pools
 from ompplace._launch.shared_environ import installed, write
@@ -27,11 +26,12 @@ from ompplace._options import truth
 from ompplace._plan import Plan
 from ompplace._process.binding import set_mask
 from ompplace._process.threads import MovedThreads
+from ompplace._programs.known import VLLM_ROW, known_program
 from ompplace._runtime.choice import users_preloads
+from ompplace._situation.grants import with_grant
 from ompplace._text import counted
 from ompplace._topology import Topology
 from ompplace._vllm.engine import EngineManager, describe, platform_is_cpu
-from ompplace._vllm.server import pool_of, starting_server
 
 MANAGER = "OMPProcessManager"
 MANAGER_MODULE = "vllm.utils.ompmultiprocessing"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from ompplace._known import known_program
 from ompplace._launch.job import Job
 from ompplace._options import DECLARED, parse_options
+from ompplace._programs.known import known_program
 from ompplace._runtime.program import identify
 from ompplace._topology import Topology
 
@@ -56,14 +56,14 @@ def make_job(
     if has_shares and arguments.operands and options.children != 0:
         program = identify(arguments.operands, environ)
         if (row := known_program(program.words)) and row.engine:
-            from ompplace._launch.servers import split_options
+            from ompplace._engines.servers import split_options
 
             options, layout, notes = split_options(program, options, engine, "substitute" in arguments.flags)
             job = Job(topology, options, environ, hold_claim, report)
             job.layout_of_ranks, job.notes = layout, notes
             return job
     if engine is not None:
-        from ompplace._launch.engines import engine_job
+        from ompplace._engines.plans import engine_job
 
         return engine_job(engine, topology, options, environ)
     return Job(topology, options, environ, hold_claim, report)

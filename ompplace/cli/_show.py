@@ -6,10 +6,10 @@ import json
 import string
 
 from ompplace._cpuset import CpuSet
+from ompplace._engines.servers import ServerLaunch
 from ompplace._launch.command import resolve
 from ompplace._launch.job import Job
 from ompplace._launch.launch import Launch
-from ompplace._launch.servers import ServerLaunch
 from ompplace._plan import Placement, Plan
 from ompplace._planning.visibility import visible_gpus
 from ompplace._process.locks import describe_holder, holders

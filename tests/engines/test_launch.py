@@ -3,8 +3,8 @@
 import pytest
 from support.running import ompplace, show
 
+from ompplace._engines.vllm_command import read_deployment
 from ompplace._launch.passed import options_facts, passed_options
-from ompplace._launch.vllm_command import read_deployment
 
 TWO_NODES = "cores 16 x 2 apart\nsockets 2\nnodes 2\n"
 BIND = "VLLM_CPU_OMP_THREADS_BIND"

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import ompplace
-from ompplace._known import VLLM_ROW
-from ompplace._launch import vllm_command
+from ompplace._engines import vllm_command
+from ompplace._programs.known import VLLM_ROW
 from ompplace._vllm import plugin
 
 

@@ -9,8 +9,8 @@ from support.machines import TWO_SOCKETS
 from support.running import ompplace, show
 
 from ompplace import OMPProcessManager, PlacementWarning
-from ompplace._known import known_program
 from ompplace._launch.reading import read_command
+from ompplace._programs.known import known_program
 from ompplace._runtime.program import identify
 
 UNREADABLE = None

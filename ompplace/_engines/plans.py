@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
-from ompplace._launch.grants import with_grant
 from ompplace._launch.job import Job
 from ompplace._options import Options, parse_map
 from ompplace._plan import Placement, Plan, with_reserved
 from ompplace._planning.divider import Divider
 from ompplace._planning.planner import make_plan, usable_cpus
 from ompplace._record import Record
+from ompplace._situation.grants import with_grant
 from ompplace._text import counted, unquoted
 from ompplace._topology import Topology
 

@@ -10,16 +10,16 @@ from typing import Any
 
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
-from ompplace._launch.engines import Deployment, engine_plan, has_lists, within
+from ompplace._engines.plans import Deployment, engine_plan, has_lists, within
+from ompplace._engines.vllm_command import engines_behind_ports
 from ompplace._launch.environment import users_variables
-from ompplace._launch.grants import with_grant
 from ompplace._launch.passed import passed_options
-from ompplace._launch.vllm_command import engines_behind_ports
 from ompplace._mask import parse_mask
 from ompplace._options import Options
 from ompplace._plan import Plan
 from ompplace._planning.planner import usable_cpus
 from ompplace._record import Record
+from ompplace._situation.grants import with_grant
 from ompplace._topology import Topology
 
 

@@ -11,17 +11,17 @@ import os
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
-from ompplace._launch.launchers import LAUNCHERS, SLURM, ranks_in, whole_number
 from ompplace._mask import parse_mask
 from ompplace._process import procfs
 from ompplace._record import Record
+from ompplace._situation.launchers import LAUNCHERS, SLURM, ranks_in, whole_number
 from ompplace._text import brief, counted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping, Sequence
 
-    from ompplace._launch.launchers import Ranks
+    from ompplace._situation.launchers import Ranks
     from ompplace._topology import Topology
 
 MEETING_SECONDS = 10.0
@@ -112,7 +112,7 @@ class Neighbourhood:
             return [text]
         if not is_needed and not self._is_expected():
             return None
-        from ompplace._launch.meeting import Meeting
+        from ompplace._situation.meeting import Meeting
 
         seconds = MEETING_SECONDS if self.pid else _UNSEEN_SECONDS
         meeting = Meeting(self.job, self.ranks.rank, self.ranks.size, text, seconds)
@@ -171,7 +171,7 @@ class Neighbourhood:
         """Of this rank's warnings, those that no other prints. One that not all have names the rank."""
         if not messages or self.ranks.size == 1:
             return list(messages)
-        from ompplace._launch.meeting import share_out
+        from ompplace._situation.meeting import share_out
 
         mine = share_out(self.job, self.ranks.size, [*dict.fromkeys(messages)], _COURTESY_SECONDS)
         return [each if is_common else f"rank {self.ranks.rank}: {each}" for each, is_common in mine.items()]

@@ -104,7 +104,7 @@ def _level(name: str, environ: Mapping[str, str]) -> Launcher | None:
     if not environ.get(row.size_variable, "").strip():
         return None if row.is_scheduler else Launcher(name=name, rank=rank, size=0)
     if name == SLURM:
-        from ompplace._launch.slurm import count_on_node, is_first_task
+        from ompplace._situation.slurm import count_on_node, is_first_task
 
         if rank == 0 and not is_first_task(environ):
             return None

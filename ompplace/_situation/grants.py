@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from ompplace._errors import PlanError
-from ompplace._launch.launchers import LAUNCHERS, SLURM, whole_number
+from ompplace._situation.launchers import LAUNCHERS, SLURM, whole_number
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from ompplace._launch.launchers import Ranks
+    from ompplace._situation.launchers import Ranks
     from ompplace._topology import Topology
 
 # The variable with the number, one that proves it to be the scheduler's, and whether it counts for each task.
@@ -46,7 +46,7 @@ def _tasks(environ: Mapping[str, str], ranks: Ranks | None) -> int:
     tasks = started[-1].size if started else 1
     if "SLURM_TASKS_PER_NODE" not in environ or (started and started[-1].name == SLURM):
         return tasks
-    from ompplace._launch.slurm import count_on_node
+    from ompplace._situation.slurm import count_on_node
 
     try:
         node = whole_number(environ, "SLURM_NODEID") or 0

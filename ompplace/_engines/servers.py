@@ -10,9 +10,7 @@ from collections.abc import Iterator, Mapping
 
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
-from ompplace._errors import PlanError
-from ompplace._known import VLLM_ROW, Known, known_program
-from ompplace._launch.engines import (
+from ompplace._engines.plans import (
     Deployment,
     engine_named,
     engine_plan,
@@ -21,18 +19,20 @@ from ompplace._launch.engines import (
     vllm_binds,
     within,
 )
+from ompplace._engines.vllm_command import read_deployment
+from ompplace._engines.vllm_installation import VllmInstallation, find_vllm, is_switched_off
+from ompplace._errors import PlanError
 from ompplace._launch.environment import Changes, worker_changes
 from ompplace._launch.job import Job
 from ompplace._launch.launch import Launch
-from ompplace._launch.near import is_relative
 from ompplace._launch.passed import options_facts
-from ompplace._launch.vllm_command import read_deployment
-from ompplace._launch.vllm_installation import VllmInstallation, find_vllm, is_switched_off
 from ompplace._options import DECLARED, KEEP, Options, parse_options
 from ompplace._plan import LeftOut, Placement, Plan, with_reserved
+from ompplace._programs.known import VLLM_ROW, Known, known_program
 from ompplace._record import Record
 from ompplace._runtime.choice import Choice, choose_runtime
 from ompplace._runtime.program import Program, script_text
+from ompplace._situation.near import is_relative
 from ompplace._text import counted
 
 _LAYOUTS = ("map", "strategy", "near")

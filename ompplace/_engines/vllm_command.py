@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ompplace._launch.engines import Deployment
+from ompplace._engines.plans import Deployment
 
 _SHORT = {
     "-tp": "--tensor-parallel-size",
