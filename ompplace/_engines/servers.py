@@ -1,7 +1,7 @@
 """Starts an inference server, which starts and binds workers of its own.
 
 The server gets its share as a mask and nothing else: a count, a place or a preload of ours would change what
-it does for its workers. vLLM's plan goes to our plugin, or else into vLLM's own variables.
+it does for its workers. vLLM's plan is made by our plugin.
 """
 
 from __future__ import annotations
@@ -14,8 +14,6 @@ from ompplace._engines.plans import (
     Deployment,
     engine_named,
     engine_plan,
-    first_nodes,
-    has_lists,
     vllm_binds,
     within,
 )
@@ -31,7 +29,7 @@ from ompplace._plan import LeftOut, Placement, Plan, with_reserved
 from ompplace._programs.known import VLLM_ROW, Known, known_program
 from ompplace._record import Record
 from ompplace._runtime.choice import Choice, choose_runtime
-from ompplace._runtime.program import Program, script_text
+from ompplace._runtime.program import Program
 from ompplace._situation.near import is_relative
 from ompplace._text import counted
 
@@ -44,28 +42,15 @@ class Server(Record):
     deployment: Deployment | None = None
 
 
-def find_server(program: Program, options: Options) -> Server | None:
-    """A script counts only where the plugin cannot look after it."""
+def find_server(program: Program, options: Options) -> Server:
     row = known_program(program.words)
-    if row and (row is not VLLM_ROW or is_switched_off(program)):
+    assert row
+    if row is not VLLM_ROW or is_switched_off(program) or not (vllm := find_vllm(program)).is_for_cpu:
         return Server(row=row)
-    if not row and (options.children or not _starts_an_engine(program)):
-        return None
-    vllm = find_vllm(program)
-    if not row and not (vllm.is_found and (vllm.no_plugin or is_switched_off(program))):
-        return None
-    deployment = read_deployment(program.words[1:]) if row else None
+    deployment = read_deployment(program.words[1:])
     if options.children and not deployment:
         deployment = Deployment(size=options.children)
-    is_ours = vllm.is_for_cpu and not is_switched_off(program)
-    return Server(row=VLLM_ROW, vllm=vllm if is_ours else None, deployment=deployment)
-
-
-def _starts_an_engine(script: Program) -> bool:
-    text, switch = script_text(script), "VLLM_ENABLE_V1_MULTIPROCESSING"
-    lines = (line.replace(b".", b" ").replace(b",", b" ").split() for line in text.splitlines())
-    imports = any(words[:2] in ([b"import", b"vllm"], [b"from", b"vllm"]) for words in lines)
-    return imports and switch.encode() not in text and script.environ.get(switch) != "0"
+    return Server(row=row, vllm=vllm, deployment=None if vllm.no_plugin else deployment)
 
 
 def split_options(
@@ -109,8 +94,8 @@ class ServerLaunch(Launch):
         self.known, self.preloads, self.runtime_preloads = server.row, (), ()
         self._passed = self.passed_options() | job.layout_of_ranks
         self.choice = Choice(reason=f"{server.row.name} chooses its own", program=self.program.path)
-        is_explicit = job.options.runtime not in ("auto", "none")
-        if server.vllm and (is_explicit or not server.vllm.no_plugin):
+        self.preload_warnings = ()
+        if server.vllm and not server.vllm.no_plugin:
             self.choice = choose_runtime(self.program, job.options.runtime)
         warnings: list[str] = [*job.topology.warnings, *job.notes]
         if (
@@ -121,7 +106,7 @@ class ServerLaunch(Launch):
                 job.options, job.plan, each or -(-len(job.near.view) // job.plan.workers)
             )
         commands = self.plan
-        ranks = [self._plan_ranks(placement, warnings) for placement in commands]
+        ranks = [self._plan_ranks(placement) for placement in commands]
         parents = [self._as_parent(placement, own) for placement, own in zip(commands, ranks, strict=True)]
         self.plan = commands._replace(placements=tuple(parents))
         if ranks[0] and job.plan.workers == 1:
@@ -139,7 +124,7 @@ class ServerLaunch(Launch):
         inside = [each._replace(cpus=each.cpus & pool) for each in ranks.unused]
         return tuple(each for each in (*outside, *inside) if each.cpus)
 
-    def _plan_ranks(self, placement: Placement, warnings: list[str]) -> Plan | None:
+    def _plan_ranks(self, placement: Placement) -> Plan | None:
         """What the plugin will plan, if the command tells enough."""
         job, vllm, deployment = self.job, self.server.vllm, self.server.deployment
         if not vllm or not deployment or not vllm_binds(self.users):
@@ -153,7 +138,6 @@ class ServerLaunch(Launch):
             if self._passed or job.has_chosen_cpus:
                 raise
             return None  # vLLM, or the plugin, says what is wrong.
-        warnings += plan.warnings if vllm.no_plugin else ()
         return plan
 
     def _as_parent(self, placement: Placement, ranks: Plan | None) -> Placement:
@@ -170,20 +154,11 @@ class ServerLaunch(Launch):
 
     def _shortfalls(self) -> Iterator[str]:
         name, vllm = self.server.row.name, self.server.vllm
-        if not vllm:
-            if flags := [DECLARED[each].flag for each in self._passed if each not in ("memory", "allocator")]:
-                yield f"{name} binds its own workers here, so {' and '.join(flags)} cannot be applied"
-        elif vllm.no_plugin and vllm_binds(self.users) and self.job.options.bind != "none":
-            how = f"gets the plan through {protocol.VLLM_BIND}"
-            if has_lists(self.users) or not self.plan[0].children:
-                how = "plans by itself inside its CPUs"
-            yield (
-                f"{vllm.no_plugin}. Without the plugin vLLM {how}, keeps most threads of a worker on one "
-                "CPU, leaves its API server and engines unplaced, and ignores --bind and --memory; "
-                f"{vllm.remedy}"
-            )
-        if vllm and vllm.no_plugin and self.allocator and self.job.options.allocator != "tcmalloc":
-            yield "without the plugin, a vLLM that ships tcmalloc puts that ahead of --allocator"
+        if vllm and vllm.no_plugin and vllm_binds(self.users):
+            yield f"{vllm.no_plugin}, so vLLM gets only its CPUs and binds by itself; {vllm.remedy}"
+        flags = [DECLARED[each].flag for each in self._passed if each not in ("memory", "allocator")]
+        if flags and not vllm:
+            yield f"{name} binds its own workers here, so {' and '.join(flags)} cannot be applied"
 
     def changes(self, placement: Placement, job_id: str | None = None, as_variables: bool = False) -> Changes:
         facts = {protocol.WORKERS: str(self.plan.workers), protocol.ROLE: protocol.PARENT}
@@ -191,25 +166,13 @@ class ServerLaunch(Launch):
         vllm = self.server.vllm
         if vllm and not vllm.no_plugin:
             return worker_changes(placement, {}, facts, (), self.base)
-        runtime = [self.choice.preload] if vllm and self.choice.preload and not self.choice.is_users else []
-        preloads = [*self.allocator, *runtime]
-        if preloads:
-            facts[protocol.PRELOAD] = ":".join(preloads)
-        return worker_changes(
-            placement, self._handed_over(placement) if vllm else {}, facts, preloads, self.base
-        )
-
-    def _handed_over(self, parent: Placement) -> dict[str, str]:
-        if parent.bind == "none":
-            return {protocol.VLLM_BIND: "nobind"}
+        if self.allocator:
+            facts[protocol.PRELOAD] = ":".join(self.allocator)
         given = {}
-        if parent.children and not has_lists(self.users):
-            given[protocol.VLLM_BIND] = "|".join(str(child.team) for child in parent.children)
-        # Left to itself vLLM starts from node 0 whatever the mask, and counts its engines past the nodes.
-        nodes = first_nodes(parent.children) if parent.children else parent.memory_nodes
-        if nodes and (parent.children or not self.users.get(protocol.VLLM_NODES)):
-            given[protocol.VLLM_NODES] = ",".join(map(str, nodes))
-        return given
+        # Left to itself vLLM starts from node 0 whatever the mask.
+        if vllm and self.job.has_chosen_cpus and not self.users.get(protocol.VLLM_NODES):
+            given[protocol.VLLM_NODES] = ",".join(map(str, placement.memory_nodes))
+        return worker_changes(placement, given, facts, self.allocator, self.base)
 
     def describe(self) -> str:
         name, vllm, ranks = self.server.row.name, self.server.vllm, len(self.plan[0].children)

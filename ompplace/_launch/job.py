@@ -12,7 +12,7 @@ from ompplace._options import KEEP, Options
 from ompplace._plan import narrow_to_rank
 from ompplace._planning.planner import make_plan
 from ompplace._programs.known import known_program
-from ompplace._runtime.program import identify, script_text, this_interpreter
+from ompplace._runtime.program import identify, this_interpreter
 from ompplace._situation.grants import with_grant
 from ompplace._situation.launchers import LAUNCHERS, own_ranks
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from ompplace._situation.claims import Claim
     from ompplace._situation.launchers import Ranks
     from ompplace._situation.near import Near
-    from ompplace._situation.ranks import Neighbourhood
     from ompplace._topology import Topology
 
 
@@ -55,8 +54,7 @@ class Job:
         self.notes: list[str] = []
         self.id = os.urandom(6).hex()
         self._masks: tuple[CpuSet, ...] = ()
-        self._neighbours: Neighbourhood | None = None
-        self._own_warnings = topology.warnings
+        self._own_warnings: tuple[str, ...] = ()
         # The machine with the other ranks' CPUs, and which worker of the whole plan this is, if just one.
         self._shared, self._seat = topology, options.rank
         self.plan = plan or self._make_plan(hold_claim, report)
@@ -121,9 +119,8 @@ class Job:
         view = near.view if near and near.may_differ_among(ranks.size) else ()
         peers = Peers(allowed=topology.allowed)
         if topology.is_this_machine and topology.can_pin:
-            self._neighbours = Neighbourhood(topology, ranks, self.environ)
-            peers = self._neighbours.peers(view)
-        self._masks, self._own_warnings = peers.masks, (*topology.warnings, *peers.own_warnings)
+            peers = Neighbourhood(topology, ranks, self.environ).peers(view)
+        self._masks, self._own_warnings = peers.masks, peers.own_warnings
         shared = _warned(topology, *peers.own_warnings, *peers.common_warnings)._replace(
             allowed=peers.allowed
         )
@@ -172,14 +169,12 @@ class Job:
         options = self.options
         return self.plan.workers > 1 or bool(options.cpus or options.claim or options.map or options.near)
 
-    def to_print(self, warnings: Sequence[str]) -> Sequence[str]:
-        """Under a launcher, each warning is printed by one of the ranks that have it."""
-        if not self.launcher or not self._neighbours:
+    def to_print(self, warnings: Sequence[str], own: Sequence[str]) -> Sequence[str]:
+        """Of a launcher's ranks only the first prints the warnings, but for those that may be its `own`."""
+        if not self.launcher or self.launcher.rank == 0:
             return warnings
-        # Without options all ranks have the same plan, and so need not ask each other about that.
-        common = {*self.plan.warnings} - {*self._own_warnings} if self.options == Options() else set()
-        first = [each for each in warnings if each in common and self.launcher.rank == 0]
-        return first + self._neighbours.to_print([each for each in warnings if each not in common])
+        own = (*own, *self._own_warnings)
+        return [f"rank {self.launcher.rank}: {each}" for each in warnings if each in own]
 
     def prepare(self, command: Sequence[str] | None, base: Mapping[str, str], cwd: str = "") -> Launch:
         """Choose the runtime for a command, or with None for this interpreter."""
@@ -187,8 +182,7 @@ class Job:
         if self.options.children != 0 and _may_be_a_server(program):
             from ompplace._engines.servers import ServerLaunch, find_server
 
-            if server := find_server(program, self.options):
-                return ServerLaunch(self, program, base, server)
+            return ServerLaunch(self, program, base, find_server(program, self.options))
         return Launch(self, program, base, cwd)
 
     def workers(
@@ -199,19 +193,21 @@ class Job:
         warnings: list[str] = []
         if not substitute and any("{rank}" in word.replace("${rank}", "") for word in command):
             warnings.append("the command gets {rank} as it stands; to have it replaced, add --substitute")
+        own: list[str] = []
         launches: dict[tuple[str, ...], Launch] = {}
         for rank in (placement.rank for placement in self.plan):
             argv = [word.replace("{rank}", str(rank)) for word in command] if substitute else command
             path, key = resolve(argv[0], environ), tuple(argv)
             if key not in launches:
                 launch = launches[key] = self.prepare(argv, environ)
+                own += launch.preload_warnings
                 warnings += filter(
                     None, [*launch.plan.warnings, *launch.choice.warnings, describe_overrides(launch)]
                 )
             placement = launches[key].plan.for_rank(rank)
             env = changed(environ, {**launches[key].changes(placement, self.id), **more})
             workers.append(Worker(placement=placement, path=path, argv=argv, env=env))
-        return workers, warnings
+        return workers, list(self.to_print(warnings, own))
 
 
 def _warned(topology: Topology, *messages: str) -> Topology:
@@ -219,6 +215,5 @@ def _warned(topology: Topology, *messages: str) -> Topology:
 
 
 def _may_be_a_server(program: Program) -> bool:
-    """A quick look, ahead of `servers.find_server`."""
     row = known_program(program.words)
-    return bool(row.engine) if row else b"vllm" in script_text(program)
+    return bool(row and row.engine)

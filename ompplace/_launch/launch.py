@@ -55,6 +55,7 @@ class Launch:
         needs_library = self._has_default or self.spin == protocol.SPIN_AUTO
         chosen = choose_preloads(program, self.options.runtime, bind != "none", needs_library)
         self.preloads, self.runtime_preloads, self.choice = chosen.paths, chosen.runtime_paths, chosen.choice
+        self.preload_warnings = self.choice.warnings
         self.pins = bind != "threads" or self.choice.accepts_preloads or self.options.bind != "auto"
         self.choice = self.choice._replace(warnings=(*self.choice.warnings, *self._shortfalls()))
 

@@ -189,14 +189,3 @@ def _python(path: str, words: list[str], environ: Mapping[str, str], cwd: str) -
         script=os.path.basename(script),
         words=(os.path.basename(script), *words),
     )
-
-
-def script_text(program: Program) -> bytes:
-    """The start of a Python script, or nothing."""
-    if program.kind != "python" or not program.script.endswith(".py") or not program.folders:
-        return b""
-    try:
-        with open(f"{program.folders[0]}/{program.script}", "rb", buffering=0) as file:
-            return file.read(1 << 18)
-    except OSError:
-        return b""

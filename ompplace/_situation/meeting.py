@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from zlib import crc32
 
@@ -13,10 +13,6 @@ from ompplace._errors import PlanError
 
 _POLL = 0.01
 _LOOK_AROUND = 0.5
-
-
-def _address(*parts: str) -> str:
-    return f"\0ompplace/{os.getuid()}/" + "/".join(f"{crc32(ascii(part).encode()):08x}" for part in parts)
 
 
 def _door() -> socket.socket:
@@ -32,7 +28,8 @@ class Meeting:
     """Whoever comes first collects a text from each rank, and hands them all round."""
 
     def __init__(self, job: str, rank: int, size: int, text: str, seconds: float) -> None:
-        self.address, self.rank, self.size, self.text = _address(job), rank, size, text
+        self.address = f"\0ompplace/{os.getuid()}/{crc32(ascii(job).encode()):08x}"
+        self.rank, self.size, self.text = rank, size, text
         self.deadline = time.monotonic() + seconds
 
     @property
@@ -113,32 +110,3 @@ class Meeting:
             except (OSError, KeyError, ValueError):
                 pass
         return answer
-
-
-def share_out(job: str, size: int, messages: Sequence[str], seconds: float) -> dict[str, bool]:
-    """The messages that no other rank will print, each with whether all the ranks have it."""
-    mine: dict[str, socket.socket] = {}
-    with ExitStack() as stack:
-        for message in messages:
-            address, door = _address(job, message), stack.enter_context(_door())
-            door.settimeout(seconds)
-            try:
-                door.bind(address)
-                door.listen(size)
-                mine[message] = door
-            except OSError:
-                time.sleep(_POLL)  # Its owner listens right after it binds.
-                if door.connect_ex(address) or not _is_own_user(door):
-                    mine[message] = door
-        deadline = time.monotonic() + seconds
-        return {message: _all_come(door, size - 1, deadline) for message, door in mine.items()}
-
-
-def _all_come(door: socket.socket, others: int, deadline: float) -> bool:
-    try:
-        for _ in range(others):
-            door.settimeout(max(0.001, deadline - time.monotonic()))
-            door.accept()[0].close()
-    except OSError:
-        return False
-    return True

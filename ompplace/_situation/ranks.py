@@ -166,12 +166,3 @@ class Neighbourhood:
             idle = 0
         if idle:
             yield f"{self.name}'s binding leaves {counted(idle, 'core')} idle; {LAUNCHERS[self.name].unbind}"
-
-    def to_print(self, messages: Sequence[str]) -> list[str]:
-        """Of this rank's warnings, those that no other prints. One that not all have names the rank."""
-        if not messages or self.ranks.size == 1:
-            return list(messages)
-        from ompplace._situation.meeting import share_out
-
-        mine = share_out(self.job, self.ranks.size, [*dict.fromkeys(messages)], _COURTESY_SECONDS)
-        return [each if is_common else f"rank {self.ranks.rank}: {each}" for each, is_common in mine.items()]

@@ -39,7 +39,7 @@ def _run(arguments: Arguments) -> int:
         resolve(command[0], environ)  # before any wait for a claim
     job = make_job(arguments, environ, hold_claim=True, report=say)
     workers, warnings = job.workers(command, environ, "substitute" in flags, _typed_options(arguments))
-    for message in job.to_print(warnings):
+    for message in warnings:
         warn(message)
     if len(workers) == 1 and not job.claim and not flags & {"tag", "check"} and sys.platform != "win32":
         with Bound(workers[0].placement, warn):

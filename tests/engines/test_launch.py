@@ -100,17 +100,14 @@ def test_options_that_the_ranks_cannot_meet_stop_the_launch(site, tree):
     )
 
 
-def test_handing_over(shown, site):
+def test_without_the_plugin_it_gets_its_cpus_and_their_nodes(shown, site):
     site.remove_plugin()
     plan = shown("--cpus 8-15", "-dp 2")
-    variables = plan["workers"][0]["env"]
-    assert (variables[BIND], variables["CPU_VISIBLE_MEMORY_NODES"]) == ("8-10|12-14", "1,1")
-    assert f"gets the plan through {BIND}" in plan["warnings"][0]
-    assert BIND not in shown("", env={BIND: "2-3"})["workers"][0]["env"]
-    assert shown("--bind none")["workers"][0]["env"][BIND] == "nobind"
-    unread = shown("--cpus 8-15", "--config serve.yaml")
-    assert unread["workers"][0]["env"]["CPU_VISIBLE_MEMORY_NODES"] == "1"
-    assert "plans by itself" in unread["warnings"][0]
+    [server], [warning] = plan["workers"], plan["warnings"]
+    theirs = {name: value for name, value in server["env"].items() if not name.startswith("OMPPLACE_")}
+    assert (server["cpus"], theirs) == ("8-15", {"CPU_VISIBLE_MEMORY_NODES": "1"})
+    assert f"install ompplace for {site.python}" in warning
+    assert all(name.startswith("OMPPLACE_") for name in shown("")["workers"][0]["env"])
 
 
 def test_on_gpus_options_for_the_ranks_get_a_warning(shown):

@@ -3,7 +3,7 @@
 import pytest
 from support.running import BY_A_SHELL, CORES, HOST, free_cores, need_cores, planned_masks
 
-from ompplace import CpuSet, OMPProcessManager, parse_mask
+from ompplace import CpuSet, OMPProcessManager
 
 NODES = [node for node in HOST.nodes if node.cpus & HOST.allowed]
 
@@ -152,17 +152,17 @@ def test_without_the_hook_vllms_binding_stays_whole(serve, site):
     assert ours.workers == serve(None).workers and ours.log.count("lacks a hook") == 1
 
 
-@pytest.mark.parametrize("is_script", [False, True])
-def test_installed_apart_the_plan_goes_by_vllms_variables(serve, site, is_script):
+def test_installed_apart_it_binds_as_it_does_alone(serve, site):
     site.remove_plugin()
-    node = NODES[-1].cpus & HOST.allowed
-    words = {"command": [site.python, site.script]} if is_script else {}
-    tree = serve(["--cpus", node, "--reserve", 0], *[] if is_script else ["-dp", 2], **words)
-    teams = [parse_mask(worker["team"].replace(" ", ",")) for worker in tree.workers]
-    assert CpuSet().union(*teams) <= node and sum(map(len, teams)) == len(CpuSet().union(*teams))
-    assert len(teams) == 2 - is_script and "not installed beside vLLM" in tree.log
-    for worker in tree.workers:
-        assert worker["preloads"] == ["libgomp-a.so"] and worker["policy"] == f"bind:{NODES[-1].id}"
+    ours = serve([])
+    assert ours.workers == serve(None).workers and "not installed beside vLLM" in ours.log
+
+
+@two_nodes
+def test_installed_apart_it_starts_on_the_second_node(serve, site):
+    site.remove_plugin()
+    [worker] = serve(["--cpus", NODES[1].cpus]).workers
+    assert cpus_of(worker) <= NODES[1].cpus and worker["policy"] == f"bind:{NODES[1].id}"
 
 
 @pytest.mark.parametrize("through", [(), BY_A_SHELL])

@@ -152,13 +152,13 @@ def test_offline(started, stock, prefix, options):
     assert_placed(script, *planned(*options, "--", "vllm", "serve", MODEL))
 
 
-def test_without_the_plugin_the_plan_is_handed_over(started, stock):
-    server = started(Server, ["ompplace", "run", "--"], [EAGER, "-dp", 2], {"VLLM_PLUGINS": ""})
+def test_without_the_plugin_it_binds_as_it_does_alone(started, stock):
+    variables = {"VLLM_PLUGINS": "", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
+    server = started(Server, ["ompplace", "run", "--"], [EAGER], variables)
     assert server.tokens() == stock["tokens"]
-    ranks, _ = planned("--", "vllm", "serve", MODEL, "-dp", 2)
-    found = [CpuSet().union(*masks(worker).values()) for worker in server.members("VLLM::Worker")]
-    assert sorted(map(list, found)) == sorted(map(list, ranks))
-    assert "gets the plan through VLLM_CPU_OMP_THREADS_BIND" in server.log.read_text()
+    [worker] = server.members("VLLM::Worker")
+    assert masks(worker)[worker.pid] == stock["main"]
+    assert "VLLM_PLUGINS leaves ompplace out" in server.log.read_text()
 
 
 def findings_under_load(server):

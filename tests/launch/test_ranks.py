@@ -105,7 +105,7 @@ def test_two_torchruns_under_mpirun(native):
     assert by_rank(done) == {p.rank: planned_masks(p) for p in OMPProcessManager(2).plan}
 
 
-def test_a_warning_of_one_rank_is_printed_and_a_common_one_only_once():
+def test_each_rank_warns_of_its_preload_and_only_the_first_of_the_rest():
     script = (
         '[ $MPI_LOCALRANKID = 0 ] || export LD_PRELOAD=/nowhere/libgomp.so.1; OMP_PROC_BIND=true exec "$@"'
     )
