@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from ompplace import _protocol as protocol
+from ompplace._dispatch import prepare
 from ompplace._errors import Error, PlanError, warn
 from ompplace._launch.environment import changed
-from ompplace._launch.job import Job
+from ompplace._launch.job import Job, make_job
 from ompplace._launch.roster import Roster, is_worker
 from ompplace._launch.shared_environ import installed, original_environment
 from ompplace._options import parse_options
@@ -41,8 +42,7 @@ class Manager:
     """Starts each worker of a job with its mask, memory policy, variables and preload."""
 
     def __init__(self, job: Job, warn: Callable[[str], None] = warn) -> None:
-        self._job, self._warn = job, warn
-        job.sets_counts = True
+        self._job, self._warn = job._replace(sets_counts=True), warn
         self.topology: Topology = job.topology
         self.plan: Plan = job.plan
         self._roster = Roster(job.plan)
@@ -71,12 +71,12 @@ class Manager:
     ) -> tuple[Placement, Changes]:
         """The placement differs from the plan's if the command is a known program."""
         self._roster.refuse_if_closed()
-        launch = self._job.prepare(command, base, cwd)
+        launch = prepare(self._job, command, base, cwd)
         placement = launch.plan.for_rank(rank)
-        for message in (*launch.plan.warnings, *launch.choice.warnings):
+        for message in launch.warnings:
             if message not in self.plan.warnings:
                 self._report(message)
-        return placement, launch.changes(placement, self._job.id, as_variables)
+        return placement, launch.changes(placement, as_variables)
 
     def _bound(self, placement: Placement) -> Bound:
         """A worker that is not bound must still not inherit the reserved cores from this process."""
@@ -237,7 +237,7 @@ class OMPProcessManager(Manager):
     ) -> None:
         parsed = parse_options({"workers": workers, **options})
         machine = topology if isinstance(topology, Topology) else Topology.read(topology)
-        super().__init__(Job(machine, parsed, original_environment()))
+        super().__init__(make_job(machine, parsed, original_environment()))
 
 
 def _words(command: Word | Sequence[Word] | None) -> list[str] | None:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 ALL_SIBLINGS = 65536
 KEEP = "keep"
 EACH_GPU = "gpu"
-JOBLIB, RAY, VLLM = "joblib", "ray", "vllm"
+JOBLIB, RAY = "joblib", "ray"
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0", "")
 
 
@@ -155,7 +155,6 @@ def _choice(flag: str, words: str, suffix: str = "", **more: Any) -> Any:
     return _valued(flag, flag[2].upper(), convert, either(choices) + suffix, **more)
 
 
-_ALL = (JOBLIB, RAY, VLLM)
 _POOLS = (JOBLIB, RAY)
 
 
@@ -177,7 +176,7 @@ class Options(Record):
         "N|all",
         _number(1, {"all": ALL_SIBLINGS}),
         "threads a core (1; up to 4 on POWER)",
-        integrations=_ALL,
+        integrations=_POOLS,
     )
     cpus: CpuSet | None = _valued(
         "--cpus", "MASK", _mask, "the pool to plan from, such as 0-15,32-47", integrations=_POOLS
@@ -190,40 +189,38 @@ class Options(Record):
         "N|keep",
         _number(1, {KEEP: KEEP}),
         "team size (the whole share); keep sets no count",
-        integrations=_ALL,
+        integrations=_POOLS,
     )
     l3: str = _choice(
-        "--l3", "packed spread", ": a small team over L3 groups", default="packed", integrations=_ALL
+        "--l3", "packed spread", ": a small team over L3 groups", default="packed", integrations=_POOLS
     )
-    equal: bool = _switch("--equal", "trim every team to the smallest", integrations=(JOBLIB, VLLM))
+    equal: bool = _switch("--equal", "trim every team to the smallest", integrations=(JOBLIB,))
     reserve: int | None = _valued(
-        "--reserve", "N", _number(0), "whole cores to leave free", integrations=(JOBLIB, VLLM)
+        "--reserve", "N", _number(0), "whole cores to leave free", integrations=(JOBLIB,)
     )
     kind: str = _choice("--kind", "all performance efficiency", " cores", default="all", integrations=_POOLS)
     near: tuple[str, ...] | None = _valued(
         "--near", "DEV,...", _devices, "gpu (each rank's own), or a list of cuda:N, gpu:N or eth0"
     )
-    bind: str = _choice("--bind", "auto threads strict worker none", default="auto", integrations=_ALL)
+    bind: str = _choice("--bind", "auto threads strict worker none", default="auto", integrations=_POOLS)
     spin: str | None = _choice(
-        "--spin", "auto always never", "; auto spins unless crowded", integrations=_ALL
+        "--spin", "auto always never", "; auto spins unless crowded", integrations=_POOLS
     )
-    memory: str = _choice("--memory", "auto bind prefer interleave none", default="auto", integrations=_ALL)
+    memory: str = _choice("--memory", "auto bind prefer interleave none", default="auto", integrations=_POOLS)
     runtime: str = _valued(
         "--runtime",
         "R",
         _runtime,
         f"the preload: auto, {', '.join(FAMILIES)}, a path or none",
         default="auto",
-        integrations=_ALL,
+        integrations=_POOLS,
     )
     allocator: str | None = _valued(
-        "--allocator", "A", _allocator, f"also preload {', '.join(ALLOCATORS)} or a path", integrations=_ALL
+        "--allocator", "A", _allocator, f"also preload {', '.join(ALLOCATORS)} or a path", integrations=_POOLS
     )
     claim: int | None = _valued("--claim", "N", _number(1), "take N cores that no other ompplace job holds")
     wait: bool = _switch("--wait", "with --claim, wait for free cores", needs_run=True)
-    home: bool = _switch(
-        "--no-home", "do not keep the first thread on its home CPU", default=True, integrations=(VLLM,)
-    )
+    home: bool = _switch("--no-home", "do not keep the first thread on its home CPU", default=True)
     inherit: bool = _switch("--inherit", "make the worker's children workers too, with its preload")
 
     # What messages call the map and the number of workers, which need not come from those flags.
@@ -258,10 +255,26 @@ def keywords_of(integration: str) -> list[str]:
     return [name for name, option in DECLARED.items() if integration in option.integrations]
 
 
-def given_for(integration: str, options: Options) -> dict[str, Any]:
-    """Those of its keywords that are not at their defaults."""
-    values = {name: getattr(options, name) for name in keywords_of(integration)}
-    return {name: value for name, value in values.items() if value != DECLARED[name].default}
+def given_in_text(options: Options) -> dict[str, str]:
+    """Those that are not at their defaults, as `parse_options` takes them."""
+    given = {}
+    for name, option in DECLARED.items():
+        value = getattr(options, name)
+        if isinstance(value, tuple):
+            given[name] = ("|" if name == "map" else ",").join(map(str, value))
+        elif value != option.default:
+            given[name] = str(value)
+    return given
+
+
+def options_as_text(options: Options) -> str:
+    entries = [f"{name}={value}" for name, value in given_in_text(options).items()]
+    return ";".join(entry.replace("%", "%25").replace(";", "%3B") for entry in entries)
+
+
+def options_from_text(text: str) -> Options:
+    entries = [entry.replace("%3B", ";").replace("%25", "%").partition("=") for entry in text.split(";")]
+    return parse_options({name: value for name, _, value in entries if name})
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:

@@ -11,7 +11,7 @@ from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError, warn
 from ompplace._launch.environment import users_variables
-from ompplace._launch.job import Job
+from ompplace._launch.job import make_job
 from ompplace._launch.pools import limit_later_pools, limit_loaded_pools
 from ompplace._mask import parse_mask
 from ompplace._options import Options, parse_options
@@ -47,7 +47,7 @@ def place(rank: int | None = None, workers: int | None = None, **options: Any) -
         before = _machine_before(now, wanted)
         if _claim and wanted.claim:
             _claim.release()
-        job = Job(before, wanted, os.environ)
+        job = make_job(before, wanted, os.environ)
         if len(job.plan) > 1:
             raise PlanError(f"this process can be one of the {len(job.plan)} workers; say which with rank=")
         placement = job.plan[0]._replace(rank=own_rank or job.plan[0].rank)
@@ -93,8 +93,8 @@ def _machine_before(now: Topology, options: Options) -> Topology:
         return now
     ranks = None if options.has_layout else own_ranks(os.environ)
     size = ranks.size if ranks else options.workers
-    is_same_job = pid == str(os.getpid()) or (workers == str(size) != "1" and not options.claim)
-    if not is_same_job or now.allowed != given:
+    is_fellow_rank = size != 1 and workers == str(size) and not options.claim
+    if not (pid == str(os.getpid()) or is_fellow_rank) or now.allowed != given:
         return now
     return now._replace(allowed=earlier & now.online, has_memory_policy=had_policy == "1")
 

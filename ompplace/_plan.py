@@ -165,6 +165,9 @@ class Plan(Record, Sequence[Placement]):
             raise PlanError(f"there is no rank {rank!r}: the plan has {have}; -n sets the number of workers")
         return self.placements[rank - first]
 
+    def _warned(self, *messages: str) -> Plan:
+        return self._replace(warnings=(*self.warnings, *messages))
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         if texts := self.__dict__.pop("_reasons", None):  # from 3046706

@@ -71,6 +71,9 @@ class Topology(Record):
             return read_devices(Folder(self.device_source))
         return self.device_source
 
+    def _warned(self, *messages: str) -> Topology:
+        return self._replace(warnings=(*self.warnings, *messages))
+
     def __copy__(self) -> Topology:
         return self
 

@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 from support.running import run
@@ -18,10 +19,15 @@ LAYERS = [
     COMPILED,
     VALUES,
     "_machine _planning _runtime _process _native",
+    "_situation",
+    "_programs",
     "_launch _check",
+    "_engines",
+    "_dispatch",
     "_manager _place _tune",
+    "_vllm",
+    "cli joblib ray vllm __init__ __main__",
 ]
-LAYERS += ["_vllm", "cli joblib ray vllm __init__ __main__"]
 LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in parts.split()}
 # For Topology.read and Topology.devices, and for `python -m ompplace`.
 EXCEPTIONS = {("_topology", "_machine"), ("__main__", "cli")}
@@ -34,8 +40,10 @@ NATIVE_ORDER = """
 
 IMPORTED_BY_RUN = """
     _core _cpuset _elf _errors _linux _mask _options _plan _protocol _record _sysfs _text _topology _tree
-    _launch _launch.environment _launch.grants _launch.job _launch.launch _launch.launchers _launch.overrides
-    _known _launch.command _launch.counts _launch.preloads _launch.spin
+    _dispatch _engines _engines.commands _programs _programs.known
+    _launch _launch.command _launch.counts _launch.environment _launch.job _launch.launch _launch.preloads
+    _launch.prepare _launch.shortfalls _launch.spin
+    _situation _situation.grants _situation.launchers _situation.situation
     _launchers _machine _machine.cgroup _machine.host _machine.sysfs
     _planning _planning.divider _planning.draft _planning.memory _planning.planner _planning.shares
     _planning.teams _process _process.binding
@@ -44,17 +52,20 @@ IMPORTED_BY_RUN = """
 """
 
 
-def imported_parts(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports_of(name):
+    """Lazy and type-only ones too. A module is named as in SOURCES, or by its stem if it is compiled."""
+    for node in ast.walk(ast.parse(SOURCES[name].read_text())):
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             base = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = [(base + alias.name).split(".") for alias in node.names]
-            yield from (name[1] for name in names if name[0] == "ompplace" and name[1] != "__version__")
+            for top, *steps in ((base + alias.name).split(".") for alias in node.names):
+                paths = ["/".join(steps), "/".join(steps[:-1]), "/".join([*steps[:-1], "__init__"])]
+                if top == "ompplace" and steps != ["__version__"]:
+                    yield next((path for path in paths if path in SOURCES and steps[0] in path), steps[0])
 
 
 def test_imports_point_one_way():
     edges = {
-        (name.partition("/")[0], part) for name, path in SOURCES.items() for part in imported_parts(path)
+        (name.partition("/")[0], other.partition("/")[0]) for name in SOURCES for other in imports_of(name)
     }
     wrong = {
         (source, target)
@@ -64,6 +75,27 @@ def test_imports_point_one_way():
         and not {source, target} <= {*VALUES.split()}
     }
     assert wrong == EXCEPTIONS
+
+
+def test_no_folder_has_a_circle_inside():
+    def folder(name):
+        return name.partition("/")[0] if "/" in name else ""
+
+    graph = {name: {other for other in imports_of(name) if folder(other) == folder(name)} for name in SOURCES}
+    graph["__init__"] = set()  # It only names the public values.
+    assert len([*TopologicalSorter(graph).static_order()]) >= len(SOURCES)
+
+
+def test_only_the_engines_own_folders_know_them():
+    """Elsewhere they may be named in a variable's name, in help, and in a comment."""
+    for name, path in SOURCES.items():
+        if not name.startswith(("_engines/", "_vllm/", "vllm", "_protocol", "cli/_verbs")):
+            texts = [
+                each.value for each in ast.walk(ast.parse(path.read_text())) if isinstance(each, ast.Constant)
+            ]
+            assert not [text for text in texts if re.match("(?i)vllm|sglang", str(text))], name
+    users = {name for name in SOURCES if any(other.startswith("_engines") for other in imports_of(name))}
+    assert {name for name in users if not name.startswith(("_engines/", "_vllm/"))} == {"_dispatch"}
 
 
 def test_the_preloaded_librarys_files_make_no_circle():

@@ -40,7 +40,7 @@ def row_of(process: Process) -> Known | None:
 
 def is_engine(origin: Process, sample: Sample) -> bool:
     """An inference server, or a script with one inside. It takes no `--children`."""
-    return any((row := row_of(each)) and row.engine for each in (origin, *sample.children_of(origin)))
+    return any("::" in child.title for child in sample.children_of(origin))  # as they name what they spawn
 
 
 def is_notebook(process: Process) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
-from ompplace._launch.job import Job
+from ompplace._launch.job import Job, job_with_plan
 from ompplace._options import Options, parse_map
 from ompplace._plan import Placement, Plan, with_reserved
 from ompplace._planning.divider import Divider
@@ -41,6 +41,10 @@ class Deployment(Record):
     transfers_kv: bool = False
     uses_whole_pool: bool = False  # and not just a node a rank
 
+    @property
+    def ranks(self) -> int:
+        return (self.size or 1) * self.engines
+
 
 def engine_job(engine: str, topology: Topology, options: Options, environ: Mapping[str, str]) -> Job:
     """For --from. vLLM's `nobind` gives a job whose options have `bind="none"`."""
@@ -50,11 +54,11 @@ def engine_job(engine: str, topology: Topology, options: Options, environ: Mappi
             raise PlanError(f"--from {engine} and --{name} both say where workers go; drop one of them")
     if engine == "vllm" and not vllm_binds(environ):
         options = options._replace(bind="none")
-        return Job(topology, options, environ, plan=make_plan(topology, options))
+        return job_with_plan(topology, options, make_plan(topology, options))
     plan = engine_plan(engine, topology, options, environ, Deployment(size=options.workers))
-    job = Job(topology, options, environ, plan=plan)
-    job.kmp_defaults = VLLM_TUNING if engine == "vllm" else {}
-    return job
+    return job_with_plan(topology, options, plan)._replace(
+        kmp_defaults=VLLM_TUNING if engine == "vllm" else {}
+    )
 
 
 def engine_named(text: str) -> str:
@@ -78,7 +82,7 @@ def engine_plan(
         lists = _own_lists(name, setting, deployment)
         plan = make_plan(topology, options._replace(map=parse_map(name, lists), map_source=name))
         if engine == "vllm" and _setting(environ, _SIMULATE) not in ("", "0"):
-            plan = plan._replace(warnings=(*plan.warnings, f"{_SIMULATE} has no effect on lists in {name}"))
+            plan = plan._warned(f"{_SIMULATE} has no effect on lists in {name}")
     elif options.map:
         plan = make_plan(topology, options)
     else:
@@ -93,14 +97,6 @@ def _with_memory_bound(plan: Plan, topology: Topology, engine: str) -> Plan:
     fewest = 1 if engine == "sglang" else 2
     bound = [each._replace(memory="bind") if len(each.memory_nodes) >= fewest else each for each in plan]
     return plan._replace(placements=tuple(bound))
-
-
-def within(topology: Topology, options: Options, pool: CpuSet, commands: int) -> tuple[Topology, Options]:
-    """For planning inside the share of one of several commands, with its part of any quota."""
-    topology = topology._replace(quota=topology.quota and topology.quota / commands)
-    if pool == usable_cpus(topology, Options()):  # Lists may then still name isolated CPUs.
-        return topology, options
-    return topology._replace(allowed=pool), options._replace(cpus=pool)
 
 
 def first_nodes(placements: Sequence[Placement]) -> list[int]:
@@ -147,7 +143,7 @@ class _Automatic:
         self.options, self.reserve = options._replace(reserve=None), options.reserve
         self.variables = {_RESERVED: "0"} if variables is None else variables
         self.size = deployment.size or 1
-        self.ranks = self.size * deployment.engines
+        self.ranks = deployment.ranks
         self.pool = usable_cpus(topology, options)
         self.divider = Divider(topology, self.pool)
         self.warnings: list[str] = []
@@ -157,7 +153,7 @@ class _Automatic:
         reserved = self._reserved(shares)
         options = self.options._replace(strategy=None, near=None)
         plan = make_plan(self.topology, options, [share - reserved for share in shares])
-        return with_reserved(plan, reserved)._replace(warnings=(*plan.warnings, *self.warnings))
+        return with_reserved(plan, reserved)._warned(*self.warnings)
 
     def _shares(self) -> list[CpuSet]:
         if _setting(self.variables, _SIMULATE) not in ("", "0"):
@@ -229,14 +225,15 @@ class _Automatic:
         topology = self.topology
         machine = os.uname().machine if topology.is_this_machine and hasattr(os, "uname") else ""
         just_one = topology.default_smt > 1 or topology.books or machine.startswith(("s390", "loong"))
-        return (1 if just_one else self.size) + self.size * self.deployment.transfers_kv
+        for_transfer = self.size if self.deployment.transfers_kv else 0
+        return (1 if just_one else self.size) + for_transfer
 
     def _take(self, shares: Sequence[CpuSet], wanted: int, setting: str) -> CpuSet:
         """Whole cores from the ends of the shares, the last rank's first. Each rank keeps at least one."""
         cores = [self._cores(share) for share in shares]
         taken: list[CpuSet] = []
-        while len(taken) < wanted and any(own[1:] for own in cores):
-            taken += [own.pop() for own in [own for own in reversed(cores) if own[1:]][: wanted - len(taken)]]
+        while len(taken) < wanted and (donors := [own for own in reversed(cores) if len(own) > 1]):
+            taken += [own.pop() for own in donors[: wanted - len(taken)]]
         if len(taken) < wanted and setting:
             self.warnings.append(
                 f"only {len(taken)} of {counted(wanted, 'core')} could be reserved, since each rank "

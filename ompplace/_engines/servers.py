@@ -1,182 +1,166 @@
-"""Starts an inference server, which starts and binds workers of its own.
+"""Launches an inference server, which starts and binds workers of its own.
 
 The server gets its share as a mask and nothing else: a count, a place or a preload of ours would change what
-it does for its workers. vLLM's plan is made by our plugin.
+it does for its workers. vLLM's ranks are planned here only to be shown, and again by our plugin.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
-from ompplace._engines.plans import (
-    Deployment,
-    engine_named,
-    engine_plan,
-    vllm_binds,
-    within,
-)
+from ompplace._engines.commands import VLLM, engine_of
+from ompplace._engines.plans import Deployment, engine_named, engine_plan, vllm_binds
 from ompplace._engines.vllm_command import read_deployment
-from ompplace._engines.vllm_installation import VllmInstallation, find_vllm, is_switched_off
+from ompplace._engines.vllm_installation import VllmInstallation, find_vllm
+from ompplace._engines.vllm_server import Passed
 from ompplace._errors import PlanError
-from ompplace._launch.environment import Changes, worker_changes
-from ompplace._launch.job import Job
+from ompplace._launch.counts import KEPT, Counts
+from ompplace._launch.environment import Changes, users_variables, worker_changes
+from ompplace._launch.job import Job, with_children
 from ompplace._launch.launch import Launch
-from ompplace._launch.passed import options_facts
-from ompplace._options import DECLARED, KEEP, Options, parse_options
-from ompplace._plan import LeftOut, Placement, Plan, with_reserved
-from ompplace._programs.known import VLLM_ROW, Known, known_program
-from ompplace._record import Record
+from ompplace._launch.preloads import Preloads, allocator_preloads
+from ompplace._launch.prepare import launch_facts
+from ompplace._options import DECLARED, KEEP, Options, options_as_text
+from ompplace._plan import Placement, Plan, with_reserved
+from ompplace._programs.known import Known
 from ompplace._runtime.choice import Choice, choose_runtime
 from ompplace._runtime.program import Program
 from ompplace._situation.near import is_relative
 from ompplace._text import counted
-
-_LAYOUTS = ("map", "strategy", "near")
-
-
-class Server(Record):
-    row: Known
-    vllm: VllmInstallation | None = None  # None if the server is left to bind its workers by itself
-    deployment: Deployment | None = None
-
-
-def find_server(program: Program, options: Options) -> Server:
-    row = known_program(program.words)
-    assert row
-    if row is not VLLM_ROW or is_switched_off(program) or not (vllm := find_vllm(program)).is_for_cpu:
-        return Server(row=row)
-    deployment = read_deployment(program.words[1:])
-    if options.children and not deployment:
-        deployment = Deployment(size=options.children)
-    return Server(row=row, vllm=vllm, deployment=None if vllm.no_plugin else deployment)
+from ompplace._topology import Topology
 
 
 def split_options(
-    program: Program, options: Options, engine: str | None, substitutes: bool
-) -> tuple[Options, dict[str, object], list[str]]:
-    """For a server's own command: the options for the command, the layout of its ranks, and warnings."""
-    row = known_program(program.words)
-    assert row
-    warnings = []
-    if engine is not None:
+    words: tuple[str, ...], options: Options, obeyed_engine: str | None, substitutes: bool
+) -> tuple[Options, Options, list[str]]:
+    """The options for the command, the layout of its ranks, and warnings."""
+    engine, warnings = engine_of(words), []
+    if obeyed_engine is not None:
         warnings.append(
-            f"--from {engine_named(engine)} is not needed: {row.name} starts its own workers and obeys its "
-            "variables, so no server is started for each list"
+            f"--from {engine_named(obeyed_engine)} is not needed: {engine} starts its own workers and obeys "
+            "its variables, so no server is started for each list"
         )
-    layout = {name: getattr(options, name) for name in _LAYOUTS if getattr(options, name)}
-    is_for_gpus = any(map(is_relative, options.near or ())) and len(options.near or ()) == 1
+    layout = {name: value for name in ("map", "strategy", "near") if (value := getattr(options, name))}
+    is_for_gpus = options.near and len(options.near) == 1 and is_relative(options.near[0])
     if not layout or options.workers or options.rank is not None or substitutes or is_for_gpus:
-        return options, {}, warnings
-    deployment = read_deployment(program.words[1:]) if row is VLLM_ROW else None
-    ranks = (deployment.size or 1) * deployment.engines if deployment else 0
+        return options, Options(), warnings
     entries = len(options.map or options.near or ())
-    if row is VLLM_ROW and (entries == ranks if entries and ranks else ranks != 1):
-        texts = {"map": "|".join(map(str, options.map or ())), "near": ",".join(options.near or ())}
-        for_ranks: dict[str, object] = {name: texts.get(name, value) for name, value in layout.items()}
-        return options._replace(**dict.fromkeys(layout)), for_ranks, warnings
+    if engine == VLLM:
+        deployment = read_deployment(words[1:])
+        has_other_count = deployment and (deployment.ranks != entries if entries else deployment.ranks == 1)
+        if not has_other_count:
+            return options._replace(**dict.fromkeys(layout)), Options(**layout), warnings
     if entries != 1:
         warnings.append(
-            f"--{next(iter(layout))} starts a {row.name} server for each share; "
+            f"--{next(iter(layout))} starts a {engine} server for each share; "
             "give each its own port with --substitute and {rank}"
         )
-    return options, {}, warnings
+    return options, Options(), warnings
 
 
-class ServerLaunch(Launch):
-    def __init__(self, job: Job, program: Program, base: Mapping[str, str], server: Server) -> None:
-        self.server = server
-        super().__init__(job, program, base)
+class _ServerLaunch(Launch):
+    has_plugin: bool
+    needs_nodes: bool  # Left to itself vLLM starts from node 0, whatever the mask.
 
-    def _choose(self, cwd: str) -> None:
-        job, server = self.job, self.server
-        self.known, self.preloads, self.runtime_preloads = server.row, (), ()
-        self._passed = self.passed_options() | job.layout_of_ranks
-        self.choice = Choice(reason=f"{server.row.name} chooses its own", program=self.program.path)
-        self.preload_warnings = ()
-        if server.vllm and not server.vllm.no_plugin:
-            self.choice = choose_runtime(self.program, job.options.runtime)
-        warnings: list[str] = [*job.topology.warnings, *job.notes]
-        if (
-            job.near and job.options.follows_gpus and not job.options.children
-        ):  # It needs all its ranks' nodes.
-            each = server.deployment and (server.deployment.size or 1) * server.deployment.engines
-            self.plan = job.with_children(
-                job.options, job.plan, each or -(-len(job.near.view) // job.plan.workers)
-            )
-        commands = self.plan
-        ranks = [self._plan_ranks(placement) for placement in commands]
-        parents = [self._as_parent(placement, own) for placement, own in zip(commands, ranks, strict=True)]
-        self.plan = commands._replace(placements=tuple(parents))
-        if ranks[0] and job.plan.workers == 1:
-            self.plan = self.plan._replace(reserved=ranks[0].reserved, unused=self._unused(ranks[0]))
-        elif reserved := CpuSet().union(*(own.reserved for own in ranks if own)):
-            self.plan = with_reserved(self.plan, reserved | job.plan.reserved)
-        self.options = job.options._replace(children=len(parents[0].children), threads=KEEP, inherit=False)
-        if server.vllm and not server.vllm.no_plugin:  # The plugin puts these in vLLM's log.
-            self.choice = self.choice._replace(warnings=())
-        self.plan = self.plan._replace(warnings=tuple(dict.fromkeys([*warnings, *self._shortfalls()])))
+    def changes(self, placement: Placement, as_variables: bool = False) -> Changes:
+        given = {protocol.VLLM_NODES: ",".join(map(str, placement.memory_nodes))} if self.needs_nodes else {}
+        allocator = () if self.has_plugin else self.allocator  # The plugin gives it to the workers.
+        return worker_changes(placement, given, self.facts, allocator, self.base)
 
-    def _unused(self, ranks: Plan) -> tuple[LeftOut, ...]:
-        pool = self.share_of(self.job.plan[0])
-        outside = [each._replace(cpus=each.cpus - pool) for each in self.job.plan.unused]
-        inside = [each._replace(cpus=each.cpus & pool) for each in ranks.unused]
-        return tuple(each for each in (*outside, *inside) if each.cpus)
 
-    def _plan_ranks(self, placement: Placement) -> Plan | None:
-        """What the plugin will plan, if the command tells enough."""
-        job, vllm, deployment = self.job, self.server.vllm, self.server.deployment
-        if not vllm or not deployment or not vllm_binds(self.users):
-            return None
-        pool = self.share_of(placement)
-        topology, options = within(job.topology, parse_options(self._passed), pool, job.plan.workers)
-        try:
-            deployment = deployment._replace(uses_whole_pool=job.has_chosen_cpus)
-            plan = engine_plan("vllm", topology, options, self.users, deployment)
-        except PlanError:
-            if self._passed or job.has_chosen_cpus:
-                raise
-            return None  # vLLM, or the plugin, says what is wrong.
-        return plan
+def server_launch(job: Job, engine: str, program: Program, base: Mapping[str, str]) -> Launch:
+    options, users = job.options, users_variables(base)
+    passed = Passed(options=options, layout=job.layout_of_ranks, commands=job.plan.workers)
+    vllm = find_vllm(program) if engine == VLLM else VllmInstallation()
+    deployment = read_deployment(program.words[1:]) if vllm.is_for_cpu else None
+    if vllm.is_for_cpu and options.children and not deployment:
+        deployment = Deployment(size=options.children)
+    plan = _commands(job, deployment)
+    if vllm.has_plugin and deployment and vllm_binds(users):
+        plan = _with_ranks(job.topology, plan, passed, deployment, users)
+    if vllm.is_for_cpu:  # A policy here would pass for the user's, and keep each rank from getting its own.
+        plan = plan._replace(placements=tuple(each._replace(memory="none") for each in plan))
 
-    def _as_parent(self, placement: Placement, ranks: Plan | None) -> Placement:
-        is_bound = placement.bind != "none"
-        children = ranks.placements if ranks else ()
-        return placement._replace(
-            cpus=self.share_of(placement) if is_bound else placement.cpus,
-            bind="worker" if is_bound else "none",
-            team=CpuSet().union(*(child.team for child in children)) or placement.share,
-            children=children,
-            # A policy here would pass for the user's, and keep the plugin from setting each rank's.
-            memory="none" if self.server.vllm else placement.memory,
+    if vllm.has_plugin:
+        ranks = len(plan[0].children)
+        summary = f"{engine}, whose {counted(ranks, 'worker') if ranks else 'workers'} the plugin places"
+        choice = choose_runtime(program, options.runtime)._replace(warnings=())  # The plugin logs these.
+    else:
+        summary = f"{engine}, which binds its own workers"
+        choice = Choice(reason=f"{engine} chooses its own", program=program.path)
+    flags = [
+        DECLARED[name].flag for name in passed.given(job.topology) if name not in ("memory", "allocator")
+    ]
+    if vllm.is_for_cpu and vllm.obstacle and vllm_binds(users):
+        plan = plan._warned(f"{vllm.obstacle}, so vLLM gets only its CPUs and binds by itself; {vllm.remedy}")
+    elif flags and not vllm.is_for_cpu:
+        plan = plan._warned(
+            f"{engine} binds its own workers here, so {' and '.join(flags)} cannot be applied"
         )
 
-    def _shortfalls(self) -> Iterator[str]:
-        name, vllm = self.server.row.name, self.server.vllm
-        if vllm and vllm.no_plugin and vllm_binds(self.users):
-            yield f"{vllm.no_plugin}, so vLLM gets only its CPUs and binds by itself; {vllm.remedy}"
-        flags = [DECLARED[each].flag for each in self._passed if each not in ("memory", "allocator")]
-        if flags and not vllm:
-            yield f"{name} binds its own workers here, so {' and '.join(flags)} cannot be applied"
+    facts = launch_facts(options, job.plan) | {protocol.ROLE: protocol.PARENT}
+    facts.pop(protocol.RESERVED, None)  # They are in its mask.
+    if layout := options_as_text(job.layout_of_ranks):
+        facts[protocol.VLLM_LAYOUT] = layout
+    lacks_nodes = vllm.is_for_cpu and not vllm.has_plugin and not users.get(protocol.VLLM_NODES)
+    return _ServerLaunch(
+        options=options._replace(threads=KEEP),
+        plan=plan,
+        base=base,
+        known=Known(name=engine, commands=""),
+        preloads=Preloads(choice=choice),
+        counts=Counts(mode=KEPT),
+        allocator=allocator_preloads(program, options.allocator),
+        facts=facts,
+        server=summary,
+        has_plugin=vllm.has_plugin,
+        needs_nodes=lacks_nodes and passed.has_chosen_cpus,
+    )
 
-    def changes(self, placement: Placement, job_id: str | None = None, as_variables: bool = False) -> Changes:
-        facts = {protocol.WORKERS: str(self.plan.workers), protocol.ROLE: protocol.PARENT}
-        facts |= options_facts(self._passed, self.job.has_chosen_cpus)
-        vllm = self.server.vllm
-        if vllm and not vllm.no_plugin:
-            return worker_changes(placement, {}, facts, (), self.base)
-        if self.allocator:
-            facts[protocol.PRELOAD] = ":".join(self.allocator)
-        given = {}
-        # Left to itself vLLM starts from node 0 whatever the mask.
-        if vllm and self.job.has_chosen_cpus and not self.users.get(protocol.VLLM_NODES):
-            given[protocol.VLLM_NODES] = ",".join(map(str, placement.memory_nodes))
-        return worker_changes(placement, given, facts, self.allocator, self.base)
 
-    def describe(self) -> str:
-        name, vllm, ranks = self.server.row.name, self.server.vllm, len(self.plan[0].children)
-        if not vllm:
-            return f"{name}, which binds its own workers"
-        workers = counted(ranks, "worker") if ranks else "workers"
-        return f"{name}, whose {workers} " + ("it binds itself" if vllm.no_plugin else "the plugin places")
+def _commands(job: Job, deployment: Deployment | None) -> Plan:
+    """Each has its whole share. Reserved cores are a lone command's to use, and among several nobody's."""
+    plan, near = job.plan, job.situation.near
+    if near and job.options.follows_gpus and not job.options.children:  # It needs all its ranks' nodes.
+        ranks = deployment.ranks if deployment else -(-len(near.view) // plan.workers)
+        plan = with_children(job.situation, job.options, plan, ranks)
+
+    def as_server(placement: Placement) -> Placement:
+        placement = placement._replace(team=placement.share, children=())
+        if placement.bind == "none":
+            return placement
+        return placement._replace(cpus=_pool(placement, plan), bind="worker")
+
+    return plan._replace(placements=tuple(map(as_server, plan)), warnings=job.topology.warnings)
+
+
+def _pool(placement: Placement, plan: Plan) -> CpuSet:
+    return placement.share | plan.reserved if plan.workers == 1 else placement.share
+
+
+def _with_ranks(
+    topology: Topology, plan: Plan, passed: Passed, deployment: Deployment, users: Mapping[str, str]
+) -> Plan:
+    """Adds what the plugin will plan."""
+    deployment = deployment._replace(uses_whole_pool=passed.has_chosen_cpus)
+    try:
+        ranks = [
+            engine_plan("vllm", *passed.within(topology, _pool(each, plan)), users, deployment)
+            for each in plan
+        ]
+    except PlanError:
+        if passed.given(topology) or passed.has_chosen_cpus:
+            raise
+        return plan  # vLLM, or the plugin, says what is wrong.
+    parents = tuple(
+        each._replace(team=CpuSet().union(*(rank.team for rank in own)), children=own.placements)
+        for each, own in zip(plan, ranks, strict=True)
+    )
+    if plan.workers > 1:
+        reserved = plan.reserved.union(*(own.reserved for own in ranks))
+        return with_reserved(plan._replace(placements=parents), reserved)
+    pool = _pool(plan[0], plan)
+    outside = [each._replace(cpus=each.cpus - pool) for each in plan.unused]
+    inside = [each._replace(cpus=each.cpus & pool) for each in ranks[0].unused]
+    unused = tuple(each for each in (*outside, *inside) if each.cpus)
+    return plan._replace(placements=parents, reserved=ranks[0].reserved, unused=unused)

@@ -10,17 +10,60 @@ from typing import Any
 
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
-from ompplace._engines.plans import Deployment, engine_plan, has_lists, within
+from ompplace._engines.plans import Deployment, engine_plan, has_lists
 from ompplace._engines.vllm_command import engines_behind_ports
 from ompplace._launch.environment import users_variables
-from ompplace._launch.passed import passed_options
 from ompplace._mask import parse_mask
-from ompplace._options import Options
+from ompplace._options import Options, given_in_text, options_from_text, parse_options
 from ompplace._plan import Plan
 from ompplace._planning.planner import usable_cpus
 from ompplace._record import Record
 from ompplace._situation.grants import with_grant
+from ompplace._situation.launchers import whole_number
 from ompplace._topology import Topology
+
+_FOR_RANKS = "smt threads l3 equal reserve bind spin memory runtime allocator home"
+
+
+class Passed(Record):
+    """The `options` of the launch above a server, which is one of that many `commands`."""
+
+    options: Options
+    layout: Options  # of its ranks
+    commands: int
+
+    @staticmethod
+    def read(environ: Mapping[str, str]) -> Passed:
+        return Passed(
+            options=options_from_text(environ.get(protocol.OPTIONS, "")),
+            layout=options_from_text(environ.get(protocol.VLLM_LAYOUT, "")),
+            commands=whole_number(environ, protocol.WORKERS) or 1,
+        )
+
+    @property
+    def has_chosen_cpus(self) -> bool:
+        """Whether the server has only a part of what it would have had alone. Its ranks then use it all."""
+        options = self.options
+        return self.commands > 1 or bool(options.cpus or options.claim or options.map or options.near)
+
+    def given(self, topology: Topology) -> dict[str, str]:
+        """The options that apply to the ranks."""
+        given = {
+            name: value for name, value in given_in_text(self.options).items() if name in _FOR_RANKS.split()
+        }
+        if self.commands > 1:
+            given.pop("reserve", None)
+        if self.options.claim and topology.quota:  # Claimed cores are not shared with strangers.
+            given.setdefault("bind", "threads")
+        return given | given_in_text(self.layout)
+
+    def within(self, topology: Topology, pool: CpuSet) -> tuple[Topology, Options]:
+        """For planning the ranks in the server's `pool`, with its part of any quota."""
+        options = parse_options(self.given(topology))
+        topology = topology._replace(quota=topology.quota and topology.quota / self.commands)
+        if pool == usable_cpus(topology, Options()):  # Lists may then still name isolated CPUs.
+            return topology, options
+        return topology._replace(allowed=pool), options._replace(cpus=pool)
 
 
 class Server(Record):
@@ -31,7 +74,6 @@ class Server(Record):
 
     deployment: Deployment
     pool: CpuSet
-    commands: int = 1  # that share any quota
     shift: int = 0
 
     def to_text(self) -> str:
@@ -45,33 +87,34 @@ class Server(Record):
         return Server(**{**fields, "deployment": deployment, "pool": parse_mask(fields["pool"])})
 
     def plan(self, topology: Topology, environ: Mapping[str, str]) -> tuple[Options, Plan]:
-        topology = with_grant(topology, environ)
-        topology, options = within(topology, passed_options(environ)[0], self.pool, self.commands)
+        topology, options = Passed.read(environ).within(with_grant(topology, environ), self.pool)
         return options, engine_plan("vllm", topology, options, users_variables(environ), self.deployment)
 
 
-def pool_of(topology: Topology, environ: Mapping[str, str]) -> CpuSet:
+def wider_share(topology: Topology, environ: Mapping[str, str]) -> CpuSet | None:
     """A script that `run` took for the worker has only its team's CPUs, but its ranks get its whole share."""
-    allowed = topology.allowed
-    if protocol.SHARE in environ:
-        given = parse_mask(environ.get(protocol.CPUS, ""))
-        is_strict = environ.get(protocol.BIND) == "strict"
-        if allowed == given or (is_strict and allowed <= given):
-            return parse_mask(environ[protocol.SHARE]) & topology.online
-    return allowed if passed_options(environ)[1] else usable_cpus(topology, Options())
+    if protocol.CHILDREN in environ or protocol.CPUS not in environ or environ.get(protocol.BIND) == "none":
+        return None
+    given = parse_mask(environ[protocol.CPUS])
+    share = parse_mask(environ.get(protocol.SHARE, "")) | given
+    if environ.get(protocol.WORKERS) == "1":
+        share |= parse_mask(environ.get(protocol.RESERVED, ""))
+    is_strict = environ.get(protocol.BIND) == "strict"
+    is_as_given = topology.allowed == given or (is_strict and topology.allowed <= given)
+    return share & topology.online if is_as_given and share != given else None
 
 
 def _server(config: Any, topology: Topology, environ: Mapping[str, str]) -> Server:
     """With one engine."""
-    parallel, commands = config.parallel_config, environ.get(protocol.WORKERS, "")
+    parallel, has_chosen_cpus = config.parallel_config, Passed.read(environ).has_chosen_cpus
     deployment = Deployment(
         size=parallel.local_world_size,
         nodes=tuple(map(int, getattr(parallel, "assigned_physical_gpu_ids", None) or ())),
         transfers_kv=bool(getattr(config, "kv_transfer_config", None)),
-        uses_whole_pool=passed_options(environ)[1],
+        uses_whole_pool=has_chosen_cpus,
     )
-    commands_count = int(commands) if commands.isdecimal() else 1
-    return Server(deployment=deployment, pool=pool_of(topology, environ), commands=commands_count or 1)
+    own = topology.allowed if has_chosen_cpus else usable_cpus(topology, Options())
+    return Server(deployment=deployment, pool=wider_share(topology, environ) or own)
 
 
 def _with(server: Server, shift: int, **changes: Any) -> Server:
@@ -94,7 +137,7 @@ def starting_server(config: Any, first: int, count: int, topology: Topology) -> 
         if behind_ports and place is not None:
             return _with(server, place, engines=max(behind_ports, place + 1), nodes=())
         is_offline = "VLLM_DP_RANK_LOCAL" in os.environ  # A script starts each engine from its own process.
-        if is_offline and server.commands == 1:
+        if is_offline and Passed.read(os.environ).commands == 1:
             return _with(server, 0, engines=max(config.parallel_config.data_parallel_size, first + 1))
     return _with(server, -first, engines=count, first=first)
 

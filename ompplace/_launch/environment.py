@@ -72,6 +72,8 @@ def worker_changes(
         f"{name}={value}" for name, value in given.items()
     )
 
+    if preloads:
+        changes[protocol.PRELOAD] = ":".join(preloads)
     theirs = users_preloads(base)
     # Ours go after the user's allocators and tracers, but ahead of a runtime of theirs.
     split = next((at for at, entry in enumerate(theirs) if protocol.family_of(entry)), len(theirs))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from ompplace import _protocol as protocol
+from ompplace._launch.preloads import Preloads
 from ompplace._options import DECLARED
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterator, Mapping
 
 
 def requested_spin(option: str | None, users: Mapping[str, str]) -> str | None:
@@ -25,6 +26,13 @@ def standing_against(spin: str | None, users: Mapping[str, str]) -> list[str]:
     return [
         name for name in protocol.WAITING_VARIABLES if users.get(name, "").strip().lower() not in agreeing
     ]
+
+
+def spin_shortfalls(option: str | None, users: Mapping[str, str], preloads: Preloads) -> Iterator[str]:
+    if own := standing_against(option, users):
+        yield f"your {' and '.join(own)} stands; for --spin {option} to have its effect, unset it"
+    elif option == protocol.SPIN_AUTO and not preloads.paths:
+        yield f"{preloads.choice.reason}, so its teams cannot give way; --spin never makes them sleep at once"
 
 
 def variables_to_sleep(users: Mapping[str, str]) -> dict[str, str]:

@@ -102,7 +102,7 @@ def _undo_pinning(topology: Topology, tree: Tree) -> Topology:
     if culprit is None:
         return topology
     advice = f"; unset {' and '.join(bound) or 'the binding variables'} for ompplace to use them all"
-    return topology._replace(warnings=(*topology.warnings, culprit + advice))
+    return topology._warned(culprit + advice)
 
 
 def _loaded_runtimes(tree: Tree) -> list[str]:

@@ -24,7 +24,7 @@ def read_tree(tree: Tree, allowed: CpuSet | None, power: bool | None) -> Topolog
         topology = _read_once(reader, tree, online, allowed, power)
         if Reader(tree).online() == online:
             return topology
-    return topology._replace(warnings=(*topology.warnings, "CPUs kept going on or offline during the read"))
+    return topology._warned("CPUs kept going on or offline during the read")
 
 
 def _read_once(

@@ -48,21 +48,12 @@ class Known(Record):
     runs_a_command: bool = False  # Its arguments end in any other program's.
     title: str = ""  # how the titles that its processes set begin
 
-    engine: str = ""  # Set for an inference server, which binds its own workers: its name for --from.
+    def setting_given_by(self, words: tuple[str, ...]) -> str:
+        """The variable that limits its pool, if the command has a flag for the same."""
+        return "" if {*words}.isdisjoint(self.pool_flags.split()) else self.pool_setting
 
-
-VLLM_ROW = Known(
-    name="vLLM",
-    commands="vllm vllm.entrypoints.cli.main vllm.entrypoints.openai.api_server "
-    "vllm.entrypoints.launchers.api_server.entry vllm.entrypoints.grpc_server "
-    "vllm.entrypoints.openai.run_batch",
-    engine="vllm",
-    title="VLLM::",
-)
 
 KNOWN = (
-    VLLM_ROW,
-    Known(name="SGLang", commands="sglang sglang.launch_server", engine="sglang", title="sglang::"),
     Known(
         name="gunicorn",
         commands="gunicorn gunicorn.app.wsgiapp",

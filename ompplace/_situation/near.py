@@ -5,7 +5,8 @@ from __future__ import annotations
 from ompplace._errors import PlanError
 from ompplace._options import EACH_GPU
 from ompplace._planning.nearness import local_cpus
-from ompplace._planning.visibility import visible_gpus
+from ompplace._planning.visibility import Visible, visible_gpus
+from ompplace._record import Record
 from ompplace._text import counted
 
 TYPE_CHECKING = False
@@ -22,16 +23,20 @@ def is_relative(name: str) -> bool:
     return name == EACH_GPU or name.startswith("cuda:")
 
 
-class Near:
+class Near(Record):
     """`views` has each command's, once a launcher's ranks have told each other. Otherwise all see alike."""
 
-    def __init__(self, topology: Topology, names: Sequence[str], environ: Mapping[str, str]) -> None:
-        self.names, self.visible = names, visible_gpus(topology.devices, environ)
-        self.view: View = tuple(device.address for device in self.visible.devices)
-        self.views: list[View] = []
-        self.is_relative = any(map(is_relative, names))
-        if self.is_relative and not self.view:
-            raise self._refusal(next(filter(is_relative, names)))
+    names: Sequence[str]
+    visible: Visible
+    views: Sequence[View] = ()
+
+    @property
+    def view(self) -> View:
+        return tuple(device.address for device in self.visible.devices)
+
+    @property
+    def is_relative(self) -> bool:
+        return any(map(is_relative, self.names))
 
     def _refusal(self, name: str) -> PlanError:
         way_out = "correct that, or name the host's GPU, as in gpu:0" if self.visible.host else "drop --near"
@@ -45,16 +50,15 @@ class Near:
         """For a launcher that does not say."""
         return len(self.view) if len(self.view) > 1 else len(self.visible.host)
 
-    def seat(self, rank: int, size: int) -> int:
-        """Which worker of the plan a rank is, if it could not learn the others' views.
+    def without_others_views(self, rank: int, size: int) -> tuple[Near, int]:
+        """A guess at them, and at which worker of the plan this rank is.
 
         With a rank for each of the host's GPUs, and one in sight, each is taken to have its own.
         """
         host = [device.address for device in self.visible.host]
         if len(self.view) != 1 or size != len(host):
-            return rank
-        self.views = [(address,) for address in host]
-        return host.index(self.view[0])
+            return self, rank
+        return self._replace(views=[(address,) for address in host]), host.index(self.view[0])
 
     def addresses(self, commands: int | None, children: int = 1) -> tuple[str, ...]:
         """A name for each worker."""
@@ -82,7 +86,8 @@ class Near:
     def warnings(self, addresses: Sequence[str]) -> Iterator[str]:
         if self.is_relative:
             yield from self.visible.warnings
-        if EACH_GPU in self.names and 1 < len(self.view) < len(addresses) > len({*addresses}):
+        are_too_few = 1 < len(self.view) < len(addresses)
+        if EACH_GPU in self.names and are_too_few and len({*addresses}) < len(addresses):
             yield (
                 f"--near gpu: {counted(len(addresses), 'worker')} for {counted(len(self.view), 'GPU')}, so "
                 "they are taken to use them in turn; for another order, list cuda:N for each"
@@ -99,6 +104,13 @@ class Near:
     def _is_unsure(self) -> bool:
         """A UUID or a MIG instance that could not be looked up may be any GPU's."""
         return self.visible.last_word.startswith(("GPU-", "MIG-"))
+
+
+def find_near(topology: Topology, names: Sequence[str], environ: Mapping[str, str]) -> Near:
+    near = Near(names=names, visible=visible_gpus(topology.devices, environ))
+    if near.is_relative and not near.view:
+        raise near._refusal(next(filter(is_relative, names)))
+    return near
 
 
 def far_ranks(

@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from ompplace import _protocol as protocol
+from ompplace._dispatch import prepare, prepare_workers
 from ompplace._errors import Error, PreloadError
 from ompplace._launch.command import CommandError, Worker
-from ompplace._launch.job import Job
+from ompplace._launch.job import Job, make_job
 from ompplace._launch.spin import standing_against
 from ompplace._linux import adopt_orphans
 from ompplace._options import DECLARED, parse_options
@@ -43,9 +44,9 @@ class Tuner:
         self._command, self._given, self._environ, self._substitute = command, given, environ, substitute
         self._topology = Topology.read()
         job = self._job({})
-        if job.launcher or job.options.rank is not None:
+        if job.situation.launcher or job.options.rank is not None:
             raise Error("tune starts all the workers itself; drop --rank, and start it outside any launcher")
-        (self._first, *_), self.warnings = job.workers(command, environ, substitute, {})
+        (self._first, *_), self.warnings = prepare_workers(job, command, environ, substitute)
         fixed = {DECLARED[keyword].flag for keyword, value in given.items() if value is not None}
         self._has_own_workers = bool(self._first.placement.children)
         space = candidates(job.topology, fixed, self._plan, self._extras(fixed))
@@ -54,12 +55,12 @@ class Tuner:
 
     def _job(self, choices: Mapping[str, str], hold_claim: bool = False) -> Job:
         options = parse_options({**self._given, **{_KEYWORDS[flag]: choices[flag] for flag in choices}})
-        return Job(self._topology, options, self._environ, hold_claim)
+        return make_job(self._topology, options, self._environ, hold_claim)
 
     def _plan(self, choices: Mapping[str, str]) -> Plan:
         job = self._job(choices)
         # Only a launch knows the workers that a known program starts.
-        return job.prepare(self._first.argv, self._environ).plan if self._has_own_workers else job.plan
+        return prepare(job, self._first.argv, self._environ).plan if self._has_own_workers else job.plan
 
     def _extras(self, fixed: set[str]) -> dict[str, list[str]]:
         """The other ways to wait, the runtimes that are proved safe, and the installed allocators."""
@@ -125,7 +126,7 @@ class Tuner:
             job = self._job(dict(order.candidate.choices), hold_claim=True)
             if job.options.wait:
                 begun = time.monotonic()
-            workers, _ = job.workers(self._command, self._environ, self._substitute, {})
+            workers, _ = prepare_workers(job, self._command, self._environ, self._substitute)
             return runner.run(order, workers, begun, tick)
         except (Error, OSError) as error:
             if isinstance(error, CommandError) and not self.trials:

@@ -13,7 +13,7 @@ from ompplace._cpuset import CpuSet
 from ompplace._engines.plans import VLLM_TUNING, vllm_binds
 from ompplace._engines.vllm_server import Server, guessed_server
 from ompplace._launch.environment import Changes, users_variables
-from ompplace._launch.job import Job
+from ompplace._launch.job import job_with_plan
 from ompplace._launch.shared_environ import original_environment
 from ompplace._manager import Manager
 from ompplace._plan import Placement, Plan
@@ -92,9 +92,8 @@ class EngineManager:
         size = config.parallel_config.local_world_size
         place = (getattr(config.parallel_config, "data_parallel_rank_local", None) or 0) + self._server.shift
         self.plan = plan = _part(whole, place * size, size, machine)
-        job = Job(machine, options, environ, plan=plan)
-        job.kmp_defaults = VLLM_TUNING
-        job.forces_counts = True  # as vLLM's own manager does
+        # vLLM's own manager overrides the user's counts too.
+        job = job_with_plan(machine, options, plan)._replace(kmp_defaults=VLLM_TUNING, forces_counts=True)
         self._manager = _Workers(job, lambda message: self._log.warning("ompplace: %s", message))
         self._manager.variables = {}
         self.cpu_lists = [list(placement.team) for placement in plan]

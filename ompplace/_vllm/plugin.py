@@ -14,11 +14,11 @@ from typing import Any
 
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
+from ompplace._engines.commands import VLLM, engine_of
 from ompplace._engines.plans import first_nodes, vllm_binds
-from ompplace._engines.vllm_server import pool_of, starting_server
+from ompplace._engines.vllm_server import Passed, starting_server, wider_share
 from ompplace._errors import Error
 from ompplace._launch.environment import Changes, users_variables
-from ompplace._launch.passed import passed_options
 from ompplace._launch.pools import limit_loaded_pools
 from ompplace._launch.shared_environ import installed, write
 from ompplace._linux import get_memory_policy, set_memory_policy
@@ -26,7 +26,6 @@ from ompplace._options import truth
 from ompplace._plan import Plan
 from ompplace._process.binding import set_mask
 from ompplace._process.threads import MovedThreads
-from ompplace._programs.known import VLLM_ROW, known_program
 from ompplace._runtime.choice import users_preloads
 from ompplace._situation.grants import with_grant
 from ompplace._text import counted
@@ -91,7 +90,7 @@ def _plug_into_front(is_on: bool) -> None:
 def _is_vllms_own_command() -> bool:
     """A script may have work of its own to do, so it stays where it is."""
     module = getattr(sys.modules["__main__"].__spec__, "name", "")
-    return any(known_program((name,)) is VLLM_ROW for name in (os.path.basename(sys.argv[0]), module))
+    return any(engine_of((name,)) == VLLM for name in (os.path.basename(sys.argv[0]), module))
 
 
 def _as_without_ompplace() -> Changes:
@@ -111,8 +110,8 @@ def _as_without_ompplace() -> Changes:
 
 def _step_back() -> None:
     """With its whole share as its mask, vLLM can also bind its GPU workers to their nodes."""
-    if protocol.SHARE in os.environ:
-        set_mask(pool_of(Topology.read(), os.environ))
+    if protocol.role_in(os.environ) and (share := wider_share(Topology.read(), os.environ)):
+        set_mask(share)
     write(_as_without_ompplace())
 
 
@@ -213,7 +212,7 @@ def _keep_memory_policy() -> None:
         mode, nodes = get_memory_policy()
     except OSError:
         return
-    if len(nodes) < 2 and passed_options(os.environ)[0].memory == "auto":
+    if len(nodes) < 2 and Passed.read(os.environ).options.memory == "auto":
         return
     worker = getattr(import_module(WORKER[0]), WORKER[1])
     start = worker.__init__

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 
+from ompplace._dispatch import prepare
 from ompplace._errors import Error
 from ompplace._launch.command import resolve
 from ompplace._launch.environment import Changes
@@ -11,7 +12,7 @@ from ompplace._plan import Placement
 from ompplace._text import shell_word
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._output import emit, warn
-from ompplace.cli._planning import given_environment, make_job
+from ompplace.cli._planning import given_environment, typed_job
 
 
 def variables_json(changes: Changes) -> dict[str, object]:
@@ -55,13 +56,13 @@ def main(arguments: Arguments) -> int:
     environ = given_environment()
     if arguments.operands:
         resolve(arguments.operands[0], environ)
-    job = make_job(arguments, environ)
+    job = typed_job(arguments, environ)
     if len(job.plan) > 1:
         raise Error(f"env prints one worker of the {len(job.plan)}; add --rank 0 to {len(job.plan) - 1}")
-    launch = job.prepare(arguments.operands, environ)
+    launch = prepare(job._replace(id=""), arguments.operands, environ)  # Its file serves many starts.
     placement = launch.plan[0]
     text = _FORMATS[style](launch.changes(placement, as_variables=True), placement)
-    for message in (*launch.plan.warnings, *launch.choice.warnings):
+    for message in launch.warnings:
         warn(message)
     if job.options.memory not in ("auto", "none"):
         warn(f"no variable can carry --memory {job.options.memory}; use `ompplace run` for that")

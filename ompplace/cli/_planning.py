@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 
+from ompplace._dispatch import job_for_command
 from ompplace._launch.job import Job
 from ompplace._options import DECLARED, parse_options
-from ompplace._programs.known import known_program
-from ompplace._runtime.program import identify
 from ompplace._topology import Topology
 
 TYPE_CHECKING = False
@@ -43,27 +42,20 @@ def given_options(arguments: Arguments) -> dict[str, object]:
     return given
 
 
-def make_job(
+def typed_job(
     arguments: Arguments,
     environ: Mapping[str, str],
     hold_claim: bool = False,
     report: Callable[[str], None] | None = None,
 ) -> Job:
     options = parse_options(given_options(arguments))
-    topology = Topology.read(arguments.values.get("sysroot"))
-    engine = arguments.values.get("from")
-    has_shares = engine is not None or options.map or options.strategy or options.near
-    if has_shares and arguments.operands and options.children != 0:
-        program = identify(arguments.operands, environ)
-        if (row := known_program(program.words)) and row.engine:
-            from ompplace._engines.servers import split_options
-
-            options, layout, notes = split_options(program, options, engine, "substitute" in arguments.flags)
-            job = Job(topology, options, environ, hold_claim, report)
-            job.layout_of_ranks, job.notes = layout, notes
-            return job
-    if engine is not None:
-        from ompplace._engines.plans import engine_job
-
-        return engine_job(engine, topology, options, environ)
-    return Job(topology, options, environ, hold_claim, report)
+    return job_for_command(
+        Topology.read(arguments.values.get("sysroot")),
+        options,
+        arguments.operands,
+        environ,
+        obeyed_engine=arguments.values.get("from"),
+        substitutes="substitute" in arguments.flags,
+        hold_claim=hold_claim,
+        report=report,
+    )

@@ -5,12 +5,13 @@ from __future__ import annotations
 import sys
 
 from ompplace import _protocol as protocol
+from ompplace._dispatch import prepare_workers
 from ompplace._errors import Error
 from ompplace._launch.command import become, end_as_interrupted, exec_failure, resolve
 from ompplace._process.binding import Bound
 from ompplace._text import shell_word
 from ompplace.cli._output import say, warn
-from ompplace.cli._planning import given_environment, make_job
+from ompplace.cli._planning import given_environment, typed_job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,8 +38,9 @@ def _run(arguments: Arguments) -> int:
     environ = given_environment()
     if "substitute" not in flags:
         resolve(command[0], environ)  # before any wait for a claim
-    job = make_job(arguments, environ, hold_claim=True, report=say)
-    workers, warnings = job.workers(command, environ, "substitute" in flags, _typed_options(arguments))
+    job = typed_job(arguments, environ, hold_claim=True, report=say)
+    workers, warnings = prepare_workers(job, command, environ, "substitute" in flags)
+    workers = [each._replace(env=each.env | _typed_options(arguments)) for each in workers]
     for message in warnings:
         warn(message)
     if len(workers) == 1 and not job.claim and not flags & {"tag", "check"} and sys.platform != "win32":

@@ -6,8 +6,9 @@ import json
 import string
 
 from ompplace._cpuset import CpuSet
-from ompplace._engines.servers import ServerLaunch
+from ompplace._dispatch import prepare
 from ompplace._launch.command import resolve
+from ompplace._launch.counts import DIVIDED, PLAIN
 from ompplace._launch.job import Job
 from ompplace._launch.launch import Launch
 from ompplace._plan import Placement, Plan
@@ -19,7 +20,7 @@ from ompplace._topology import Topology
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._env import variables_json
 from ompplace.cli._output import BOLD, DIM, GREEN, WIDTH, YELLOW, Painter, emit, table, warn, wrapped
-from ompplace.cli._planning import given_environment, make_job
+from ompplace.cli._planning import given_environment, typed_job
 from ompplace.cli.render.cpu_map import Labels, draw, summary
 from ompplace.cli.render.devices import device_labels, devices_json
 
@@ -33,9 +34,9 @@ def main(arguments: Arguments) -> int:
     environ = given_environment()
     if arguments.operands:
         resolve(arguments.operands[0], environ)
-    job = make_job(arguments, environ)
-    launch = job.prepare(arguments.operands, environ)
-    plan, topology = launch.plan, job.topology
+    job = typed_job(arguments, environ)
+    launch = prepare(job._replace(id=""), arguments.operands, environ)
+    plan, topology, choice = launch.plan, job.topology, launch.preloads.choice
     claims = holders(topology) if topology.is_this_machine and topology.can_pin else {}
     devices = topology.devices
     topology, visible = topology._replace(device_source=devices), visible_gpus(devices, environ)
@@ -56,7 +57,7 @@ def main(arguments: Arguments) -> int:
             "format": 1,
             "machine": machine,
             "plan": described,
-            "runtime": launch.choice.to_json(),
+            "runtime": choice._replace(warnings=(*choice.warnings, *launch.shortfalls)).to_json(),
             "known": known,
             "allocator": next(iter(launch.allocator), None),
         }
@@ -66,23 +67,19 @@ def main(arguments: Arguments) -> int:
         blocks = [
             [paint(summary(topology), BOLD)],
             _map(plan, topology, claims, device_labels(topology, visible), paint),
-            _workers(plan, _keeps_counts(launch), paint),
+            _workers(plan, (job.options if plan[0].children else launch.options).keeps_counts, paint),
             [
                 *_limits(job, plan, claims),
                 *_section("known", _known(launch)),
                 *_section("children", [_children(launch)]),
-                *_runtime(launch.choice, paint),
+                *_runtime(choice, paint),
                 *_section("allocator", [*launch.allocator] or ["your own"] * bool(job.options.allocator)),
             ],
         ]
         emit("\n\n".join("\n".join(block) for block in blocks))
-    for message in (*plan.warnings, *launch.choice.warnings):
+    for message in launch.warnings:
         warn(message)
     return 0
-
-
-def _keeps_counts(launch: Launch) -> bool:
-    return (launch.job.options if launch.plan[0].children else launch.options).keeps_counts
 
 
 def _mark(rank: int) -> tuple[str, str]:
@@ -162,7 +159,7 @@ def _limits(job: Job, plan: Plan, claims: dict[int, CpuSet]) -> list[str]:
     nodes = topology.allowed_nodes
     if nodes is not None and any(node.memory and node.id not in nodes for node in topology.nodes):
         limits.append(f"memory from nodes {brief(nodes, 40)} only")
-    launcher = job.launcher
+    launcher = job.situation.launcher
     return [
         *_section("limits", ["; ".join(filter(None, limits)) or "none"]),
         *_section(
@@ -177,8 +174,8 @@ def _known(launch: Launch) -> list[str]:
     row, options = launch.known, launch.options
     if not row:
         return []
-    if isinstance(launch, ServerLaunch):
-        return [launch.describe()]
+    if launch.server:
+        return [launch.server]
     if options.children:
         return [f"{row.name}, which starts {counted(options.children, 'worker')}"]
     if options.keeps_counts:
@@ -190,18 +187,18 @@ def _known(launch: Launch) -> list[str]:
 
 def _children(launch: Launch) -> str:
     placement = launch.plan[0]
-    if isinstance(launch, ServerLaunch):
+    if launch.server:
         return "the command is a parent, and gets only its CPUs"
-    if not launch.preloads:
+    if not launch.preloads.paths:
         return "inherit the worker's mask and all its variables"
     if launch.options.children:
         fate = "each takes a placement above" if placement.children else "they float"
         return f"the command is a parent of {counted(launch.options.children, 'worker')}; {fate}"
     if launch.options.inherit:
         return "are workers too, with the same mask, counts and preload"
-    if launch.divides:
+    if launch.counts.mode == DIVIDED:
         return "forks and programs get the worker's mask and counts"
-    if launch.is_plain and len(placement.cpus) > placement.threads:
+    if launch.counts.mode == PLAIN and len(placement.cpus) > placement.threads:
         return "forks and programs get the mask, and the team's size as a default"
     return "forks and programs get the mask, and choose their own counts"
 

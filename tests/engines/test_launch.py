@@ -4,7 +4,7 @@ import pytest
 from support.running import ompplace, show
 
 from ompplace._engines.vllm_command import read_deployment
-from ompplace._launch.passed import options_facts, passed_options
+from ompplace._options import options_as_text, options_from_text, parse_options
 
 TWO_NODES = "cores 16 x 2 apart\nsockets 2\nnodes 2\n"
 BIND = "VLLM_CPU_OMP_THREADS_BIND"
@@ -118,8 +118,9 @@ def test_on_gpus_options_for_the_ranks_get_a_warning(shown):
 
 def test_options_pass_whole():
     given = {"runtime": "/a;b=c/runtime=x.so", "reserve": 0, "home": False, "smt": 65536, "threads": "keep"}
-    options, has_chosen_cpus = passed_options(options_facts(given, True))
-    assert {name: getattr(options, name) for name in given} == given and has_chosen_cpus
+    for more in ({}, {"map": "0-1|4,6"}, {"near": "gpu:0,eth0", "cpus": "0,2-9", "claim": 2, "wait": True}):
+        options = parse_options(given | more)
+        assert options_from_text(options_as_text(options)) == options
 
 
 def test_a_script_without_arguments_has_the_default_deployment():

@@ -8,7 +8,7 @@ import pytest
 
 import ompplace
 from ompplace._engines import vllm_command
-from ompplace._programs.known import VLLM_ROW
+from ompplace._engines.commands import COMMANDS, VLLM
 from ompplace._vllm import plugin
 
 
@@ -59,7 +59,7 @@ def test_plugins_are_loaded_in_time(code, where, later):
 
 
 def test_each_field_that_is_read_exists(code):
-    ours = "".join(path.read_text() for path in Path(ompplace.__file__).parent.glob("_vllm/*.py"))
+    ours = "".join(path.read_text() for path in Path(ompplace.__file__).parent.glob("_[ve]*/*.py"))
     fields = set(re.findall(r"""\bparallel(?:_config)?(?:\.|, ")(\w+)""", ours))
     assert len(fields) >= 7
     parallel = code("vllm.config.parallel", "ParallelConfig")
@@ -80,5 +80,5 @@ def test_the_commands_and_flags_are_vllms(source, code):
     arguments = code("vllm.engine.arg_utils")
     for short, long in vllm_command._SHORT.items():
         assert f"'{long}', '{short}'" in arguments
-    for module in VLLM_ROW.commands.split()[1:]:
+    for module in COMMANDS[VLLM][1:]:
         assert "__main__" in code(module)

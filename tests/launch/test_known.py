@@ -9,8 +9,8 @@ from support.machines import TWO_SOCKETS
 from support.running import ompplace, show
 
 from ompplace import OMPProcessManager, PlacementWarning
-from ompplace._launch.reading import read_command
 from ompplace._programs.known import known_program
+from ompplace._programs.reading import read_command
 from ompplace._runtime.program import identify
 
 UNREADABLE = None
@@ -67,12 +67,15 @@ def test_the_number_of_workers(line):
     words, environ = shlex.split(line), {}
     while "=" in words[0]:
         environ.update([words.pop(0).split("=")])
-    assert read_command(known_program(tuple(words)), words[1:], environ).workers == COUNTS[line]
+    assert (
+        read_command(known_program(tuple(words)), words[1:], environ, lambda name: False).workers
+        == COUNTS[line]
+    )
 
 
 def test_gunicorns_own_file_hides_the_number(tmp_path):
     (tmp_path / "gunicorn.conf.py").touch()
-    reading = read_command(known_program(("gunicorn",)), ["app"], {}, str(tmp_path))
+    reading = read_command(known_program(("gunicorn",)), ["app"], {}, lambda name: (tmp_path / name).exists())
     assert (reading.workers, reading.source) == (None, "gunicorn.conf.py")
 
 
@@ -116,6 +119,7 @@ def plan(tree):
         shown = show(
             "--sysroot", root, *options.split(), "--", sys.executable, "-m", *module.split(), env=env
         )
+        shown["plan"]["workers"][0]["env"].pop("OMPPLACE_OPTIONS", None)
         return shown["plan"]["workers"][0], " ".join(shown["plan"]["warnings"])
 
     return plan

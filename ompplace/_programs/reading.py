@@ -1,26 +1,13 @@
-"""Reads a known program's command as that program would, and adapts the plan to it."""
+"""Reads a known program's command as that program would."""
 
 from __future__ import annotations
 
-import os
-
-from ompplace._errors import PlanError
-from ompplace._options import KEEP
-from ompplace._plan import unpinned
-from ompplace._planning.children import as_parent
-from ompplace._planning.visibility import visible_gpus
+from ompplace._programs.known import Known
 from ompplace._record import Record
-from ompplace._text import counted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Mapping, Sequence
-
-    from ompplace._launch.job import Job
-    from ompplace._options import Options
-    from ompplace._plan import Placement, Plan
-    from ompplace._programs.known import Known
-    from ompplace._runtime.program import Program
+    from collections.abc import Callable, Iterator, Mapping, Sequence
 
 _MOST_WORKERS = 65536
 
@@ -34,72 +21,16 @@ class Reading(Record):
     tasks: int | None = 1  # threads of one worker that compute at once; None for one a CPU
 
 
-def adapt(job: Job, row: Known, program: Program, cwd: str) -> tuple[Options, Plan]:
-    """The options and the plan for this command. What is read from it never refuses a launch."""
-    options, plan = job.options, job.plan
-    reading = read_command(row, program.words[1:], program.environ, cwd)
-    if reading.has_one_a_gpu:
-        reading = reading._replace(
-            workers=len(visible_gpus(job.topology.devices, program.environ).devices) or None
-        )
-    has_its_way = row.has_own_count and options.threads is None
-    if options.children is not None or options.inherit:
-        reading = reading._replace(workers=0)
-    if reading.workers is None:
-        has_its_way = row.limits_threads and options.threads is None
-        plan = _warned(
-            plan,
-            f"the number of {row.name}'s workers cannot be read from {reading.source}, so they all share "
-            "the same CPUs; give it with --children N",
-        )
-    if has_its_way:
-        options = options._replace(threads=KEEP)
-    needs_room = reading.workers is None or has_its_way or reading.tasks != 1
-    if needs_room and options.bind == "auto" and not options.children:
-        plan = plan._replace(placements=tuple(map(unpinned, plan)))
-    if reading.workers:
-        options = options._replace(children=reading.workers)
-        plan = _with_workers(job, options, plan, f"{row.name}'s {counted(reading.workers, 'worker')}")
-        if row.gpu_words and plan.workers == 1 and plan[0].children:
-            plan = job.warned_of_far_ranks(plan, plan[0].children)
-    if reading.tasks != 1 and options.threads is None:
-        plan = _shared_by_tasks(plan, reading.tasks)
-    return options, plan
-
-
-def _warned(plan: Plan, message: str) -> Plan:
-    return plan._replace(warnings=(*plan.warnings, message))
-
-
-def _with_workers(job: Job, options: Options, plan: Plan, workers: str) -> Plan:
-    count, threads = options.children or 1, options.team_size or 1
-    try:
-        return job.with_children(options, plan, count)
-    except PlanError:
-        cpus = counted(min(len(each.share) for each in plan), "CPU")
-        plan = plan._replace(placements=tuple(as_parent(each, threads) for each in plan))
-        teams = "" if options.keeps_counts else f", with {counted(threads, 'thread')} each"
-        return _warned(plan, f"there is no room for {workers} on {cpus}, so they float{teams}")
-
-
-def _shared_by_tasks(plan: Plan, tasks: int | None) -> Plan:
-    """Each task of a worker starts a team of its own."""
-
-    def shared(placement: Placement) -> Placement:
-        threads = max(1, placement.threads // tasks) if tasks else 1
-        return placement._replace(threads=threads, children=tuple(map(shared, placement.children)))
-
-    return plan._replace(placements=tuple(map(shared, plan)))
-
-
-def read_command(row: Known, words: Sequence[str], environ: Mapping[str, str], cwd: str = "") -> Reading:
+def read_command(
+    row: Known, words: Sequence[str], environ: Mapping[str, str], exists: Callable[[str], bool]
+) -> Reading:
     if not row.flags:
         return Reading()
     given = dict(
         [*_options_in(row, environ.get(row.argument_variable, "").split()), *_options_in(row, words)]
     )
     tasks = (_number(given.get(row.tasks_flag, "")) or None) if row.tasks_flag else 1
-    source, text = _source_of_count(row, given, environ, cwd)
+    source, text = _source_of_count(row, given, environ, exists)
     workers = _number(text)
     if workers == 0 and row.zero_is_unlimited:
         workers = None
@@ -112,7 +43,7 @@ def read_command(row: Known, words: Sequence[str], environ: Mapping[str, str], c
 
 
 def _source_of_count(
-    row: Known, given: Mapping[str, str], environ: Mapping[str, str], cwd: str
+    row: Known, given: Mapping[str, str], environ: Mapping[str, str], exists: Callable[[str], bool]
 ) -> tuple[str, str]:
     """Where the program takes its number of workers from, and the text there."""
     flag = row.flags.split()[0]
@@ -120,7 +51,7 @@ def _source_of_count(
         return f"`{flag} {given[flag]:.20}".strip() + "`", given[flag]
     if given.keys() & row.settings_flags.split():
         return "its file of settings", ""
-    if row.settings_file and os.path.exists(os.path.join(cwd, given.get("--chdir", ""), row.settings_file)):
+    if row.settings_file and exists(f"{given.get('--chdir', '.')}/{row.settings_file}"):
         return row.settings_file, ""
     for name in row.variables.split():
         if environ.get(name):

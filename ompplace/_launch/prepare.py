@@ -1,0 +1,121 @@
+"""Makes the launch of an ordinary program."""
+
+from __future__ import annotations
+
+from ompplace import _protocol as protocol
+from ompplace._launch.counts import PLAIN, choose_counts, users_counts
+from ompplace._launch.environment import users_variables
+from ompplace._launch.job import Job
+from ompplace._launch.launch import Launch
+from ompplace._launch.preloads import Preloads, allocator_preloads, choose_preloads
+from ompplace._launch.shortfalls import debug_shortfalls, pinning_shortfalls, places_shortfalls
+from ompplace._launch.spin import requested_spin, spin_shortfalls, variables_to_sleep
+from ompplace._options import Options, is_off, options_as_text
+from ompplace._plan import Plan
+from ompplace._planning.teams import with_siblings
+from ompplace._programs.known import known_program
+from ompplace._runtime.choice import Choice
+from ompplace._runtime.program import Program
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+
+def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: str) -> Launch:
+    options, plan, users, known = job.options, job.plan, users_variables(base), known_program(program.words)
+    if known:
+        from ompplace._launch.known import adapt
+
+        options, plan = adapt(job.situation, plan, known, program, cwd)
+    counts = choose_counts(options, plan.workers, base, job.sets_counts, job.forces_counts)
+    if counts.mode == PLAIN and not options.smt:
+        wanted = users_counts(users_variables(program.environ))
+        wanted.pop(protocol.NUMEXPR_LIMIT, None)
+        plan = with_siblings(job.topology, plan, max(wanted.values(), default=0))
+    counts = counts.fitted(
+        job.topology, options, plan, known.setting_given_by(program.words) if known else ""
+    )
+
+    spin, bind = requested_spin(options.spin, users), plan[0].bind
+    allocator = allocator_preloads(program, options.allocator)
+    needs_library = counts.has_default or spin == protocol.SPIN_AUTO
+    preloads = choose_preloads(program, options.runtime, bind != "none", needs_library)
+    choice = preloads.choice
+    # A place list would put all the teams of such a program on the same CPUs, so it must be asked for.
+    may_list_places = bind != "threads" or choice.accepts_preloads or options.bind != "auto"
+
+    facts = launch_facts(job.options, plan) | _library_facts(preloads, options.inherit, job.id)
+    if options.children:
+        from ompplace._launch.parent import parent_facts
+
+        facts |= parent_facts(options.children, program, known, preloads, base)
+    settings = _library_settings(options, plan, spin, users) if preloads.paths else {}
+    shortfalls = [
+        *pinning_shortfalls(choice, bind, may_list_places, bool(options.children)),
+        *spin_shortfalls(options.spin, users, preloads),
+        *debug_shortfalls(base, preloads),
+        *places_shortfalls(job.situation, plan, options.children or 1, users),
+    ]
+    return Launch(
+        options=options,
+        plan=plan,
+        base=base,
+        known=known,
+        preloads=preloads,
+        counts=counts,
+        allocator=allocator,
+        may_list_places=may_list_places,
+        settings=settings | _runtime_settings(choice, spin, job.kmp_defaults, users),
+        facts=facts,
+        shortfalls=tuple(shortfalls),
+    )
+
+
+def launch_facts(options: Options, plan: Plan) -> dict[str, str]:
+    facts = {
+        protocol.WORKERS: str(plan.workers),
+        protocol.OPTIONS: options_as_text(options),
+        protocol.RESERVED: str(plan.reserved),
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def _library_facts(preloads: Preloads, inherit: bool, job_id: str) -> dict[str, str]:
+    if not preloads.paths:
+        return {}
+    facts = {
+        protocol.RUNTIME: ":".join(preloads.runtime_paths),
+        protocol.INHERIT: protocol.ON if inherit else protocol.OFF,
+    }
+    if preloads.choice.replaces_spinner:
+        facts[protocol.REPLACES_SPINNER] = protocol.ON
+    if job_id:
+        facts[protocol.JOB] = job_id
+    return facts
+
+
+def _library_settings(
+    options: Options, plan: Plan, spin: str | None, users: Mapping[str, str]
+) -> dict[str, str]:
+    settings = {protocol.SPIN: spin or protocol.SPIN_AUTO}
+    worker = plan[0].children[0] if plan[0].children else plan[0]
+    if worker.bind == "threads" and options.home and not is_off(users.get(protocol.HOME, "")):
+        settings[protocol.HOME] = protocol.ON
+    return settings
+
+
+def _runtime_settings(
+    choice: Choice, spin: str | None, kmp_defaults: Mapping[str, str], users: Mapping[str, str]
+) -> dict[str, str]:
+    settings = variables_to_sleep(users) if spin == protocol.SPIN_NEVER else {}
+    defaults = {}
+    if choice.family in protocol.KMP_FAMILIES:
+        # Unless it is set, joblib and scikit-learn turn this off, and a fork after work then hangs.
+        defaults = {protocol.KMP_INIT_AT_FORK: "TRUE"}
+        if spin != protocol.SPIN_NEVER:
+            defaults |= kmp_defaults
+    elif choice.preload and not choice.is_users:
+        # By default MKL loads libiomp5, and its calls would split between that and our libgomp.
+        defaults = {protocol.MKL_THREADING_LAYER: "GNU"}
+    return settings | {name: value for name, value in defaults.items() if not users.get(name)}
