@@ -343,8 +343,8 @@ cdef class CoreTable:
                 join_runs(workers, groups, sizes, count, parts)
                 for index in range(workers):
                     smallest, largest = min(smallest, parts[index]), max(largest, parts[index])
-                # A cache to itself is worth up to half of a worker's cores.
-                if level >= PACKAGE and largest > 2 * smallest:
+                # A cache to itself is worth less than half of a worker's cores.
+                if level >= PACKAGE and largest >= 2 * smallest:
                     return False
                 for index in range(workers):
                     shares.append(self.gather(cores, parts[index]))
@@ -355,7 +355,7 @@ cdef class CoreTable:
                 smallest = min(smallest, sizes[index] // parts[index])
                 largest = max(largest, (sizes[index] + parts[index] - 1) // parts[index])
             # Caches are shared either way here, so lining up with them is worth less.
-            if level >= PACKAGE and largest > smallest + 1 and 2 * largest > 3 * smallest:
+            if level >= PACKAGE and largest > smallest + 1 and 2 * largest >= 3 * smallest:
                 return False
             for index in range(groups):
                 self.split(cores, sizes[index], parts[index], level + 1, shares)

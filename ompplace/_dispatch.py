@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ompplace._engines.commands import engine_of
+from ompplace._engines.commands import engine_of, includes_vllm
 from ompplace._launch.command import Worker, resolve
 from ompplace._launch.environment import changed, users_variables
 from ompplace._launch.job import Job, make_job
@@ -52,7 +52,12 @@ def prepare(job: Job, command: Sequence[str] | None, base: Mapping[str, str], cw
         from ompplace._engines.servers import server_launch
 
         return server_launch(job, engine, program, base)
-    return ordinary_launch(job, program, base, cwd)
+    launch = ordinary_launch(job, program, base, cwd)
+    if command and includes_vllm(launch.preloads.choice.packages):
+        from ompplace._engines.servers import script_launch
+
+        return script_launch(job, program, base, cwd) or launch
+    return launch
 
 
 def prepare_workers(

@@ -19,7 +19,7 @@ from ompplace._launch.environment import Changes, users_variables, worker_change
 from ompplace._launch.job import Job, with_children
 from ompplace._launch.launch import Launch
 from ompplace._launch.preloads import Preloads, allocator_preloads
-from ompplace._launch.prepare import launch_facts
+from ompplace._launch.prepare import launch_facts, ordinary_launch
 from ompplace._options import DECLARED, KEEP, Options, options_as_text
 from ompplace._plan import Placement, Plan, with_reserved
 from ompplace._programs.known import Known
@@ -116,6 +116,17 @@ def server_launch(job: Job, engine: str, program: Program, base: Mapping[str, st
         has_plugin=vllm.has_plugin,
         needs_nodes=lacks_nodes and passed.has_chosen_cpus,
     )
+
+
+def script_launch(job: Job, program: Program, base: Mapping[str, str], cwd: str) -> Launch | None:
+    """For a script that may start a vLLM which binds by itself. That would count on a preloaded runtime."""
+    vllm = find_vllm(program)
+    if vllm.has_plugin or job.options.runtime != "auto" or not (vllm.is_for_cpu or vllm.is_switched_off):
+        return None
+    situation = job.situation._replace(options=job.options._replace(runtime="none"))
+    launch = ordinary_launch(job._replace(situation=situation), program, base, cwd)
+    warning = f"{vllm.obstacle}, so any vLLM in this program binds by itself; {vllm.remedy}"
+    return launch._replace(shortfalls=(*launch.shortfalls, warning)) if vllm.obstacle else launch
 
 
 def _commands(job: Job, deployment: Deployment | None) -> Plan:

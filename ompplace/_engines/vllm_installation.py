@@ -20,6 +20,7 @@ class VllmInstallation(Record):
     """
 
     is_for_cpu: bool = False
+    is_switched_off: bool = False
     obstacle: str = ""
     remedy: str = ""
 
@@ -31,7 +32,7 @@ class VllmInstallation(Record):
 def find_vllm(program: Program) -> VllmInstallation:
     environ, obstacle, remedy = program.environ, "", ""
     if is_off(environ.get(protocol.VLLM, "")):
-        return VllmInstallation()
+        return VllmInstallation(is_switched_off=True)
     if program.kind != "python" or program.is_indirect:
         return VllmInstallation(
             is_for_cpu=True,

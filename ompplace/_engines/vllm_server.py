@@ -17,6 +17,7 @@ from ompplace._mask import parse_mask
 from ompplace._options import Options, given_in_text, options_from_text, parse_options
 from ompplace._plan import Plan
 from ompplace._planning.planner import usable_cpus
+from ompplace._process import procfs
 from ompplace._record import Record
 from ompplace._situation.grants import with_grant
 from ompplace._situation.launchers import whole_number
@@ -45,6 +46,10 @@ class Passed(Record):
         """Whether the server has only a part of what it would have had alone. Its ranks then use it all."""
         options = self.options
         return self.commands > 1 or bool(options.cpus or options.claim or options.map or options.near)
+
+    @property
+    def has_neighbours(self) -> bool:
+        return self.commands > 1 or bool(self.options.claim)
 
     def given(self, topology: Topology) -> dict[str, str]:
         """The options that apply to the ranks."""
@@ -138,8 +143,22 @@ def starting_server(config: Any, first: int, count: int, topology: Topology) -> 
             return _with(server, place, engines=max(behind_ports, place + 1), nodes=())
         is_offline = "VLLM_DP_RANK_LOCAL" in os.environ  # A script starts each engine from its own process.
         if is_offline and Passed.read(os.environ).commands == 1:
-            return _with(server, 0, engines=max(config.parallel_config.data_parallel_size, first + 1))
+            return _with(server, 0, engines=max(_local_scripts(config.parallel_config), first + 1))
     return _with(server, -first, engines=count, first=first)
+
+
+def _local_scripts(parallel: Any) -> int:
+    """Offline, vLLM is not told how many engines a host has. But one process starts a script for each."""
+    if parallel.data_parallel_master_ip in ("127.0.0.1", "localhost", "::1"):
+        return int(parallel.data_parallel_size)
+    python, parent = procfs.link("self", "exe"), os.getppid()
+    siblings = [str(pid) for pid, stat in procfs.process_table().items() if stat.parent == parent]
+    scripts = [
+        pid
+        for pid in siblings
+        if procfs.link(pid, "exe") == python and "resource_tracker" not in " ".join(procfs.command(pid))
+    ]
+    return min(len(scripts), int(parallel.data_parallel_size))
 
 
 def guessed_server(config: Any, topology: Topology, environ: Mapping[str, str]) -> Server:

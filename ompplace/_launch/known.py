@@ -20,22 +20,16 @@ from ompplace._text import counted
 def adapt(situation: Situation, plan: Plan, row: Known, program: Program, cwd: str) -> tuple[Options, Plan]:
     """The options and the plan for this command. What is read from it never refuses a launch."""
     options = situation.options
-    reading = read_command(
-        row, program.words[1:], program.environ, lambda name: os.path.exists(os.path.join(cwd, name))
-    )
-    if reading.has_one_a_gpu:
-        reading = reading._replace(
-            workers=len(visible_gpus(situation.topology.devices, program.environ).devices) or None
-        )
-    has_its_way = row.has_own_count and options.threads is None
+    reading = read_command(row, program.words[1:], program.environ)
     if options.children is not None or options.inherit:
         reading = reading._replace(workers=0)
-    if reading.workers is None:
-        has_its_way = row.limits_threads and options.threads is None
-        plan = plan._warned(
-            f"the number of {row.name}'s workers cannot be read from {reading.source}, so they all share "
-            "the same CPUs; give it with --children N",
-        )
+    elif row.settings_file and os.path.exists(os.path.join(cwd, row.settings_file)):
+        reading = reading._replace(workers=None)
+    elif reading.has_one_a_gpu:
+        gpus = visible_gpus(situation.topology.devices, program.environ).devices
+        reading = reading._replace(workers=len(gpus) or None)
+    has_own_counts = row.has_own_count or (reading.workers is None and row.limits_threads)
+    has_its_way = has_own_counts and options.threads is None
     if has_its_way:
         options = options._replace(threads=KEEP)
     needs_room = reading.workers is None or has_its_way or reading.tasks != 1

@@ -16,7 +16,7 @@ _CUDA = "CUDA_VISIBLE_DEVICES"
 # A vendor's filters, each of which counts in what the one before has left. Each obeys one of its variables.
 _FILTERS = {
     NVIDIA: [[_CUDA]],
-    AMD: [["ROCR_VISIBLE_DEVICES"], ["HIP_VISIBLE_DEVICES", _CUDA, "GPU_DEVICE_ORDINAL"]],
+    AMD: [["ROCR_VISIBLE_DEVICES"], ["HIP_VISIBLE_DEVICES", _CUDA]],
 }
 _NOT_READ = {INTEL: "ZE_AFFINITY_MASK", HABANA: "HABANA_VISIBLE_MODULES"}
 

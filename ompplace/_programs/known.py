@@ -18,10 +18,11 @@ class Known(Record):
     # Its number of workers, from the first of these that is there.
     flags: str = ""
     argument_variable: str = ""  # holds more arguments
-    settings_flags: str = ""  # name a file of settings, which is not read
-    settings_file: str = ""
     variables: str = ""
     default: int = 0
+    # With any of these options or variables, or this file, the number may be another.
+    doubts: str = ""
+    settings_file: str = ""
 
     # How to walk its arguments.
     valued_letters: str = ""  # short options that take a value
@@ -32,9 +33,7 @@ class Known(Record):
     switch_words: str | None = None
 
     gpu_words: str = ""  # in place of a number, these mean a worker for each GPU
-    zero_is_unlimited: bool = False
-    alone_unless: str | None = None  # With one worker it works in its own process, but for these flags.
-    alone_with: str = ""  # flags under which it does so with any number
+    is_alone_with_one: bool = False  # With one worker it works in its own process.
     tasks_flag: str = ""  # how many threads of a worker compute at once
     limits_threads: bool = False  # It gives its workers one thread each if no count is set.
 
@@ -59,7 +58,7 @@ KNOWN = (
         commands="gunicorn gunicorn.app.wsgiapp",
         flags="-w --workers",
         argument_variable="GUNICORN_CMD_ARGS",
-        settings_flags="-c --config",
+        doubts="-c --config --paste --dirty-workers",
         settings_file="gunicorn.conf.py",
         variables="WEB_CONCURRENCY",
         default=1,
@@ -72,7 +71,8 @@ KNOWN = (
         flags="--workers",
         variables="UVICORN_WORKERS WEB_CONCURRENCY",
         default=1,
-        alone_unless="--reload",
+        doubts="--reload --env-file UVICORN_RELOAD UVICORN_ENV_FILE",
+        is_alone_with_one=True,
     ),
     Known(
         name="torchrun",
@@ -95,9 +95,8 @@ KNOWN = (
         valued_letters="EILadns",
         attached_letters="eil",
         valued_words="--arg-file --delimiter --max-args --max-chars --process-slot-var",
-        zero_is_unlimited=True,
         runs_a_command=True,
-        alone_unless="",
+        is_alone_with_one=True,
     ),
     # Its -j is only an upper limit, so one ready target must get all the CPUs.
     Known(name="make", commands="make gmake", is_python=False),
@@ -107,7 +106,7 @@ KNOWN = (
         flags="-n --numprocesses",
         argument_variable="PYTEST_ADDOPTS",
         valued_letters="Wckmopr",
-        alone_with="--collect-only --co",
+        doubts="--maxprocesses --collect-only --pdb --tx -f --looponfail",
     ),
     *(
         Known(
@@ -116,7 +115,7 @@ KNOWN = (
             verb=verb,
             flags="--nworkers",
             default=1,
-            alone_with="--no-nanny",
+            doubts="--no-nanny",
             tasks_flag="--nthreads",
             limits_threads=True,
         )

@@ -7,56 +7,35 @@ from ompplace._record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Mapping, Sequence
+    from collections.abc import Iterator, Mapping, Sequence
 
 _MOST_WORKERS = 65536
 
 
 class Reading(Record):
-    """`workers` is 0 if the program works in its own process. It is None if `source` hides the number."""
+    """`workers` is 0 if the program works in its own process. It is None if the number is not certain."""
 
     workers: int | None = 0
-    source: str = ""
     has_one_a_gpu: bool = False
     tasks: int | None = 1  # threads of one worker that compute at once; None for one a CPU
 
 
-def read_command(
-    row: Known, words: Sequence[str], environ: Mapping[str, str], exists: Callable[[str], bool]
-) -> Reading:
+def read_command(row: Known, words: Sequence[str], environ: Mapping[str, str]) -> Reading:
     if not row.flags:
         return Reading()
     given = dict(
         [*_options_in(row, environ.get(row.argument_variable, "").split()), *_options_in(row, words)]
     )
     tasks = (_number(given.get(row.tasks_flag, "")) or None) if row.tasks_flag else 1
-    source, text = _source_of_count(row, given, environ, exists)
-    workers = _number(text)
-    if workers == 0 and row.zero_is_unlimited:
-        workers = None
-    starts_none = (
-        workers == 1 and row.alone_unless is not None and not given.keys() & row.alone_unless.split()
-    )
-    if starts_none or given.keys() & row.alone_with.split():
+    doubts = row.doubts.split()
+    is_abbreviated = any(name.startswith(option) for name in doubts for option in given if len(option) > 3)
+    if is_abbreviated or any(name in given or environ.get(name) for name in doubts):
+        return Reading(workers=None, tasks=tasks)
+    text = given.get(row.flags.split()[0], next(filter(None, map(environ.get, row.variables.split())), None))
+    workers = row.default if text is None else _number(text) or None
+    if workers == 1 and row.is_alone_with_one:
         workers = 0
-    return Reading(workers=workers, source=source, tasks=tasks, has_one_a_gpu=text in row.gpu_words.split())
-
-
-def _source_of_count(
-    row: Known, given: Mapping[str, str], environ: Mapping[str, str], exists: Callable[[str], bool]
-) -> tuple[str, str]:
-    """Where the program takes its number of workers from, and the text there."""
-    flag = row.flags.split()[0]
-    if flag in given:
-        return f"`{flag} {given[flag]:.20}".strip() + "`", given[flag]
-    if given.keys() & row.settings_flags.split():
-        return "its file of settings", ""
-    if row.settings_file and exists(f"{given.get('--chdir', '.')}/{row.settings_file}"):
-        return row.settings_file, ""
-    for name in row.variables.split():
-        if environ.get(name):
-            return f"{name}={environ[name]:.20}", environ[name]
-    return "its default", str(row.default)
+    return Reading(workers=workers, tasks=tasks, has_one_a_gpu=text in row.gpu_words.split())
 
 
 def _number(text: str) -> int | None:
@@ -102,4 +81,4 @@ def _is_one_of(option: str, names: str) -> bool:
 def _long_has_value(row: Known, option: str) -> bool:
     if row.switch_words is not None:
         return not _is_one_of(option.replace("_", "-"), row.switch_words)
-    return _is_one_of(option, f"{row.valued_words or ''} {row.tasks_flag} {row.settings_flags} --chdir")
+    return _is_one_of(option, f"{row.valued_words or ''} {row.tasks_flag}")

@@ -55,6 +55,7 @@ class Choice(Record):
     accepts_preloads: bool = True
     replaces_spinner: bool = False  # It stands in for a libgomp that, unlike itself, spins on hybrid CPUs.
     found: tuple[Found, ...] = ()
+    packages: tuple[str, ...] = ()  # a Python's .dist-info folders
     warnings: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
@@ -174,6 +175,7 @@ class _Chooser:
             is_users=users is not None,
             replaces_spinner=bool(winner and not users and self._replaces_spinner(winner)),
             found=tuple(found),
+            packages=tuple(self.survey.packages),
             warnings=tuple(self.warnings),
         )
 

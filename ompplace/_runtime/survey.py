@@ -77,6 +77,7 @@ class Survey:
         self.copies: list[Library] = []
         self.consumers: list[Library] = []
         self.blind_spot: str | None = None
+        self.packages: list[str] = []
         self.stand_in: Library | None = None
         self.loader = Loader(program.elves[-1].identity if program.elves else own_identity(), program.environ)
         self._others: list[tuple[Elf, str]] = []
@@ -121,7 +122,7 @@ class Survey:
         from ompplace._runtime.installation import Installation
 
         installation = Installation(program)
-        self.blind_spot = installation.blind_spot
+        self.blind_spot, self.packages = installation.blind_spot, installation.distributions
         interpreter = program.elves[-1]
         inherited = [] if interpreter.runpath else own_folders(interpreter, interpreter.rpath)
         # Anyone may have put a file beside a script in /tmp. It must be served, but is never preloaded.

@@ -2,34 +2,67 @@
 
 from __future__ import annotations
 
+import os
+
 from ompplace._errors import PlanError
-from ompplace._situation.launchers import LAUNCHERS, SLURM, whole_number
+from ompplace._situation.launchers import LAUNCHERS, SLURM, Ranks, whole_number
+from ompplace._topology import Topology
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from ompplace._situation.launchers import Ranks
-    from ompplace._topology import Topology
-
-# The variable with the number, one that proves it to be the scheduler's, and whether it counts for each task.
-_GRANTS = (
-    ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_PER_TASK", True),
-    ("SLURM_CPUS_ON_NODE", "SLURM_CPUS_ON_NODE", False),
-    ("NCPUS", "PBS_JOBID", True),
-    ("LSB_DJOB_NUMPROC", "LSB_JOBID", False),
-    ("NSLOTS", "SGE_ROOT", False),
-)
+    from collections.abc import Mapping, Sequence
 
 
 def with_grant(topology: Topology, environ: Mapping[str, str], ranks: Ranks | None = None) -> Topology:
-    for name, proof, is_per_task in _GRANTS:
-        if proof in environ and (cpus := whole_number(environ, name)):
-            cpus *= _tasks(environ, ranks) if is_per_task else 1
-            if _is_unenforced(topology, cpus, name) and cpus < (topology.quota or cpus + 1):
-                return topology._replace(quota=float(cpus), quota_source=name)
-            break
+    name, cpus = _grant(topology, environ, ranks)
+    if cpus and _is_unenforced(topology, cpus, name) and (topology.quota is None or cpus < topology.quota):
+        return topology._replace(quota=float(cpus), quota_source=name)
     return topology
+
+
+def _grant(topology: Topology, environ: Mapping[str, str], ranks: Ranks | None) -> tuple[str, int | None]:
+    """The variable that tells, and the CPUs on this host. LSF's and Grid Engine's totals count all hosts."""
+    if cpus := whole_number(environ, "SLURM_CPUS_PER_TASK"):
+        return "SLURM_CPUS_PER_TASK", cpus * _tasks(environ, ranks)
+    if cpus := whole_number(environ, "SLURM_CPUS_ON_NODE"):
+        return "SLURM_CPUS_ON_NODE", cpus
+    if "PBS_JOBID" in environ and (cpus := whole_number(environ, "NCPUS")):
+        slots = _on_this_host([(words[0], "1") for words in _lines(environ.get("PBS_NODEFILE", ""))])
+        # It is `ompthreads` for each slot, or else the whole chunk's `ncpus`, and nothing says which.
+        is_for_each = slots and slots != cpus and slots * cpus <= len(topology.cores)
+        return "NCPUS", slots * cpus if is_for_each else max(cpus, slots or _tasks(environ, ranks))
+    if "LSB_JOBID" in environ:
+        words = environ.get("LSB_MCPU_HOSTS", "").split()
+        if cpus := _on_this_host([*zip(words[::2], words[1::2], strict=False)]):
+            return "LSB_MCPU_HOSTS", cpus
+        return "LSB_DJOB_NUMPROC", whole_number(environ, "LSB_DJOB_NUMPROC")
+    if "SGE_ROOT" in environ:
+        if cpus := _on_this_host(
+            [words[:2] for words in _lines(environ.get("PE_HOSTFILE", "")) if words[1:]]
+        ):
+            return "PE_HOSTFILE", cpus
+        return "NSLOTS", -(-(whole_number(environ, "NSLOTS") or 0) // (whole_number(environ, "NHOSTS") or 1))
+    return "", None
+
+
+def _lines(path: str) -> list[list[str]]:
+    """Only the job's first host is sure to have the file."""
+    try:
+        with open(path, errors="replace") as file:
+            return [words for line in file if (words := line.split())]
+    except OSError:
+        return []
+
+
+def _on_this_host(entries: Sequence[Sequence[str]]) -> int:
+    """Of hosts and their slots. If the scheduler has another name for this one, the first stands for it."""
+    slots: dict[str, int] = {}
+    for name, count in entries:
+        host = name.partition(".")[0].lower()
+        slots[host] = slots.get(host, 0) + (whole_number({host: count}, host) or 0)
+    return (
+        slots.get(os.uname().nodename.partition(".")[0].lower(), next(iter(slots.values()))) if slots else 0
+    )
 
 
 def _is_unenforced(topology: Topology, cpus: int, name: str) -> bool:

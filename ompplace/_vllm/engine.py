@@ -88,10 +88,10 @@ class EngineManager:
         machine = topology if isinstance(topology, Topology) else Topology.read(topology)
         told = environ.get(protocol.VLLM_SERVER)
         self._server = Server.from_text(told) if told else guessed_server(config, machine, environ)
-        options, whole = self._server.plan(machine, environ)
+        options, self._whole = self._server.plan(machine, environ)
         size = config.parallel_config.local_world_size
         place = (getattr(config.parallel_config, "data_parallel_rank_local", None) or 0) + self._server.shift
-        self.plan = plan = _part(whole, place * size, size, machine)
+        self.plan = plan = _part(self._whole, place * size, size, machine)
         # vLLM's own manager overrides the user's counts too.
         job = job_with_plan(machine, options, plan)._replace(kmp_defaults=VLLM_TUNING, forces_counts=True)
         self._manager = _Workers(job, lambda message: self._log.warning("ompplace: %s", message))

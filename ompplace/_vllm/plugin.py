@@ -16,6 +16,7 @@ from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._engines.commands import VLLM, engine_of
 from ompplace._engines.plans import first_nodes, vllm_binds
+from ompplace._engines.vllm_memory import fitting_fraction
 from ompplace._engines.vllm_server import Passed, starting_server, wider_share
 from ompplace._errors import Error
 from ompplace._launch.environment import Changes, users_variables
@@ -123,6 +124,8 @@ def _placing_engines(start: Callable[..., None]) -> Callable[..., None]:
         topology = Topology.read()
         server = starting_server(config, first, count, topology)
         plan = _announced(config, lambda: server.plan(topology, os.environ)[1])
+        if plan:
+            _fit_memory(config, plan, server.pool, topology)
         told = {protocol.VLLM_SERVER: server.to_text() if plan else _NO_SERVER}
         with installed(_as_without_ompplace() | told):
             start(*args, **keywords)
@@ -159,6 +162,17 @@ def _announced(config: Any, make_plan: Callable[[], Plan]) -> Plan | None:
     return plan
 
 
+def _fit_memory(config: Any, plan: Plan, pool: CpuSet, topology: Topology) -> None:
+    own_cpus = pool if Passed.read(os.environ).has_neighbours else None
+    if fraction := fitting_fraction(config, plan, topology, own_cpus):
+        config.cache_config.gpu_memory_utilization = fraction
+        _log.info(
+            "ompplace: a node's memory is shared, so each worker gets --gpu-memory-utilization %.3f; "
+            "--kv-cache-memory-bytes sets the cache's size instead",
+            fraction,
+        )
+
+
 def _make_way(plan: Plan, pool: CpuSet, topology: Topology) -> None:
     """Move this process, which only serves or schedules, out of the teams' way."""
     if plan[0].bind == "none":
@@ -181,6 +195,8 @@ class _PluggedManager(EngineManager):
         super().__init__(config)
         if not self.plan or not self._manager:
             return
+        if protocol.VLLM_SERVER not in os.environ:  # No other process has started this engine.
+            _fit_memory(config, self._whole, self._server.pool, self._manager.topology)
         # vLLM's worker binds to one of the nodes that these name, and for engines they count past the nodes.
         parallel, nodes = config.parallel_config, first_nodes(self.plan)
         if getattr(parallel, "assigned_physical_gpu_ids", None):

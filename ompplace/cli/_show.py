@@ -178,6 +178,8 @@ def _known(launch: Launch) -> list[str]:
         return [launch.server]
     if options.children:
         return [f"{row.name}, which starts {counted(options.children, 'worker')}"]
+    if row.flags and options.children is None and launch.plan[0].bind != "threads":
+        return [f"{row.name}, undivided; to place its workers, give their number with --children"]
     if options.keeps_counts:
         return [f"{row.name}, which keeps its own thread count"]
     return [

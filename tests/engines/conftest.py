@@ -39,7 +39,7 @@ class Site:
         self.command, self.script = folder / "bin/vllm", folder / "bin/offline.py"
         self.command.write_text(f"#!{self.python}\n{SCRIPT}")
         self.command.chmod(0o755)
-        self.script.write_text(SCRIPT + "    import vllm\n")
+        self.script.write_text(SCRIPT)
         self.env = {
             "PYTHONPATH": f"{folder}:{PROGRAMS}",
             "VLLM_TARGET_DEVICE": "cpu",
@@ -61,7 +61,7 @@ class Tree:
         reports = json_lines(done.stdout)
         self.workers = sorted((each for each in reports if each["kind"] == "worker"), key=lambda w: w["rank"])
         self.engines = [each for each in reports if each["kind"] == "engine"]
-        [self.front] = [each for each in reports if each["kind"] == "front"]
+        self.front = next(each for each in reports if each["kind"] == "front")
         self.log = done.stderr
 
 

@@ -1,5 +1,7 @@
 """The plugin inside the code of vLLM's newest release, on real processes. See programs/vllm_skeleton.py."""
 
+import re
+
 import pytest
 from support.running import BY_A_SHELL, CORES, HOST, free_cores, need_cores, planned_masks
 
@@ -40,7 +42,7 @@ def assert_placed(tree, regions, reserved_each=1, moves_front=True):
             assert worker["policy"] == "bind:" + str(CpuSet(node.id for node in NODES if node.cpus & region))
     rest = [*tree.engines, *[tree.front] * moves_front]
     assert CpuSet().union(*map(cpus_of, rest)) == (reserved or CpuSet().union(*regions))
-    [line] = [line for line in tree.log.splitlines() if "ompplace" in line and "lopsided" not in line]
+    [line] = [line for line in tree.log.splitlines() if re.search("ompplace(?!.*(lopsided|memory is))", line)]
     assert line.startswith("INFO ompplace: ") and f"reserved: {reserved or 'none'}" in line
 
 
@@ -102,6 +104,42 @@ def test_a_script_keeps_its_place_and_its_engines_get_the_options(serve, site, m
         assert_placed(tree, halves(), reserved_each=0, moves_front=False)
 
 
+@pytest.mark.parametrize(
+    ("theirs", "fraction"),
+    [
+        (["-tp", 2], 0.46),
+        (["-dp", 2], 0.46),
+        (["-tp", 2, "--gpu-memory-utilization", 0.9], 0.46),
+        (["-tp", 2, "--gpu-memory-utilization", 0.3], 0.3),
+        (["-tp", 2, "--kv-cache-memory-bytes", 10**8], 0.92),  # which vLLM then does not use
+    ],
+)
+def test_workers_on_one_node_fit_its_memory_together(serve, theirs, fraction):
+    ours = ["--cpus", NODES[0].cpus & HOST.allowed]
+    [alone] = serve(ours).workers
+    asked = [worker["memory"] / alone["memory"] * 0.92 for worker in serve(ours, *theirs).workers]
+    assert asked == pytest.approx([fraction] * 2)
+
+
+def test_a_server_with_a_claim_gets_that_part_of_the_memory(serve):
+    free_cores(1)
+    [alone], [claiming] = serve([]).workers, serve(["--claim", 1]).workers
+    [node] = [node.cpus for node in NODES if node.cpus & cpus_of(claiming)]
+    cores = sum(not core.isdisjoint(node) for core in HOST.cores)
+    assert claiming["memory"] * cores == pytest.approx(alone["memory"], rel=0.1)
+
+
+def test_offline_only_this_hosts_engines_divide_it(serve, site):
+    site.script.write_text(site.script.read_text().replace("main()", "start_offline(2)"))
+    node, variables = NODES[0].cpus & HOST.allowed, {"VLLM_DP_MASTER_IP": "first-of-32-hosts"}
+    tree = serve(
+        ["--cpus", node, "--reserve", 0], "-dp", 64, command=[site.python, site.script], env=variables
+    )
+    assert [cores_of(cpus_of(worker)) for worker in tree.workers] == [
+        cores_of(each.share) for each in OMPProcessManager(2, cpus=node).plan
+    ]
+
+
 def test_behind_a_shell(serve, site):
     tree = serve(["--reserve", 1], command=[*BY_A_SHELL, site.command, "serve"])
     assert_placed(tree, [NODES[0].cpus & HOST.allowed])
@@ -152,10 +190,14 @@ def test_without_the_hook_vllms_binding_stays_whole(serve, site):
     assert ours.workers == serve(None).workers and ours.log.count("lacks a hook") == 1
 
 
-def test_installed_apart_it_binds_as_it_does_alone(serve, site):
+@pytest.mark.parametrize("is_script", [False, True])
+def test_installed_apart_it_binds_as_it_does_alone(serve, site, is_script):
     site.remove_plugin()
-    ours = serve([])
-    assert ours.workers == serve(None).workers and "not installed beside vLLM" in ours.log
+    command = [site.python, site.script] if is_script else None
+    ours = serve(["--smt", "all"], command=command)
+    [worker], [alone] = ours.workers, serve(None, command=command).workers
+    assert worker["preloads"][-1] == "libgomp-a.so" and "not installed beside vLLM" in ours.log
+    assert {**worker, "preloads": []} == {**alone, "preloads": []}
 
 
 @two_nodes

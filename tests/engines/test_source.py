@@ -64,6 +64,9 @@ def test_each_field_that_is_read_exists(code):
     assert len(fields) >= 7
     parallel = code("vllm.config.parallel", "ParallelConfig")
     assert [name for name in fields if not re.search(rf"^    (def )?{name}[:(]", parallel, re.M)] == []
+    cache = code("vllm.config.cache", "CacheConfig")
+    assert "\n    kv_cache_memory_bytes:" in cache and "\n    gpu_memory_utilization:" in cache
+    assert re.search(r"DEFAULT_GPU_MEMORY_UTILIZATION\b.* = 0.92\n", cache)
     assert "\n    kv_transfer_config:" in code("vllm.config.vllm", "VllmConfig")
     assert "data_parallel_rank_local = local_dp_rank" in code("vllm.v1.engine.core", "EngineCoreProc")
 

@@ -25,12 +25,19 @@ COUNTS = {
     "WEB_CONCURRENCY=3 GUNICORN_CMD_ARGS='--bind :80 --workers 5' gunicorn app": 5,
     "GUNICORN_CMD_ARGS=-w5 gunicorn -w 2 app": 2,
     "WEB_CONCURRENCY=3 gunicorn -c settings.py app": UNREADABLE,
-    "gunicorn -c settings.py -w 2 app": 2,
+    "gunicorn -c settings.py -w 2 app": UNREADABLE,
+    "gunicorn --conf=settings.py -w 2 app": UNREADABLE,
+    "gunicorn -w 2 --dirty-workers 2 --dirty-app work:App app": UNREADABLE,
+    "GUNICORN_CMD_ARGS=--dirty-w=2 gunicorn -w 2 app": UNREADABLE,
+    "gunicorn --chdir src --reload -w 2 app": 2,
     "gunicorn -w many app": UNREADABLE,
     "uvicorn app --workers 4": 4,
     "uvicorn app": 0,
     "uvicorn app --workers 1": 0,
-    "uvicorn app --reload": 1,
+    "uvicorn app --reload": UNREADABLE,
+    "WEB_CONCURRENCY=3 uvicorn app --reload": UNREADABLE,
+    "UVICORN_RELOAD=1 uvicorn app --workers 3": UNREADABLE,
+    "uvicorn app --env-file .env": UNREADABLE,
     "WEB_CONCURRENCY=3 uvicorn app": 3,
     "torchrun --standalone --nproc-per-node 4 train.py": 4,
     "torchrun --nnodes 1 --no_python --nproc_per_node=4 train --nproc-per-node 9": 4,
@@ -52,12 +59,16 @@ COUNTS = {
     "pytest -n 4 tests": 4,
     "pytest tests -vn4 -k n5": 4,
     "PYTEST_ADDOPTS='--numprocesses 3' pytest": 3,
-    "pytest -n 0": 0,
+    "pytest -n 0": UNREADABLE,
+    "pytest -n 2 --maxprocesses 1": UNREADABLE,
+    "PYTEST_ADDOPTS=--maxprocesses=1 pytest -n 2": UNREADABLE,
+    "pytest -n 2 --co": UNREADABLE,
+    "pytest -n 2 --cov --color=yes": 2,
     "pytest -kname": 0,
     "pytest -n auto": UNREADABLE,
     "dask worker address --nworkers 4": 4,
     "dask worker address": 1,
-    "dask worker address --no-nanny": 0,
+    "dask worker address --no-nanny": UNREADABLE,
     "dask worker address --nworkers -1": UNREADABLE,
 }
 
@@ -66,17 +77,17 @@ COUNTS = {
 def test_the_number_of_workers(line):
     words, environ = shlex.split(line), {}
     while "=" in words[0]:
-        environ.update([words.pop(0).split("=")])
-    assert (
-        read_command(known_program(tuple(words)), words[1:], environ, lambda name: False).workers
-        == COUNTS[line]
-    )
+        environ.update([words.pop(0).split("=", 1)])
+    assert read_command(known_program(tuple(words)), words[1:], environ).workers == COUNTS[line]
 
 
-def test_gunicorns_own_file_hides_the_number(tmp_path):
-    (tmp_path / "gunicorn.conf.py").touch()
-    reading = read_command(known_program(("gunicorn",)), ["app"], {}, lambda name: (tmp_path / name).exists())
-    assert (reading.workers, reading.source) == (None, "gunicorn.conf.py")
+@pytest.mark.parametrize(("folder", "workers"), [(".", None), ("src", "2")])
+def test_gunicorn_reads_the_file_in_the_folder_that_it_starts_in(tmp_path, monkeypatch, folder, workers):
+    (tmp_path / "src").mkdir()
+    (tmp_path / folder / "gunicorn.conf.py").touch()
+    monkeypatch.chdir(tmp_path)
+    shown = show("--", sys.executable, "-m", "gunicorn", "--chdir", "src", "-w", 2, "app")
+    assert shown["plan"]["workers"][0]["env"].get("OMPPLACE_CHILDREN") == workers
 
 
 @pytest.fixture
@@ -151,9 +162,9 @@ def test_a_count_that_is_read_refuses_no_launch(plan, options, count, threads):
     assert "so they float" in warnings
 
 
-def test_an_unreadable_count_is_said_and_leaves_torchrun_its_own(plan):
+def test_an_unreadable_count_leaves_torchrun_its_own(plan):
     worker, warnings = plan("", "torch.distributed.run --nproc-per-node gpu train.py")
-    assert "`--nproc-per-node gpu`" in warnings and "--children N" in warnings and "--inherit" not in warnings
+    assert not warnings
     assert worker["cpus"] == "0-15" and {"OMP_NUM_THREADS", "OMP_PLACES"}.isdisjoint(worker["env"])
 
 
@@ -178,10 +189,12 @@ def test_keep_sets_no_count_and_leaves_the_users(plan):
 def test_show_names_the_row_and_draws_the_workers(tree, programs):
     text = ompplace("show", "--sysroot", tree(TWO_SOCKETS), "-n", 2, "gunicorn", "-w2", env=programs).stdout
     assert "gunicorn, which starts 2 workers" in text and "\n1.1 (3) " in text
+    done = ompplace("show", "gunicorn", "-c", "settings.py", env=programs)
+    assert "gunicorn, undivided" in done.stdout and not done.stderr
 
 
 def test_the_manager_knows_them_too():
     with OMPProcessManager() as manager:
         assert manager.env(0, [sys.executable, "-m", "gunicorn"])["OMPPLACE_CHILDREN"] == "1"
-        with pytest.warns(PlacementWarning, match="--children N"):
-            manager.env(0, ["xargs", "-P0"])
+        with pytest.warns(PlacementWarning, match="so they float"):
+            manager.env(0, ["xargs", "-P9999"])

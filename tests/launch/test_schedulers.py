@@ -44,6 +44,40 @@ def test_a_grant_acts_as_a_quota(tree, limits, variables, options, expected):
     assert (worker["threads"], worker["bind"]) == expected
 
 
+HERE = os.uname().nodename
+PBS, LSF, SGE = {"PBS_JOBID": "1.pbs"}, {"LSB_JOBID": 1}, {"SGE_ROOT": "/sge"}
+
+
+def mpi(size):
+    return {"MPI_LOCALRANKID": 0, "MPI_LOCALNRANKS": size}
+
+
+@pytest.mark.parametrize(
+    ("variables", "hosts", "threads"),
+    [
+        pytest.param(PBS | mpi(4) | {"NCPUS": 4}, f"{HERE}\n" * 4, 1, id="ncpus=4:mpiprocs=4"),
+        pytest.param(PBS | mpi(4) | {"NCPUS": 4}, HERE, 1, id="ncpus=4, and four ranks"),
+        pytest.param(PBS | mpi(4) | {"NCPUS": 4}, None, 1, id="a further host, which lacks the file"),
+        pytest.param(PBS | mpi(4) | {"NCPUS": 8}, f"{HERE}\n" * 4, 2, id="ncpus=8:mpiprocs=4"),
+        pytest.param(PBS | {"NCPUS": 1}, f"{HERE}\n" * 8, 8, id="ncpus=8:mpiprocs=8:ompthreads=1"),
+        pytest.param(PBS | mpi(2) | {"NCPUS": 4}, f"{HERE}\n" * 2, 4, id="ncpus=8:mpiprocs=2:ompthreads=4"),
+        pytest.param(PBS | {"NCPUS": 1}, "other\n" * 5 + f"{HERE.upper()}.site\r\n" * 3, 3, id="two hosts"),
+        (LSF | {"LSB_DJOB_NUMPROC": 8, "LSB_MCPU_HOSTS": f"a 2 {HERE} 2 c 2 d 2 "}, None, 2),
+        (LSF | {"LSB_DJOB_NUMPROC": 8, "LSB_MCPU_HOSTS": "another-name 3 b 5"}, None, 3),
+        (LSF | {"LSB_DJOB_NUMPROC": 8}, None, 8),
+        (SGE | {"NSLOTS": 6}, f"a 2 q@a UNDEFINED\n{HERE} 2 q@b UNDEFINED\nc 2 q@c UNDEFINED\n", 2),
+        (SGE | {"NSLOTS": 9}, f"a 4 q\n{HERE} 2 short\n\n{HERE} 3 long\n", 5),
+        (SGE | {"NSLOTS": 6, "NHOSTS": 3}, None, 2),
+    ],
+)
+def test_only_this_hosts_part_of_a_grant_counts(tree, tmp_path, variables, hosts, threads):
+    if hosts:
+        (tmp_path / "hosts").write_text(hosts)
+    files = dict.fromkeys(["PBS_NODEFILE", "PE_HOSTFILE"], tmp_path / "hosts")
+    [worker] = show("--sysroot", tree(MACHINE), env=variables | files)["plan"]["workers"]
+    assert (worker["threads"], worker["bind"]) == (threads, "worker")
+
+
 def test_the_grant_is_named(tree):
     root = tree(MACHINE)
     for options in ([], ["--children", 2]):

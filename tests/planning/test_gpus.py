@@ -54,6 +54,7 @@ def seen(root, variables):
         (AMD, {ROCR: "1,2,3", HIP: "2,0", CUDA: "0"}, [1, 3]),
         (AMD, {ROCR: "GPU-00000000000abcd1,0", CUDA: "0"}, [1]),
         (f"{AMD}\ngranted 0,3", {}, [3, 0]),
+        (AMD, {"GPU_DEVICE_ORDINAL": "1"}, [2, 3, 0, 1]),
     ],
 )
 def test_gpus_are_counted_as_the_program_will(tree, machine_text, variables, gpus):

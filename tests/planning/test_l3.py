@@ -26,3 +26,15 @@ def test_teams(machine, options, teams):
 def test_it_says_when_it_has_no_effect(machine):
     plan = OMPProcessManager(topology=machine(CHIPLETS), threads=4, l3="spread", bind="worker").plan
     assert "--l3 spread has no effect on threads that are not pinned" in plan.warnings
+
+
+@pytest.mark.parametrize(
+    ("description", "workers", "sizes"),
+    [
+        ("cores 48 x 1 apart\nsockets 2\nnodes 2\nl3 6", 4, [12] * 4),
+        ("cores 24 x 1 apart\nl3 2", 5, [5, 5, 5, 5, 4]),
+        ("cores 40 x 1 apart\nl3 5", 2, [24, 16]),
+    ],
+)
+def test_groups_are_divided_only_from_the_limit_that_the_plan_promises(machine, description, workers, sizes):
+    assert [each.threads for each in OMPProcessManager(workers, topology=machine(description)).plan] == sizes

@@ -125,9 +125,10 @@ def worker(config, engine_rank, rank):
     load_plugins()
     from vllm.v1.worker.cpu_worker import CPUWorker
 
-    CPUWorker(config, rank, rank, "")
+    memory = CPUWorker(config, rank, rank, "").requested_cpu_memory
     preloads = [os.path.basename(path) for path in os.environ.get("LD_PRELOAD", "").split(":")]
-    report("worker", rank=[engine_rank, rank], team=team(), policy=memory_policy(), preloads=preloads)
+    facts = {"team": team(), "policy": memory_policy(), "preloads": preloads, "memory": memory}
+    report("worker", rank=[engine_rank, rank], **facts)
 
 
 def engine(vllm_config, local_dp_rank, **unused):
@@ -152,11 +153,19 @@ def failures(processes):
     return sum(process.exitcode != 0 for process in processes)
 
 
-def main():
+class Cache(SimpleNamespace):
+    @property
+    def resolved_gpu_memory_utilization(self):
+        return self.gpu_memory_utilization or 0.92
+
+
+def main(offline_rank=None):
     parser = argparse.ArgumentParser()
     for flag in ("-tp", "-dp", "--api-server-count"):
         parser.add_argument(flag, type=int, default=1)
     parser.add_argument("--distributed-executor-backend", default="mp")
+    parser.add_argument("--gpu-memory-utilization", type=float)
+    parser.add_argument("--kv-cache-memory-bytes", type=int, default=None)
     arguments = parser.parse_known_args()[0]
     load_plugins()
     preload = os.environ.get("LD_PRELOAD", "")
@@ -167,9 +176,10 @@ def main():
         **dict.fromkeys(["data_parallel_size", "data_parallel_size_local"], arguments.dp),
         **dict.fromkeys(["assigned_physical_gpu_ids", "data_parallel_rank_local", "use_ray"]),
         distributed_executor_backend=arguments.distributed_executor_backend,
+        data_parallel_master_ip=os.environ.get("VLLM_DP_MASTER_IP", "127.0.0.1"),
         _api_process_count=arguments.api_server_count,
     )
-    cache = SimpleNamespace(resolved_gpu_memory_utilization=0.1)
+    cache = Cache(**vars(arguments))
     config = SimpleNamespace(
         parallel_config=parallel, cache_config=cache, kv_transfer_config=None, shutdown_timeout=0
     )
@@ -177,8 +187,22 @@ def main():
     from vllm.v1.engine.utils import CoreEngineProcManager
 
     engines = []
+    count, first = (arguments.dp, 0) if offline_rank is None else (1, offline_rank)
     if PLATFORM.is_cpu():
-        starter = CoreEngineProcManager(arguments.dp, 0, 0, config, True, "", Anything, False)
+        starter = CoreEngineProcManager(count, first, first, config, True, "", Anything, False)
         engines = starter.processes
     report("front", policy=memory_policy())
     sys.exit(failures(engines))
+
+
+def offline(rank):
+    os.environ["VLLM_DP_RANK_LOCAL"] = str(rank)
+    main(rank)
+
+
+def start_offline(count):
+    """As vLLM's example for data parallelism does on each host."""
+    scripts = [SPAWN.Process(target=offline, args=(rank,)) for rank in range(count)]
+    for script in scripts:
+        script.start()
+    sys.exit(failures(scripts))
