@@ -7,7 +7,8 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # importing typing would cost more than the rest of a launch
 if TYPE_CHECKING:
-    from ompplace._check import Finding, Repair, Report, check, fix
+    from ompplace._check import check, fix
+    from ompplace._check.report import Finding, Repair, Report
     from ompplace._cpuset import CpuSet
     from ompplace._devices import Device
     from ompplace._errors import Error, PlacementWarning, PlanError, PreloadError, TopologyError
@@ -26,7 +27,7 @@ _MODULES = {
     "CpuSet": "_cpuset",
     "Device": "_devices",
     "Error": "_errors",
-    "Finding": "_check",
+    "Finding": "_check.report",
     "Launcher": "_launchers",
     "Node": "_topology",
     "OMPProcessManager": "_manager",
@@ -35,8 +36,8 @@ _MODULES = {
     "Plan": "_plan",
     "PlanError": "_errors",
     "PreloadError": "_errors",
-    "Repair": "_check",
-    "Report": "_check",
+    "Repair": "_check.report",
+    "Report": "_check.report",
     "Topology": "_topology",
     "TopologyError": "_errors",
     "check": "_check",

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
     from typing_extensions import Self
 
-    from ompplace._check import Report
+    from ompplace._check.report import Report
     from ompplace._cpuset import CpuSet
     from ompplace._launch.environment import Changes
     from ompplace._plan import Placement, Plan

@@ -6,37 +6,15 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 
-from ompplace._check.examination import Examination, describe
-from ompplace._check.giving_way import wait_out_own_start
+from ompplace._check.examination import Examination, judge
 from ompplace._check.repair import beyond_reach, carry_out, plan_cure
-from ompplace._check.report import Change, Finding, ProcessReport, Repair, Report, ThreadGroup
-from ompplace._check.rules.crowding import judge_crowding
-from ompplace._check.rules.drift import judge_drift
-from ompplace._check.rules.forks import judge_forks
-from ompplace._check.rules.neighbours import judge_neighbours
-from ompplace._check.rules.preloads import judge_preloads
-from ompplace._check.rules.resources import judge_nodes, judge_quota
-from ompplace._check.rules.variables import judge_variables
-from ompplace._check.sample import new_sample, take_sample
-from ompplace._check.survey import busy_commands
+from ompplace._check.report import Repair, Report
+from ompplace._check.sampling import take_sample
 from ompplace._errors import Error
 from ompplace._options import parse_options, truth
 from ompplace._plan import Placement
 from ompplace._process import procfs
 
-__all__ = [
-    "Change",
-    "Examination",
-    "Finding",
-    "ProcessReport",
-    "Repair",
-    "Report",
-    "ThreadGroup",
-    "check",
-    "examine",
-    "fix",
-    "mend",
-]
 _SETTLING_SECONDS = 0.1  # for the kernel to spread the threads that were freed
 
 
@@ -79,22 +57,7 @@ def examine(pids: list[int] | None, interval: float, plans: Mapping[int, Placeme
     """Without `pids`, of all that is busy. `plans` has the placements that some are known to have."""
     if not 0.02 <= interval <= 3600:
         raise Error(f"interval {interval!r}: give seconds, from 0.02 to 3600")
-    sample = new_sample()
-    sample.is_survey = pids is None
-    take_sample(sample, busy_commands(sample) if pids is None else pids, interval)
-    wait_out_own_start(sample)
-    diagnoses = [
-        *judge_crowding(sample),
-        *judge_neighbours(sample),
-        *judge_forks(sample),
-        *judge_quota(sample),
-    ]
-    for process in sample.processes:
-        diagnoses += judge_preloads(process, sample)
-        diagnoses += judge_drift(process, sample, plans.get(process.pid))
-        diagnoses += judge_nodes(process, sample)
-        diagnoses += judge_variables(process, sample)
-    return describe(sample, diagnoses)
+    return judge(take_sample(pids, interval), plans)
 
 
 def mend(pids: list[int], cpus: object, dry_run: bool, interval: float) -> tuple[Repair, Examination]:

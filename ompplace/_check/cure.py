@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from itertools import cycle, islice
 
-from ompplace import _protocol as protocol
 from ompplace._check.origins import origin_of, workers_of
 from ompplace._check.process import Process, Thread, cpus_of
 from ompplace._check.rules.contention import (
@@ -71,7 +70,7 @@ class Cure:
         return threads
 
     def _zone(self, process: Process) -> CpuSet:
-        top, cpuset = self._sample.lineage(process)[-1], self._sample.cpuset(process)
+        top, cpuset = self._sample.lineage(process)[-1], process.cpuset
         if top not in self._pools:
             tree = self._sample.tree_of(top)
             self._pools[top] = CpuSet().union(*(cpus_of(p.threads) | p.listed | p.planned for p in tree))
@@ -104,7 +103,7 @@ class Cure:
         # The team mates can be told only while they work.
         team = sorted(process.busy, key=lambda thread: thread.tid)
         is_whole_team = len(team) == len(planned) and team[0].tid == process.pid
-        was_pinned = process.is_worker and process.variables.get(protocol.BIND) in ("threads", "strict")
+        was_pinned = process.is_worker and process.bind in ("threads", "strict")
         if was_pinned and is_whole_team and all(thread.mask in wrong for thread in team):
             self._masks |= {t.tid: CpuSet([cpu]) for t, cpu in zip(team[1:], list(planned)[1:], strict=True)}
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ompplace._check.fixes import Fix
+from collections.abc import Mapping
+
 from ompplace._check.process import Process
 from ompplace._cpuset import CpuSet
 from ompplace._record import Record
@@ -36,6 +37,24 @@ CODES = {
 }
 # Wrong numbers or a hang are worse than any loss of speed.
 RUINOUS = ("preload-too-old", "runtime-clash", "dead-team")
+
+
+class Fix(Record):
+    """A new start of the job, or else a `line` that works on the live process."""
+
+    options: Mapping[str, object] | None = None  # for `ompplace run`, if that is needed. None removes one.
+    variables: Mapping[str, str | None] = {}
+    inner_variables: Mapping[str, str] = {}  # These go after `ompplace run`, which would replace them.
+    first: tuple[str, ...] = ()  # commands that must run before it
+    line: str = ""
+
+
+def rerun(options: Mapping[str, object] = {}, inner_variables: Mapping[str, str] = {}) -> Fix:
+    return Fix(options=options, inner_variables=inner_variables)
+
+
+def move(pid: int, cpus: CpuSet) -> Fix:
+    return Fix(line=f"taskset -a -p -c {cpus} {pid}")
 
 
 class Diagnosis(Record):

@@ -1,18 +1,26 @@
-"""Puts a sample and the rules' diagnoses into words and plain data."""
+"""Applies the rules to a sample, and puts their diagnoses into words and plain data."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from ompplace._check.diagnosis import CODES, FAULT, RUINOUS, Diagnosis
-from ompplace._check.giving_way import rivals_of, state_of_teams
-from ompplace._check.lines import Lines, command_of
+from ompplace._check.diagnosis import CODES, FAULT, RUINOUS, Diagnosis, Fix
+from ompplace._check.lines import cell_line, restart_line
 from ompplace._check.offers import Offers
+from ompplace._check.origins import is_notebook, job_of, origin_of
 from ompplace._check.process import Process, Thread, cpus_of, group_by_mask
 from ompplace._check.report import Finding, ProcessReport, Report, ThreadGroup
+from ompplace._check.rules.contention import rivals_of
+from ompplace._check.rules.crowding import judge_crowding
+from ompplace._check.rules.drift import judge_drift
+from ompplace._check.rules.neighbours import judge_neighbours
+from ompplace._check.rules.preloads import judge_preloads
+from ompplace._check.rules.resources import judge_nodes, judge_quota
+from ompplace._check.rules.variables import judge_variables
 from ompplace._check.sample import Sample
+from ompplace._plan import Placement
 from ompplace._record import Record
 from ompplace._text import brief
 
@@ -41,14 +49,15 @@ def _group(threads: list[Thread], pinned: bool) -> ThreadGroup:
 def _describe_process(process: Process, sample: Sample) -> ProcessReport:
     by_mask = group_by_mask(process.threads)
     alone = [by_mask.pop(mask)[0] for mask in list(by_mask) if len(mask) == 1 == len(by_mask[mask])]
-    groups = [_group(threads, False) for threads in by_mask.values()] + [_group(alone, True)] * bool(alone)
-    mapped = sample.mapped[process.pid]
+    groups = [_group(threads, False) for threads in by_mask.values()]
+    if alone:
+        groups.append(_group(alone, True))
     return ProcessReport(
         pid=process.pid,
         parent=process.parent,
         name=process.name,
         title=process.title,
-        teams=state_of_teams(process),
+        teams=process.teams,
         rivals=rivals_of(process, sample),
         mask=process.mask,
         threads=len(process.threads),
@@ -61,10 +70,10 @@ def _describe_process(process: Process, sample: Sample) -> ProcessReport:
                 "family": copy.family,
                 "owner": copy.owner,
                 "version": copy.version,
-                "preloaded": copy in mapped.preloaded,
-                "in_use": copy in mapped.in_use,
+                "preloaded": copy.is_preloaded,
+                "in_use": copy.is_in_use,
             }
-            for copy in mapped.copies
+            for copy in process.runtimes.copies
         ),
         memory=dict(sorted(process.memory.items())),
         variables=dict(sorted(process.variables.items())),
@@ -77,11 +86,11 @@ def _worst_first(diagnoses: list[Diagnosis], sample: Sample) -> list[Diagnosis]:
     for each in diagnoses:
         for process in each.subjects:
             lost = sum(thread.waiting for thread in process.busy)
-            by_process = harm.setdefault(command_of(each.subjects[0], sample), {})
+            by_process = harm.setdefault(job_of(each.subjects[0], sample), {})
             by_process[process.pid] = math.inf if each.code in RUINOUS else by_process.get(process.pid, lost)
 
     def rank(each: Diagnosis) -> tuple[bool, float, int]:
-        lost = sum(harm[command_of(each.subjects[0], sample)].values())
+        lost = sum(harm[job_of(each.subjects[0], sample)].values())
         return each.severity != FAULT, -lost, list(CODES).index(each.code)
 
     return sorted(diagnoses, key=rank)
@@ -89,27 +98,33 @@ def _worst_first(diagnoses: list[Diagnosis], sample: Sample) -> list[Diagnosis]:
 
 def _findings(diagnoses: list[Diagnosis], sample: Sample) -> list[tuple[Finding, Diagnosis]]:
     """A pool's workers have the same trouble, which needs saying once."""
-    lines, offers = Lines((each.fix for each in diagnoses), sample), Offers(sample)
-    merged: dict[tuple[str, str, str], tuple[Finding, Diagnosis]] = {}
+    fixes: dict[object, list[tuple[Process, Fix]]] = {}
     for each in diagnoses:
-        live = offers.line_for(each)
-        line, restarts = lines.write(each.fix, live)
-        key = each.code, each.severity, line
+        for process in () if each.fix.line else each.subjects:
+            fixes.setdefault(job_of(process, sample), []).append((process, each.fix))
+    offers = Offers(sample)
+    merged: dict[object, tuple[Finding, Diagnosis]] = {}
+    for each in diagnoses:
+        jobs = {job_of(process, sample): origin_of(process, sample) for process in each.subjects}
+        line, live, (job, origin) = each.fix.line, offers.line_for(each), next(iter(jobs.items()))
+        if not line and is_notebook(origin) and not any(fix.variables or fix.first for _, fix in fixes[job]):
+            line = live or cell_line(origin, each.fix)
+        finding = Finding(
+            code=each.code,
+            severity=each.severity,
+            pids=each.pids,
+            message=_message(each),
+            fix=line or restart_line(origin, fixes[job], sample),
+            restart=not line,
+            live=live,
+            commands=() if line else tuple(origin.pid for origin in jobs.values()),
+        )
+        key = each.code, each.severity, finding.fix, *jobs
         if key in merged:
             finding, first = merged[key]
-            first = first._replace(also=(*first.also, *(pid for pid in each.pids if pid not in first.pids)))
-            merged[key] = finding._replace(pids=first.pids, live=finding.live or live), first
-        else:
-            finding = Finding(
-                code=each.code,
-                severity=each.severity,
-                pids=each.pids,
-                message=_message(each),
-                fix=line,
-                restart=restarts,
-                live=live,
-            )
-            merged[key] = finding, each
+            each = first._replace(also=(*first.also, *(pid for pid in each.pids if pid not in first.pids)))
+            finding = finding._replace(pids=each.pids, live=finding.live or live)
+        merged[key] = finding, each
     return list(merged.values())
 
 
@@ -120,20 +135,26 @@ def _message(diagnosis: Diagnosis) -> str:
 
 
 def _blind_spots(sample: Sample, diagnoses: list[Diagnosis]) -> Iterator[str]:
-    wiped = [str(each.pid) for each in sample.processes if each.is_wiped and sample.mapped[each.pid].copies]
+    wiped = [str(each.pid) for each in sample.processes if each.is_wiped and each.runtimes.copies]
     if wiped:
         yield (
             f"a title has overwritten the variables of process {brief(', '.join(wiped), 40)}, so a "
             "preload is inferred from the maps and the parent, and places and counts may be unknown; "
             "SPT_NOENV=1 keeps them"
         )
-    if not any(process.busy for process in sample.processes) and not any(
-        d.severity == FAULT for d in diagnoses
-    ):
+    has_fault = any(each.severity == FAULT for each in diagnoses)
+    if not has_fault and not any(process.busy for process in sample.processes):
         yield "no thread was busy, so the placement could not be judged; check again while the work runs"
 
 
-def describe(sample: Sample, diagnoses: list[Diagnosis]) -> Examination:
+def judge(sample: Sample, plans: Mapping[int, Placement] = {}) -> Examination:
+    """`plans` has the placements that some processes are known to have."""
+    diagnoses = [*judge_crowding(sample), *judge_neighbours(sample), *judge_quota(sample)]
+    for process in sample.processes:
+        diagnoses += judge_preloads(process, sample)
+        diagnoses += judge_drift(process, sample, plans.get(process.pid))
+        diagnoses += judge_nodes(process, sample)
+        diagnoses += judge_variables(process)
     found = _findings(_worst_first(diagnoses, sample), sample)
     return Examination(
         report=Report(

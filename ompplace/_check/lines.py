@@ -1,30 +1,25 @@
-"""Writes the shell lines that mend findings. All that concern one command get the same line."""
+"""Writes the shell lines that mend findings. All that concern one job get the same line.
 
-from __future__ import annotations
+A line never holds the user's own command, which may have secrets, and which could not be rebuilt truly.
+"""
 
 import os
-import shlex
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from ompplace import _protocol as protocol
-from ompplace._check.fixes import Fix, Restart
-from ompplace._check.origins import is_engine, is_notebook, origin_of, row_of, workers_of
+from ompplace._check.diagnosis import Fix
+from ompplace._check.origins import is_engine, is_notebook, workers_of
 from ompplace._check.process import Process
 from ompplace._check.sample import Sample
-from ompplace._check.secrets import without_secrets
-from ompplace._process import procfs
+from ompplace._options import ALL_SIBLINGS, DECLARED, given_in_text
 from ompplace._runtime.program import find_executable
 from ompplace._text import shell_word
 
-_LONGEST_COMMAND = 2000
-_WHO_THE_WORKERS_ARE = {"--workers", "--map", "--strategy", "--near", "--from"}
 # An option of a fix takes the place of these of the user's.
 _REPLACES = {
-    "--cpus": "--map --near --claim --wait --threads",
-    "--workers": "--map --near --strategy --claim --wait --threads",
-    "--claim": "--map --near --cpus --threads",
-    "--children": "--inherit --threads",
+    "cpus": ("map", "near", "claim", "wait", "threads"),
+    "claim": ("map", "near", "cpus", "threads"),
+    "children": ("inherit", "threads"),
 }
 
 
@@ -33,147 +28,71 @@ def our_command(*words: object) -> str:
     return " ".join(["ompplace" if found else f"{shell_word(sys.executable)} -m ompplace", *map(str, words)])
 
 
-def typed_options(origin: Process) -> dict[str, object]:
-    """Those of the `ompplace run` that started it. A switch has the value True."""
-    try:
-        words = [word.partition("=") for word in shlex.split(origin.flags)]
-    except ValueError:
-        words = []
-    options: dict[str, object] = {name: value if equals else True for name, equals, value in words}
-    rank, workers = (origin.variables.get(name, "1") for name in (protocol.RANK, protocol.WORKERS))
-    # Without them the line would start other workers than this one, or with this one's arguments.
-    if origin.is_planned and workers != "1" and options.keys().isdisjoint(_WHO_THE_WORKERS_ARE):
-        options |= {"--workers": workers, "--rank": rank}
-    if options.pop("--substitute", None) and workers != "1":
-        options["--rank"] = rank
-    return options
+def restart_line(origin: Process, fixes: list[tuple[Process, Fix]], sample: Sample) -> str:
+    """For the job that `origin` starts, with the fix for each of its processes. The first counts most."""
+    variables = {name: value for _, fix in reversed(fixes) for name, value in fix.variables.items()}
+    inner = {name: value for _, fix in reversed(fixes) for name, value in fix.inner_variables.items()}
+    words = _env(variables)
+    needs_run = origin.is_planned or any(fix.options is not None for _, fix in fixes)
+    if needs_run and not is_notebook(origin):
+        words.append(our_command("run", *_option_words(_options(origin, fixes, sample)), "--"))
+    first = dict.fromkeys(command for _, fix in fixes for command in fix.first)
+    return " && ".join([*first, " ".join([*words, *_env(inner), "YOUR_COMMAND"])])
 
 
-def command_of(process: Process, sample: Sample) -> object:
-    """The same value for all the processes that one shell line starts."""
-    origin = origin_of(process, sample)
-    return (origin.job, typed_options(origin).get("--rank")) if origin.job else origin.pid
+def cell_line(kernel: Process, fix: Fix) -> str:
+    """A kernel cannot be started by hand, and its state is what the user wants to keep."""
+    given = {name: value for name, value in (fix.options or {}).items() if value is not None}
+    keywords = [
+        f"{name}={value if isinstance(value, int) else str(value)!r}" for name, value in given.items()
+    ]
+    return f"# in a cell of process {kernel.pid}: import ompplace; ompplace.place({', '.join(keywords)})"
 
 
-class Lines:
-    """Among `fixes` that disagree, the first counts."""
-
-    def __init__(self, fixes: Iterable[Fix], sample: Sample) -> None:
-        self._sample = sample
-        self._wishes: dict[object, list[Restart]] = {}
-        for fix in fixes:
-            for each in fix.restarts:
-                self._wishes.setdefault(command_of(each.process, sample), []).append(each)
-
-    def write(self, fix: Fix, live: str | None) -> tuple[str, bool]:
-        """The line, and whether it restarts anything."""
-        commands, cells = [], []
-        for key in dict.fromkeys(command_of(each.process, self._sample) for each in fix.restarts):
-            wishes = self._wishes[key]
-            origin = origin_of(wishes[0].process, self._sample)
-            if is_notebook(origin) and not any(wish.variables or wish.first for wish in wishes):
-                cells.append(self._cell(origin, wishes))
-            else:
-                commands.append(self._line(origin, wishes))
-        if cells and live:
-            return live, False
-        remark = f"# {'; '.join(cells)}" if cells else ""
-        return fix.line or f"{' & '.join(commands)}  {remark}".strip(), bool(commands)
-
-    def _cell(self, kernel: Process, wishes: list[Restart]) -> str:
-        """A kernel cannot be started by hand, and its state is what the user wants to keep."""
-        options = _first_options(wishes)
-        names = [
-            name for name in ("rank", "workers", "threads", "cpus") if options.get(f"--{name}") is not None
-        ]
-        values = [options[f"--{name}"] for name in names]
-        keywords = [
-            f"{n}={v if isinstance(v, int) else str(v)!r}" for n, v in zip(names, values, strict=True)
-        ]
-        return f"in a cell of process {kernel.pid}: import ompplace; ompplace.place({', '.join(keywords)})"
-
-    def _line(self, origin: Process, wishes: list[Restart]) -> str:
-        variables = {name: value for wish in reversed(wishes) for name, value in wish.variables.items()}
-        inner = {name: value for wish in reversed(wishes) for name, value in wish.inner_variables.items()}
-        words = _env(variables)
-        if is_notebook(origin):
-            return " ".join([*words, "YOUR_JUPYTER_COMMAND"])
-        if origin.is_planned or any(wish.options is not None for wish in wishes):
-            words.append(our_command("run", *_option_words(self._options(origin, wishes)), "--"))
-        words += [*_env(inner), _own_command(origin, max(wish.own_count for wish in wishes))]
-        line = _with_input(" ".join(words), origin)
-        first = list(dict.fromkeys(command for wish in wishes for command in wish.first))
-        if origin.working_folder not in ("", procfs.link("self", "cwd")):
-            first.append(f"cd {shell_word(origin.working_folder)}")
-        return " && ".join([*first, line])
-
-    def _options(self, origin: Process, wishes: list[Restart]) -> dict[str, object]:
-        removed = {name for wish in wishes for name, value in (wish.options or {}).items() if value is None}
-        wanted, for_workers = _first_options(wishes), self._for_workers(origin)
-        if for_workers is not None:
-            # What suits one of its workers says nothing of them all.
-            own = _first_options([wish for wish in wishes if wish.process is origin])
-            wanted = {name: own[name] for name in own if name not in ("--bind", "--threads")} | for_workers
-        typed = typed_options(origin)
-        removed |= {name for option in wanted for name in _REPLACES.get(option, "").split()}
-        if not removed.isdisjoint(typed.keys() & {"--map", "--near"}):
-            typed["--workers"] = origin.variables.get(protocol.WORKERS, "1")
-        return {name: value for name, value in typed.items() if name not in removed} | wanted
-
-    def _for_workers(self, origin: Process) -> dict[str, object] | None:
-        """None unless it is a parent, which leaves the computing to several workers."""
-        if is_engine(origin, self._sample):
-            return {}
-        workers = len(workers_of(origin, self._sample))
-        has_team = len(origin.busy) > 1 and self._sample.computes(origin)
-        if workers < 2 or has_team:
-            return None
-        if workers <= len(origin.planned or self._sample.reach(origin)):
-            return {"--children": workers}
-        row = row_of(origin)
-        return {} if row and row.flags else {"--bind": "worker", "--threads": 1}
+def _options(origin: Process, fixes: list[tuple[Process, Fix]], sample: Sample) -> dict[str, object]:
+    """Each fix's options make sense only together, so those of one fix are taken."""
+    removed = {name for _, fix in fixes for name, value in (fix.options or {}).items() if value is None}
+    for_workers = _for_workers(origin, sample)
+    wanted: dict[str, object] = {}
+    for process, fix in fixes:
+        options = {name: value for name, value in (fix.options or {}).items() if value is not None}
+        if for_workers is not None:  # What suits one of its workers says nothing of them all.
+            kept = options.keys() - {"bind", "threads"} if process is origin or "claim" in options else ()
+            options = {name: options[name] for name in kept}
+        if not wanted or "claim" in options:  # That keeps two jobs apart, which matters most.
+            wanted = options
+    wanted |= for_workers or {}
+    removed.update(*(_REPLACES.get(name, ()) for name in wanted))
+    before: dict[str, object] = {**given_in_text(origin.options)}
+    if removed & before.keys() & {"map", "near"}:
+        before["workers"] = origin.workers
+    return {name: value for name, value in before.items() if name not in removed} | wanted
 
 
-def _first_options(wishes: list[Restart]) -> dict[str, object]:
-    """Each fix's options make sense only together. Those that keep two commands apart matter most."""
-    given = [{n: value for n, value in (wish.options or {}).items() if value is not None} for wish in wishes]
-    given.sort(key=lambda options: options.keys().isdisjoint(("--rank", "--claim")))
-    return next(filter(None, given), {})
+def _for_workers(origin: Process, sample: Sample) -> dict[str, object] | None:
+    """None unless it is a parent, which leaves the computing to several workers."""
+    if is_engine(origin, sample):
+        return {}
+    workers = len(workers_of(origin, sample))
+    if workers < 2 or (len(origin.busy) > 1 and origin.computes):
+        return None
+    if workers <= len(origin.planned or sample.reach(origin)):
+        return {"children": workers}
+    return {"bind": "worker", "threads": 1}
 
 
 def _option_words(options: Mapping[str, object]) -> list[str]:
     words = []
     for name, value in options.items():
-        if (name, str(value)) != ("--workers", "1"):
-            words += ["-n" if name == "--workers" else name, *([] if value is True else [str(value)])]
-    return list(map(shell_word, words))
+        option = DECLARED[name]
+        if (name, str(value)) != ("workers", "1"):
+            words.append(option.short or option.flag)
+            if option.value:
+                words.append("all" if (name, value) == ("smt", str(ALL_SIBLINGS)) else shell_word(str(value)))
+    return words
 
 
 def _env(variables: Mapping[str, str | None]) -> list[str]:
     words = [f"-u {name}" for name, value in variables.items() if value is None]
     words += [f"{name}={shell_word(value)}" for name, value in variables.items() if value is not None]
     return ["env", *words] if words else []
-
-
-def _own_command(process: Process, own_count: int) -> str:
-    if process.title or not process.command[0] or sum(map(len, process.command)) > _LONGEST_COMMAND:
-        return "YOUR_COMMAND"
-    row = row_of(process)
-    is_known = row is not None and not row.runs_a_command
-    words = without_secrets(process.command, lambda word: _is_file(process, word), is_known)
-    if own_count and row:
-        for at in range(1, len(words)):
-            words[at] = str(own_count) if words[at - 1] in row.pool_flags.split() else words[at]
-    return " ".join(map(shell_word, words))
-
-
-def _is_file(process: Process, word: str) -> bool:
-    return bool(word) and os.path.exists(procfs.path_in(process.folder, word))
-
-
-def _with_input(line: str, process: Process) -> str:
-    source = procfs.link(process.folder, "fd/0")
-    if source.startswith("/") and os.path.isfile(procfs.path_in(process.folder, source)):
-        return f"{line} < {shell_word(source)}"
-    is_fed = source.startswith("pipe:") and os.path.basename(process.executable) == "xargs"
-    return f"YOUR_INPUT | {line}" if is_fed else line

@@ -4,47 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ompplace import _protocol as protocol
-from ompplace._check.process import Process
+from ompplace._check.process import NO_FILE, PASSED_OVER, SPLIT, Copy, Process, Runtimes
 from ompplace._elf import Elf, read_elf
 from ompplace._process import procfs
-from ompplace._record import Record
 from ompplace._runtime.installation import distribution_name
-from ompplace._runtime.rule import version_of
-from ompplace._runtime.survey import SYSTEM, Library, as_consumer, as_copy
+from ompplace._runtime.rule import UNREADABLE, objection, version_of
+from ompplace._runtime.survey import SYSTEM, as_consumer, as_copy
 
 _DELETED = " (deleted)"
 _HUGE_PAGE = 2 << 20
 _LEFT_BESIDE_LIBC = 256 << 10  # of a gap of one huge page
-
-
-class Copy(Record):
-    """`path` is as the process sees it. `library` is None if the file can no longer be read."""
-
-    path: str
-    family: str
-    owner: str
-    version: str | None
-    library: Library | None
-
-    @property
-    def names(self) -> set[str | None]:
-        soname = self.library.elf.soname if self.library else None
-        return {os.path.basename(self.path.removesuffix(_DELETED)), soname}
-
-    def __str__(self) -> str:
-        return f"{self.path} ({self.owner})"
-
-
-class Mapped(Record):
-    copies: list[Copy]
-    consumers: list[Library]
-    preloaded: list[Copy]
-    unloaded: list[str]  # the runtimes in LD_PRELOAD that are not mapped
-    in_use: list[Copy]
-    is_guess: bool  # `preloaded` is, since LD_PRELOAD cannot be seen
 
 
 class Libraries:
@@ -54,57 +26,54 @@ class Libraries:
         self._elves: dict[tuple[int, int], Elf | None] = {}
         self._owners: dict[str, str] = {}
 
-    def of(self, process: Process, inherited: Sequence[str] = ()) -> Mapped:
+    def of(self, process: Process, folder: str, inherited: Sequence[str]) -> Runtimes:
         """`inherited` is the LD_PRELOAD of an ancestor, for a process that has wiped its own."""
-        root = procfs.path_in(process.folder, "/").rstrip("/")
-        copies, consumers, linked = [], [], []
+        root = procfs.path_in(folder, "/").rstrip("/")
+        copies, consumers, libraries = [], [], {}
         for path, addresses in process.files.items():
             deleted = path.endswith(_DELETED)
             elf = self._read(procfs.path_of_mapping(process.pid, addresses) if deleted else root + path)
-            family = protocol.family_of(elf.soname if elf else path.removesuffix(_DELETED))
-            if family:
-                owner = self._owner(root, path)
-                library = as_copy(elf, owner) if elf else None
-                version = version_of(library) if library else None
-                copies.append(Copy(path=path, family=family, owner=owner, version=version, library=library))
+            name = os.path.basename(path.removesuffix(_DELETED))
+            if family := protocol.family_of(elf.soname if elf else name):
+                copy = Copy(path, family, self._owner(root, path), names=(name,))
+                if elf and (library := as_copy(elf, copy.owner)):
+                    copy.version, copy.names = version_of(library), (name, elf.soname or name)
+                    libraries[path] = library
+                copies.append(copy)
             elif elf and (consumer := as_consumer(elf, "")):
-                consumer.owner, consumer.path = self._owner(root, path), path
-                consumer.name = os.path.basename(path)
+                consumer.owner, consumer.path, consumer.name = self._owner(root, path), path, name
                 consumers.append(consumer)
-                linked += elf.needed if elf.interpreter else []
-        preloaded, unloaded = [], []
-        pieces = [piece for path in split_preloads(process) for piece in path.split()]
-        for entry in process.preloads:
-            if entry in pieces:
-                continue
-            if copy := _find(entry, copies, process):
-                preloaded.append(copy)
-            elif protocol.family_of(entry):
-                unloaded.append(entry)
-        needed = {name for consumer in consumers for name in consumer.elf.needed}
-        is_guess = process.is_wiped and protocol.LD_PRELOAD not in process.variables
-        if is_guess:
-            named = [copy for entry in inherited if (copy := _find(entry, copies, process))]
-            early = [copy for copy in _loaded_first(copies, process) if copy.names.isdisjoint(linked)]
+        runtimes = Runtimes(
+            copies=copies,
+            callers={each.path: list(filter(protocol.family_of, each.elf.needed)) for each in consumers},
+            unloaded=_unloaded(process.variables, copies, folder),
+            is_guess=process.is_wiped and protocol.LD_PRELOAD not in process.variables,
+        )
+        needed = _named(copies, [name for each in consumers for name in each.elf.needed])
+        linked = _named(
+            copies, [name for each in consumers if each.elf.interpreter for name in each.elf.needed]
+        )
+        entries = inherited if runtimes.is_guess else protocol.preloads_in(process.variables)
+        preloaded = [found for entry in entries if (found := _find(entry, copies, folder))]
+        if runtimes.is_guess:
+            early = [copy for copy in _loaded_first(copies, process.files) if copy not in linked]
             # A large file is aligned, and a copy that a library needs later may fill the gap beside it.
-            preloaded = [copy for copy in early if copy.names.isdisjoint(needed)] or early or named
+            preloaded = [copy for copy in early if copy not in needed] or early or preloaded
         # A preload, or the program's own copy, comes first in every lookup and so serves all.
-        first = preloaded[:1] or [copy for copy in copies if not copy.names.isdisjoint(linked)][:1]
-        in_use = [copy for copy in copies if not copy.names.isdisjoint(needed) or not copy.library]
+        first = (preloaded or linked)[:1]
+        in_use = [copy for copy in copies if copy in needed or copy.path not in libraries]
         if first and consumers:
-            in_use = first + [
-                c for c in in_use if c is not first[0] and c.family not in (protocol.GNU, first[0].family)
-            ]
+            in_use = first + [copy for copy in in_use if copy.family not in (protocol.GNU, first[0].family)]
         elif not consumers and len(process.threads) > 1:
             in_use = first or copies[:1]  # called through dlsym, as by MKL or ctypes
-        return Mapped(
-            copies=copies,
-            consumers=consumers,
-            preloaded=preloaded,
-            unloaded=unloaded,
-            in_use=in_use,
-            is_guess=is_guess,
-        )
+        for copy in copies:
+            copy.is_preloaded, copy.is_in_use = copy in preloaded, copy in in_use
+        copies.sort(key=lambda copy: copy not in first)
+        if preloaded and preloaded[0].path in libraries:
+            unsafe = objection(libraries[preloaded[0].path], consumers)
+            if unsafe and unsafe.cause != UNREADABLE:  # as every file seems once its process has ended
+                runtimes.objection = str(unsafe)
+        return runtimes
 
     def _read(self, path: str) -> Elf | None:
         try:
@@ -128,53 +97,56 @@ class Libraries:
         return self._owners[key]
 
 
-def split_preloads(process: Process) -> list[str]:
-    """The paths in LD_PRELOAD that have a space, at which the loader cuts them."""
-    entries = re.split(r":| +(?=/)", process.variables.get(protocol.LD_PRELOAD, ""))
-    return [
-        entry
-        for entry in map(str.strip, entries)
-        if " " in entry
-        and "/" in entry.split()[0]
-        and not os.path.isfile(procfs.path_in(process.folder, entry.split()[0]))
-    ]
+def _named(copies: list[Copy], names: list[str]) -> list[Copy]:
+    return [copy for copy in copies if any(name in names for name in copy.names)]
 
 
-def _loaded_first(copies: list[Copy], process: Process) -> list[Copy]:
+def _unloaded(variables: Mapping[str, str], copies: list[Copy], folder: str) -> dict[str, str]:
+    unloaded = {}
+    for path in map(str.strip, re.split(r":| +(?=/)", variables.get(protocol.LD_PRELOAD, ""))):
+        pieces = path.split()
+        if pieces[1:] and "/" in pieces[0] and not os.path.isfile(procfs.path_in(folder, pieces[0])):
+            unloaded[path] = SPLIT
+            continue
+        for entry in filter(protocol.family_of, pieces):
+            if not _find(entry, copies, folder):
+                exists = "/" in entry and os.path.exists(procfs.path_in(folder, entry))
+                unloaded[entry] = PASSED_OVER if exists else NO_FILE
+    return unloaded
+
+
+def _loaded_first(copies: list[Copy], files: Mapping[str, str]) -> list[Copy]:
     """The loader maps preloads before libc, so they lie between itself and that."""
 
     def address(path: str) -> int:
-        return int(process.files[path].partition("-")[0], 16)
+        return int(files[path].partition("-")[0], 16)
 
-    ends = [address(path) for path in process.files if re.search(r"/(ld|libc)(64)?[-.][^/]*so[^/]*$", path)]
+    ends = [address(path) for path in files if re.search(r"/(ld|libc)(64)?[-.][^/]*so[^/]*$", path)]
     if not ends:
         return []
-    below = [start for start in map(address, process.files) if start < min(ends) - _LEFT_BESIDE_LIBC]
+    below = [start for start in map(address, files) if start < min(ends) - _LEFT_BESIDE_LIBC]
     # A large file is aligned, and libc itself may fill the gap above it.
     aligned = [start for start in sorted(below)[-1:] if start % _HUGE_PAGE == 0]
     lowest = min(ends + aligned)
     return [copy for copy in copies if lowest <= address(copy.path) < max(ends)]
 
 
-def _find(entry: str, copies: list[Copy], process: Process) -> Copy | None:
+def _find(entry: str, copies: list[Copy], folder: str) -> Copy | None:
     """The mapped copy that an entry of LD_PRELOAD gave."""
     if "/" not in entry:
         return next((copy for copy in copies if entry in copy.names), None)
+    path = procfs.path_in(folder, entry)
     for copy in copies:
         try:
-            if os.path.samefile(
-                procfs.path_in(process.folder, entry), procfs.path_in(process.folder, copy.path)
-            ):
+            if os.path.samefile(path, procfs.path_in(folder, copy.path)):
                 return copy
         except OSError:
             # Deleted, or named from a folder that the process has left, or through a link that only it sees.
             if os.path.basename(entry) in copy.names and (copy.path.endswith(_DELETED) or entry[0] != "/"):
                 return copy
     # A link with an absolute target resolves in our mount namespace, and a link's name may be any.
-    links = os.path.islink(procfs.path_in(process.folder, entry)) and os.path.basename(
-        os.readlink(procfs.path_in(process.folder, entry))
-    )
-    return next((copy for copy in copies if links and links in copy.names), None)
+    target = os.path.basename(os.readlink(path)) if os.path.islink(path) else None
+    return next((copy for copy in copies if target in copy.names), None)
 
 
 def _distribution(site: str, inside: str) -> str:

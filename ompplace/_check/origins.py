@@ -6,9 +6,6 @@ import os
 
 from ompplace._check.process import Process
 from ompplace._check.sample import Sample
-from ompplace._process import procfs
-from ompplace._programs.known import KNOWN, Known, known_program
-from ompplace._runtime.program import identify
 
 _POOL_MARKS = ("--multiprocessing-fork", "popen_loky", "multiprocessing.forkserver")
 _SHELLS = ("sh", "dash", "ash", "bash", "zsh", "ksh", "busybox")
@@ -21,21 +18,20 @@ def origin_of(process: Process, sample: Sample) -> Process:
     return sample.origins[process.pid]
 
 
+def job_of(process: Process, sample: Sample) -> str | int:
+    """The same value for all the processes that one shell line starts."""
+    origin = origin_of(process, sample)
+    return origin.job or origin.pid
+
+
 def workers_of(parent: Process, sample: Sample) -> list[Process]:
     """The nearest processes below it that compute."""
     found = []
     for child in sample.children_of(parent):
-        found += [child] if sample.computes(child) else workers_of(child, sample)
+        found += [child] if child.computes else workers_of(child, sample)
     # A fork server has its workers' libraries, and so has vLLM's engine.
     below = workers_of(found[0], sample) if len(found) == 1 and len(found[0].busy) < 2 else []
     return below if len(below) > 1 else found
-
-
-def row_of(process: Process) -> Known | None:
-    if process.title:
-        return next((row for row in KNOWN if row.title and process.title.startswith(row.title)), None)
-    program = procfs.path_in(process.folder, process.executable)
-    return known_program(identify([program, *process.command[1:]], {}, process.working_folder).words)
 
 
 def is_engine(origin: Process, sample: Sample) -> bool:
@@ -71,14 +67,14 @@ def _is_part_of(process: Process, parent: Process, sample: Sample) -> bool:
 
 
 def _share_a_job(process: Process, parent: Process, sample: Sample) -> bool:
-    if parent.pid not in sample.by_pid and parent.pid in (os.getpid(), *procfs.ancestors()):
+    if parent.pid not in sample.by_pid and parent.pid in sample.callers:
         return False  # It is what runs this check.
     # timeout and torchrun make groups for their commands too.
-    return process.group == parent.group or process.name == "timeout" or bool(row_of(parent))
+    return process.group == parent.group or process.name == "timeout" or bool(parent.known)
 
 
 def _starts_workers(process: Process, sample: Sample) -> bool:
-    row, words = row_of(process), process.command[1:]
+    row, words = process.known, process.command[1:]
     if row and any(word.startswith(tuple(row.flags.split())) for word in words):
         return bool(workers_of(process, sample))
     if os.path.basename(process.executable) in _SHELLS:

@@ -27,7 +27,7 @@ def plan_cure(sample: Sample, cpus: CpuSet | None) -> tuple[Cure, list[str]]:
     cure, notes = Cure(sample, sample.processes, cpus), {}
     troubled = cure.troubled()
     for process, zone in cure.zones.items():
-        cpuset = sample.cpuset(process)
+        cpuset = process.cpuset
         if cpus and not zone:
             raise Error(
                 f"--cpus {brief(cpus)} is outside the cpuset of {process}; choose among {brief(cpuset)}"
@@ -75,7 +75,7 @@ def _changes(process: Process, results: list[Moved], cure: Cure) -> Iterator[Cha
     for (area, error), members in groups.items():
         yield Change(
             pid=process.pid,
-            name=process.label,
+            name=process.title or process.name,
             threads=tuple(each.thread for each in members),
             before=CpuSet().union(*(each.before for each in members)),
             after=CpuSet().union(*(each.after for each in members)),

@@ -19,9 +19,10 @@ def _keys(record: Record, *later: str) -> dict[str, Any]:
 
 
 class Finding(Record):
-    """`severity` is "fault" or "advice". `fix` is a shell line; with `restart` it starts the program anew.
+    """`severity` is "fault" or "advice". `fix` is a shell line.
 
-    `live` is an `ompplace fix` line that helps without a restart, if there is one.
+    With `restart` it starts a program anew, and YOUR_COMMAND in it stands for the command of each process in
+    `commands`. `live` is an `ompplace fix` line that helps without a restart, if there is one.
     """
 
     code: str
@@ -31,9 +32,11 @@ class Finding(Record):
     fix: str
     restart: bool = True
     live: str | None = None
+    commands: tuple[int, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
-        return {**_keys(self, "live"), "pids": list(self.pids)}
+        keys = _keys(self, "live", "commands")
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in keys.items()}
 
 
 class ThreadGroup(Record):
@@ -66,7 +69,7 @@ class ProcessReport(Record):
     runtimes: tuple[dict[str, Any], ...]
     memory: dict[int, int]
     variables: dict[str, str]
-    title: str = ""  # what it has written over its command
+    title: str = ""  # the first word of what it has written over its command
     teams: str = ""  # "ready" to give way, "given-way", or "cannot"; empty where ompplace does not watch them
     rivals: tuple[tuple[int, str], ...] = ()  # the id and name of each process that they have given way to
 

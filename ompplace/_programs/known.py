@@ -44,8 +44,6 @@ class Known(Record):
     # For `check`.
     libraries: str = ""  # A process that maps a file whose name begins so has its pool.
     own_setting: str = ""  # what sizes that pool inside the program
-    runs_a_command: bool = False  # Its arguments end in any other program's.
-    title: str = ""  # how the titles that its processes set begin
 
     def setting_given_by(self, words: tuple[str, ...]) -> str:
         """The variable that limits its pool, if the command has a flag for the same."""
@@ -63,7 +61,6 @@ KNOWN = (
         variables="WEB_CONCURRENCY",
         default=1,
         valued_letters="bcegkmnptu",
-        title="gunicorn:",
     ),
     Known(
         name="uvicorn",
@@ -82,7 +79,6 @@ KNOWN = (
         default=1,
         valued_letters="rt",
         gpu_words="gpu auto",
-        runs_a_command=True,
         switch_words="--standalone --module --no-python --run-path --virtual-local-rank --use-env",
         limits_threads=True,
     ),
@@ -95,7 +91,6 @@ KNOWN = (
         valued_letters="EILadns",
         attached_letters="eil",
         valued_words="--arg-file --delimiter --max-args --max-chars --process-slot-var",
-        runs_a_command=True,
         is_alone_with_one=True,
     ),
     # Its -j is only an upper limit, so one ready target must get all the CPUs.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 
-from ompplace._check import Examination, examine
+from ompplace._check import examine
+from ompplace._check.examination import Examination
 from ompplace._errors import Error
 from ompplace._process import procfs
 from ompplace.cli._arguments import Arguments

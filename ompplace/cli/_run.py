@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import sys
 
-from ompplace import _protocol as protocol
 from ompplace._dispatch import prepare_workers
 from ompplace._errors import Error
 from ompplace._launch.command import become, end_as_interrupted, exec_failure, resolve
 from ompplace._process.binding import Bound
-from ompplace._text import shell_word
 from ompplace.cli._output import say, warn
 from ompplace.cli._planning import given_environment, typed_job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ompplace.cli._arguments import Arguments
-
-_LONGEST_OPTIONS = 4000
 
 
 def main(arguments: Arguments) -> int:
@@ -40,7 +36,6 @@ def _run(arguments: Arguments) -> int:
         resolve(command[0], environ)  # before any wait for a claim
     job = typed_job(arguments, environ, hold_claim=True, report=say)
     workers, warnings = prepare_workers(job, command, environ, "substitute" in flags)
-    workers = [each._replace(env=each.env | _typed_options(arguments)) for each in workers]
     for message in warnings:
         warn(message)
     if len(workers) == 1 and not job.claim and not flags & {"tag", "check"} and sys.platform != "win32":
@@ -61,10 +56,3 @@ def _run(arguments: Arguments) -> int:
 
     with CheckWhenBusy(job.plan) as checker:
         return supervise(workers, grace, "tag" in flags, say, warn, checker.start)
-
-
-def _typed_options(arguments: Arguments) -> dict[str, str]:
-    """For the lines of `check` that start the command again."""
-    words = [f"--{name}={shell_word(value.strip())}" for name, value in arguments.values.items()]
-    text = " ".join(words + [f"--{name}" for name in sorted(arguments.flags)])
-    return {protocol.FLAGS: text if len(text) <= _LONGEST_OPTIONS else "YOUR_OPTIONS"} if text else {}

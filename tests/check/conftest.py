@@ -1,5 +1,5 @@
 import pytest
-from support.checking import findings
+from support.checking import filled_in, findings
 from support.running import kill_tree, need_cores, run
 
 
@@ -17,9 +17,10 @@ def provoke(start):
         finding = found[code]
         if finding.restart:
             assert {each.fix for each in found.values() if each.restart} == {finding.fix}
+            line = filled_in(finding)
             for victim in victims:
                 kill_tree(victim)
-            victims = [start("sh", "-c", finding.fix, env=env, ready=ready, **keywords)]
+            victims = [start("sh", "-c", line, env=env, ready=ready, **keywords)]
         else:
             run("sh", "-c", finding.fix)
         after = findings(*victims)

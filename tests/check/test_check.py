@@ -11,7 +11,7 @@ import time
 
 import psutil
 import pytest
-from support.checking import BUSY, CPUS, PAIR, SPINNER, STRICT, faults, findings
+from support.checking import BUSY, CPUS, PAIR, SPINNER, STRICT, faults, filled_in, findings
 from support.running import (
     CORES,
     HOST,
@@ -174,9 +174,10 @@ def test_throttled(native, start, provoke, cgroup):
     victim = start(native.program(), "spin", env={"OMP_NUM_THREADS": 4}, ready=1, preexec_fn=inside.join)
     finding = findings(victim)["throttled"]
     assert finding.severity == "fault" and "allows 0.5 CPUs" in finding.message
+    line = filled_in(finding)
     kill_tree(victim)
     inside = cgroup(quota=1.2)
-    assert "throttled" not in findings(start("sh", "-c", finding.fix, ready=1, preexec_fn=inside.join))
+    assert "throttled" not in findings(start("sh", "-c", line, ready=1, preexec_fn=inside.join))
 
 
 @pytest.mark.live

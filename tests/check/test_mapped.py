@@ -26,5 +26,5 @@ def test_a_preload_is_told_by_its_address(name):
     words = LAYOUTS[name].split()
     files = {f"/lib/{file}": f"{start}-" for start, file in zip(words[::2], words[1::2], strict=True)}
     copies = [SimpleNamespace(path=path) for path in files if "omp" in path]
-    early = [copy.path for copy in _loaded_first(copies, SimpleNamespace(files=files))]
+    early = [copy.path for copy in _loaded_first(copies, files)]
     assert early == ([] if name == "no preload" else ["/lib/libiomp5.so"])

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.checking import BUSY, CPUS, INTERVAL, PAIR, SPINNER, STRICT, faults, findings
+from support.checking import BUSY, CPUS, INTERVAL, PAIR, SPINNER, STRICT, faults, filled_in, findings
 from support.running import HOST, OMPPLACE, PROGRAMS, kill_tree, ompplace, run, wait_for
 
 from ompplace import check
@@ -37,15 +37,15 @@ def test_a_pool(native, start, provoke, way, prefix):
         prefix = [*OMPPLACE, "run", "--bind", "none"]  # Otherwise forks share the team.
     victim = start(*prefix, native.python("gnu", "renamed"), BUSY, way, "gnu", env=FULL, ready=2)
     (code,) = faults(victim)
-    line = provoke(code, victim, env=FULL, ready=2).fix
-    assert "--children 2 -- " in line and line.endswith(f"busy.py {way} gnu")
+    finding = provoke(code, victim, env=FULL, ready=2)
+    assert finding.fix.endswith("--children 2 -- YOUR_COMMAND") and finding.commands == (victim.pid,)
 
 
 def test_one_worker_of_a_pool_is_enough_to_find_it(native, start):
     victim = start(native.python("gnu", "renamed"), BUSY, "spawn", "gnu", env=FULL, ready=2)
     worker = psutil.Process(victim.pid).children()[-1]
-    line = findings(worker)["busy-neighbour"].fix
-    assert "--children 2 -- " in line and line.endswith("busy.py spawn gnu")
+    finding = findings(worker)["busy-neighbour"]
+    assert finding.fix.endswith("--children 2 -- YOUR_COMMAND") and finding.commands == (victim.pid,)
 
 
 @pytest.mark.parametrize("count", [len(HOST.allowed), 2 * len(HOST.allowed)], ids=["full", "each too large"])
@@ -55,23 +55,22 @@ def test_a_sweep(native, start, tmp_path, count, whom):
     keywords = {"env": {"OMP_NUM_THREADS": count}, "ready": 2, "cwd": tmp_path}
     script = start("sh", "sweep.sh", **keywords)
     victims = [script] if whom == "the script" else psutil.Process(script.pid).children()
-    (line,) = {finding.fix for finding in findings(*victims).values()}
+    (line,) = {filled_in(finding) for finding in findings(*victims).values()}
     assert line.endswith("run --children 2 -- sh sweep.sh")
     kill_tree(script)
     assert not faults(start("sh", "-c", line, **keywords))
 
 
-def test_xargs_keeps_its_input(native, start, provoke, tmp_path):
+def test_xargs(native, start, provoke, tmp_path):
     (tmp_path / "input").write_text("spin spin")
-    with open(tmp_path / "input") as words:
-        victim = start("xargs", "-P2", "-n1", native.program(), env=FULL, stdin=words, ready=2)
+    victim = start("xargs", "-a", tmp_path / "input", "-P2", "-n1", native.program(), env=FULL, ready=2)
     provoke("shared-cores", victim, env=FULL, ready=2)
 
 
 def test_more_workers_than_cpus(native, start):
     count = len(HOST.allowed) + 1
     script = start("sh", "-c", f"{native.program()} spin & " * count + "wait", env=FULL, ready=count)
-    line = findings(script)["shared-cores"].fix
+    line = filled_in(findings(script)["shared-cores"])
     kill_tree(script)
     again = start("sh", "-c", line, env=FULL, ready=count)
     assert {process.busy for process in check(again.pid, interval=INTERVAL).processes} == {0, 1}
@@ -106,10 +105,10 @@ def test_gunicorn(native, start, tmp_path, has_titles):
     )
     keywords = {"env": env, "cwd": tmp_path, "ready": 2, "stderr": subprocess.DEVNULL}
     server = start(*command.split(), **keywords)
-    (line,) = {finding.fix for finding in findings(server).values()}
-    assert line.endswith("YOUR_COMMAND" if has_titles else command) and "--children 2" in line
+    (line,) = {filled_in(finding, command) for finding in findings(server).values()}
+    assert line.endswith(f"--children 2 -- {command}")
     kill_tree(server)
-    assert not faults(start("sh", "-c", line.replace("YOUR_COMMAND", command), **keywords))
+    assert not faults(start("sh", "-c", line, **keywords))
 
 
 @pytest.mark.parametrize("has_parent", [False, True])
@@ -215,8 +214,9 @@ def test_llama_cpp_keeps_its_map(start, tmp_path):
     options = f"-m {tmp_path}/model.gguf --host 127.0.0.1 --port {port} --offline"
     found = judge(f"{' '.join(OMPPLACE)} run --map {PAIR} -- llama-server -t 6 {options}")
     assert list(found) == ["own-pool"]
-    assert found["own-pool"].fix.endswith(f"run --map {PAIR} -- llama-server -t 2 {options}")
-    assert not judge(found["own-pool"].fix)
+    assert found["own-pool"].message.endswith("set -t to 2")
+    assert found["own-pool"].fix.endswith(f"run --map {PAIR} -- YOUR_COMMAND")
+    assert not judge(found["own-pool"].fix.replace("YOUR_COMMAND", f"llama-server -t 2 {options}"))
 
 
 def test_a_notebook_is_not_told_to_restart(native, start, tmp_path):
@@ -235,7 +235,7 @@ def test_a_notebook_is_not_told_to_restart(native, start, tmp_path):
         assert not faults(kernel)
         rival = start(native.program(), "spin", env=FULL, ready=1)  # Now no move can help.
         line = findings(kernel, rival)["shared-cores"].fix
-        assert "ompplace.place(rank=0, workers=2)" in line and "ipykernel" not in line
+        assert "ompplace.place(claim=" in line and "ipykernel" not in line
     finally:
         manager.shutdown_kernel(now=True)
 

@@ -179,14 +179,13 @@ def test_checks_one_fix_gives_a_server_with_no_fault(started):
     found = findings_under_load(server)
     assert "pinned-main" in {each.code for each in found}
     line = max({each.fix for each in found}, key=len)
-    assert line.count("vllm serve") == 1 and "YOUR_COMMAND" not in line
+    assert {each.commands for each in found if each.restart} == {(server.process.pid,)}
 
     [worker] = server.members("VLLM::Worker")
     assert {change.pid for change in fix(server.process.pid).changes} == {worker.pid}
     assert "pinned-main" not in {each.code for each in findings_under_load(server)}
 
     server.stop()
-    again = started(Server, ["sh", "-c", line], env=variables)  # The shell ignores the command after it.
-    again.port = server.port
+    again = started(Server, ["sh", "-c", "exec " + line.replace("YOUR_COMMAND", '"$@"'), "sh"], env=variables)
     assert findings_under_load(again) == []
     assert fix(again.process.pid).changes == ()

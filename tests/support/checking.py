@@ -1,5 +1,7 @@
 """Checks the processes that a test has started."""
 
+import shlex
+
 import psutil
 
 from ompplace import CpuSet, check
@@ -22,3 +24,14 @@ def findings(*processes):
 
 def faults(*processes):
     return {code for code, finding in findings(*processes).items() if finding.severity == "fault"}
+
+
+def filled_in(finding, command=None):
+    """Its line, with YOUR_COMMAND replaced as each job's owner would. Call it while they run."""
+    jobs = [psutil.Process(pid) for pid in finding.commands]
+    lines = [
+        f"cd {shlex.quote(job.cwd())} && "
+        + finding.fix.replace("YOUR_COMMAND", command or shlex.join(job.cmdline()))
+        for job in jobs
+    ]
+    return " & ".join(lines)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from ompplace import _protocol as protocol
-from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis
-from ompplace._check.fixes import Fix, rerun
-from ompplace._check.process import Process, Thread, cpus_of, group_by_mask
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, Fix, rerun
+from ompplace._check.process import GIVEN_WAY, Process, Thread, cpus_of, group_by_mask
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
 from ompplace._text import brief, counted
+
+_MOST_DEMAND = 1.1  # for each CPU. Threads that only wake for a moment add this much, and harm nobody.
+_SAMPLING_ERROR = 0.15  # CPUs. A sample's edges can count a turn that is not in it.
 
 
 def stacked_among(busy: list[Thread]) -> list[Thread]:
@@ -19,7 +21,8 @@ def stacked_among(busy: list[Thread]) -> list[Thread]:
         # A crowd inside a wide mask is no evidence against the threads that can get away from it.
         within = [mask] if len(mask) == 1 else [m for m in by_mask if m <= mask and m not in crowded]
         inside = [thread for other in within for thread in by_mask[other]]
-        if len(inside) > len(mask) and sum(t.load + t.waiting for t in inside) > 1.1 * len(mask) + 0.15:
+        demand = sum(thread.load + thread.waiting for thread in inside)
+        if len(inside) > len(mask) and demand > _MOST_DEMAND * len(mask) + _SAMPLING_ERROR:
             crowded += within
     return [thread for mask in crowded for thread in by_mask[mask]]
 
@@ -41,7 +44,7 @@ def main_was_pinned(process: Process, sample: Sample) -> bool:
     if any(not thread.mask <= process.mask for thread in process.threads):
         return True
     may_be_planned = process.has_hidden_plan or process.variables.get(protocol.CPUS) == str(process.mask)
-    return bool(process.binding and sample.mapped[process.pid].copies) and not may_be_planned
+    return bool(process.binding and process.runtimes.copies) and not may_be_planned
 
 
 def are_on_siblings(busy: list[Thread], sample: Sample) -> bool:
@@ -58,22 +61,22 @@ def on_siblings(processes: list[Process], sample: Sample) -> Diagnosis | None:
     idle = sample.idle_cores(sample.reach(first)) - cores
     # With --smt all, the other cores are the other workers'.
     planned = first.variables.get(protocol.CPUS)
-    if not idle or (planned and len(processes) == 1 and first.variables.get(protocol.WORKERS) != "1"):
+    if not idle or (planned and len(processes) == 1 and first.workers > 1):
         return None
     threads = min(len(busy), len(sample.cores(sample.reach(first))))
     return Diagnosis(
         code="sibling-threads",
-        severity=FAULT if not planned and any(map(sample.uses_openmp, processes)) else ADVICE,
+        severity=FAULT if not planned and any(each.uses_openmp for each in processes) else ADVICE,
         subjects=(first,),
         evidence=f"{len(busy)} busy threads are on the SMT siblings of {counted(len(cores), 'core')} "
         f"(CPUs {brief(cpus_of(busy), 40)}), with {counted(len(idle), 'whole core')} idle",
-        fix=rerun(first, {"--threads": threads, "--smt": None}),
+        fix=rerun({"threads": threads, "smt": None}),
     )
 
 
 def floating_teams(process: Process, teams: int, sample: Sample) -> Fix:
     threads = max(1, len(sample.cores(process.planned or sample.reach(process))) // teams)
-    return rerun(process, {"--bind": "worker", "--threads": threads})
+    return rerun({"bind": "worker", "threads": threads})
 
 
 def clusters(busy: dict[int, list[Thread]], sample: Sample) -> list[list[int]]:
@@ -95,6 +98,19 @@ def is_set_aside(process: Process, sample: Sample) -> bool:
         return cpus == process.reserved
     # A manager, as in vLLM's plugin, moves its own process, and no variable shows that.
     family = [other for other in sample.tree_of(process) if other is not process]
-    workers = [other for other in family if other.has_our_library and sample.uses_openmp(other)]
+    workers = [other for other in family if other.has_our_library and other.uses_openmp]
     is_apart = any(cpus.isdisjoint(cpus_of(worker.threads)) for worker in workers)
     return is_apart and not process.has_our_library and len(group_by_mask(process.threads)) == 1
+
+
+def rivals_of(process: Process, sample: Sample) -> tuple[tuple[int, str], ...]:
+    """The id and name of each process that its teams give way to. Too many threads make it its own rival."""
+    if process.teams != GIVEN_WAY:
+        return ()
+    cpus = cpus_of(process.threads)
+    rivals = [process] if len(process.busy) > len(cpus) else []
+    rivals += [
+        p for p in sample.processes if p is not process and any(thread.cpu in cpus for thread in p.busy)
+    ]
+    strangers = [(each.pid, each.name) for each in sample.neighbours if each.running & cpus]
+    return (*((each.pid, each.title or each.name) for each in rivals), *strangers)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ompplace import _protocol as protocol
-from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, diagnose
-from ompplace._check.fixes import Fix, move, rerun
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, Fix, diagnose, move, rerun
 from ompplace._check.process import Process, Thread, cpus_of
 from ompplace._check.rules.contention import (
     describe_stack,
@@ -24,7 +23,7 @@ from ompplace._cpuset import CpuSet
 from ompplace._text import counted
 
 # Without the options that can bring such a crowd about.
-_AFRESH = dict.fromkeys(["--bind", "--threads", "--inherit"])
+_AFRESH = dict.fromkeys(["bind", "threads", "inherit"])
 
 
 def judge_crowding(sample: Sample) -> Iterator[Diagnosis]:
@@ -48,7 +47,7 @@ def judge_crowding(sample: Sample) -> Iterator[Diagnosis]:
 
 
 def _rival_copies(process: Process, sample: Sample) -> str | None:
-    copies = sample.mapped[process.pid].in_use
+    copies = process.runtimes.in_use
     # Under ompplace each copy is shown the whole mask.
     if len(copies) < 2 or process.has_our_library:
         return None
@@ -60,7 +59,7 @@ def _rival_copies(process: Process, sample: Sample) -> str | None:
 
 def _explain_stack(process: Process, stacked: list[Thread], sample: Sample) -> Diagnosis | None:
     evidence, cpus = describe_stack(stacked, process, sample), cpus_of(stacked)
-    code, severity, cause, fix = "stacked-threads", FAULT, "", rerun(process, _AFRESH)
+    code, severity, cause, fix = "stacked-threads", FAULT, "", rerun(_AFRESH)
     teams, size = _team_count(process, stacked), process.count()
     if cpus <= process.mask and main_was_pinned(process, sample):
         rivals = _rival_copies(process, sample)
@@ -71,7 +70,7 @@ def _explain_stack(process: Process, stacked: list[Thread], sample: Sample) -> D
     elif teams > 1:
         code, cause = "piled-teams", f": {teams} teams each start on the first places of {process.binding[0]}"
         fix = floating_teams(process, teams, sample)
-    elif not sample.uses_openmp(process):
+    elif not process.uses_openmp:
         if sample.reach(process) <= cpus:
             return None  # An ordinary program may well run more threads than the machine has CPUs.
         severity = FAULT if sample.idle_cores(sample.reach(process) - cpus) else ADVICE
@@ -81,7 +80,7 @@ def _explain_stack(process: Process, stacked: list[Thread], sample: Sample) -> D
             ADVICE,
             ": OpenBLAS has its own pool, and each pool spins while another works",
         )
-        fix = rerun(process, inner_variables={protocol.OPENBLAS_NUM_THREADS: "1"})
+        fix = rerun(inner_variables={protocol.OPENBLAS_NUM_THREADS: "1"})
     elif size and len(process.busy) >= 2 * size:
         cause = f": there are several teams of {size}"
         fix = floating_teams(process, len(process.busy) // size, sample)
@@ -103,7 +102,7 @@ def _is_one_team(process: Process) -> bool:
     places = list(dict.fromkeys(masks))
     each, rest = divmod(len(masks), len(places))
     has_leader = busy[0].tid == process.pid or len(places) > 2
-    if process.is_planned and process.variables.get(protocol.BIND) != "strict":
+    if process.is_planned and process.bind != "strict":
         # Our library pins a team's first threads after its leader, and the rest float.
         pinned = [at for at, mask in enumerate(masks) if mask != process.mask]
         is_dealt = bool(pinned) and pinned == list(range(1, len(places)))
@@ -118,14 +117,14 @@ def _smaller_team(process: Process, sample: Sample) -> tuple[str, Fix]:
     cause = f": one team of {len(process.busy)} has only {counted(places, 'place')}"
     limit = len(process.planned or sample.cores(sample.reach(process)))
     if process.count() == len(process.busy):
-        return cause, rerun(process, {"--threads": limit})
+        return cause, rerun({"threads": limit})
     cause += "; the program sets that count itself, so it is best lowered there"
-    return cause, rerun(process, inner_variables={protocol.OMP_THREAD_LIMIT: str(limit)})
+    return cause, rerun(inner_variables={protocol.OMP_THREAD_LIMIT: str(limit)})
 
 
 def _team_count(process: Process, stacked: list[Thread]) -> int:
     """How many teams are on the same places, as far as that can be told."""
-    is_filtered = process.has_our_library and process.variables.get(protocol.BIND) == "threads"
+    is_filtered = process.has_our_library and process.bind == "threads"
     if not process.binding or is_filtered or process.count() == len(process.busy) <= len(stacked):
         return 1
     masks = [thread.mask for thread in stacked]
@@ -136,7 +135,7 @@ def _latent_pinning(process: Process, sample: Sample) -> Diagnosis | None:
     """Nothing waits yet, but what the pinned main thread starts will have its one CPU."""
     if not process.busy or not main_was_pinned(process, sample):
         return None
-    if process.variables.get(protocol.BIND) == "strict":
+    if process.bind == "strict":
         return None
     rivals = _rival_copies(process, sample)
     if rivals and len(process.busy) == 1:
@@ -156,4 +155,4 @@ def _latent_pinning(process: Process, sample: Sample) -> Diagnosis | None:
         message = (
             f"the main thread is pinned to CPU {process.mask}, and {' and '.join(others)} inherited that"
         )
-    return diagnose(code, severity, process, message, rerun(process, _AFRESH))
+    return diagnose(code, severity, process, message, rerun(_AFRESH))

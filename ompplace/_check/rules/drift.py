@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ompplace import _protocol as protocol
-from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, diagnose
-from ompplace._check.fixes import move, rerun
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, diagnose, move, rerun
 from ompplace._check.process import Process, Thread, cpus_of
 from ompplace._check.rules.contention import is_set_aside
 from ompplace._check.sample import Sample
@@ -23,7 +22,7 @@ def is_off_its_plan(process: Process, sample: Sample) -> bool:
 
 
 def is_narrowed(process: Process, sample: Sample) -> bool:
-    bind = process.variables.get(protocol.BIND, "")
+    bind = process.bind
     return _is_the_worker(process, sample) and not _is_main_mask(process.mask, process.planned, bind)
 
 
@@ -33,7 +32,7 @@ def _strays(process: Process, planned: CpuSet) -> list[Thread]:
 
 def _is_the_worker(process: Process, sample: Sample) -> bool:
     """A worker's children, forked ones too, are free to narrow their masks."""
-    parent = sample.parent_of(process)
+    parent = sample.by_pid.get(process.parent)
     return process.is_worker and not process.is_fork and not (parent and parent.command == process.command)
 
 
@@ -62,7 +61,7 @@ def judge_drift(process: Process, sample: Sample, placement: Placement | None) -
     """Without a `placement`, the plan is the one in the process's variables."""
     variables = process.variables
     planned = placement.cpus if placement else process.planned
-    bind = placement.bind if placement else variables.get(protocol.BIND, "none")
+    bind = placement.bind if placement else process.bind
     if bind == "none" or not planned or not process.threads or is_set_aside(process, sample):
         return
     if placement and placement.children:
@@ -81,13 +80,13 @@ def judge_drift(process: Process, sample: Sample, placement: Placement | None) -
         severity, is_the_mask = ADVICE, False
     else:
         return
-    fix = move(process.pid, planned) if is_the_mask else rerun(process)
+    fix = move(process.pid, planned) if is_the_mask else rerun()
     if not planned <= sample.reach(process):
         evidence += "; its cpuset has changed, or CPUs went offline"
-        fix = rerun(process, {"--cpus": None, "--map": None})
+        fix = rerun({"cpus": None, "map": None})
     elif is_the_mask and (occupant := _occupant(process, planned, sample)):
         evidence += f", which keeps it out of the way of process {occupant}"
-        severity, fix = ADVICE, rerun(process, {"--cpus": cpus_of(process.threads)})
+        severity, fix = ADVICE, rerun({"cpus": cpus_of(process.threads)})
     yield diagnose(
         "plan-drift",
         severity,

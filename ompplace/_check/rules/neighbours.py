@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ompplace import _protocol as protocol
-from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis
-from ompplace._check.fixes import Fix, rerun
-from ompplace._check.lines import command_of, our_command, typed_options
-from ompplace._check.origins import origin_of
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, Fix, rerun
+from ompplace._check.lines import our_command
+from ompplace._check.origins import job_of, origin_of
 from ompplace._check.process import Process, cpus_of
 from ompplace._check.rules.contention import is_set_aside
 from ompplace._check.sample import Neighbour, Sample
@@ -20,13 +18,13 @@ def bystanders_in(sample: Sample) -> list[Process]:
     """In a survey, the busy processes whose trees have no team. They are neighbours to those that have."""
     if not sample.is_survey:
         return []
-    with_teams = {sample.lineage(process)[-1] for process in sample.processes if sample.computes(process)}
+    with_teams = {sample.lineage(process)[-1] for process in sample.processes if process.computes}
     return [each for each in sample.processes if each.busy and sample.lineage(each)[-1] not in with_teams]
 
 
 def judge_neighbours(sample: Sample) -> Iterator[Diagnosis]:
     neighbours = [*sample.neighbours, *map(_as_neighbour, bystanders_in(sample))]
-    teams = [p for p in sample.processes if sample.computes(p) and p.busy and not is_set_aside(p, sample)]
+    teams = [p for p in sample.processes if p.computes and p.busy and not is_set_aside(p, sample)]
     for process in teams:
         # A team with room to spare is moved out of the way by the kernel.
         roomy = len(cpus_of(process.busy)) > len(process.busy)
@@ -65,10 +63,10 @@ def _way_out(
     process: Process, neighbour: Neighbour, neighbours: list[Neighbour], teams: list[Process], sample: Sample
 ) -> tuple[Fix, CpuSet | None]:
     """The fix, and the CPUs that the team can move to as it is."""
-    reach, command = sample.reach(process), command_of(process, sample)
+    reach, command = sample.reach(process), job_of(process, sample)
     relative = sample.relative(neighbour.pid)
-    if relative and command_of(relative, sample) == command:
-        return rerun(process), None  # a fellow worker, which was left out of the check
+    if relative and job_of(relative, sample) == command:
+        return rerun(), None  # a fellow worker, which was left out of the check
 
     def cores_of(others: list[Process]) -> CpuSet:
         return sample.whole_cores(CpuSet(thread.cpu for other in others for thread in other.busy))
@@ -77,12 +75,11 @@ def _way_out(
     free = _enough(process, quiet - cores_of([team for team in teams if team is not process]), sample)
     if free:
         return Fix(line=our_command("fix --cpus", free, process.pid)), free
-    left = quiet - cores_of([team for team in teams if command_of(team, sample) != command])
+    left = quiet - cores_of([team for team in teams if job_of(team, sample) != command])
     origin = origin_of(process, sample)
-    workers = "1" if "--rank" in typed_options(origin) else origin.variables.get(protocol.WORKERS, "1")
-    if workers.isdecimal() and len(left) >= int(workers):
-        return rerun(origin, {"--cpus": left}), None
-    return rerun(origin, {"--claim": max(1, len(sample.cores(reach)) // 2), "--wait": True}), None
+    if len(left) >= (origin.workers if origin.options.rank is None else 1):
+        return rerun({"cpus": left}), None
+    return rerun({"claim": max(1, len(sample.cores(reach)) // 2), "wait": True}), None
 
 
 def _enough(process: Process, free: CpuSet, sample: Sample) -> CpuSet | None:

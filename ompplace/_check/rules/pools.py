@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, diagnose
-from ompplace._check.fixes import rerun
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, diagnose, rerun
 from ompplace._check.process import Process, Thread, cpus_of
 from ompplace._check.rules.contention import describe_stack
 from ompplace._check.sample import Sample
@@ -16,9 +15,7 @@ def judge_own_pool(process: Process, stacked: list[Thread], sample: Sample) -> D
     if row is None or has_users_places or not process.mask <= cpus:
         return None
     escaped = [t for t in process.threads if len(sample.cores(t.mask)) == 1 and not t.mask <= cpus]
-    may_be_a_team = (
-        sample.uses_openmp(process) and not row.pool_flags and len(process.busy) <= process.count()
-    )
+    may_be_a_team = process.uses_openmp and not row.pool_flags and len(process.busy) <= process.count()
     if escaped:
         severity = FAULT if process.planned or any(thread.busy for thread in escaped) else ADVICE
         evidence = (
@@ -37,10 +34,5 @@ def judge_own_pool(process: Process, stacked: list[Thread], sample: Sample) -> D
     evidence += f"; set {row.own_setting} to {size}"
     evidence += "" if row.pool_flags else " in the program, if the variable below has no effect"
     is_confined = not process.is_planned and cpus != sample.reach(process)
-    fix = rerun(
-        process,
-        {"--cpus": cpus} if is_confined else {},
-        inner_variables={} if has_flag else {row.pool_setting: str(size)},
-        own_count=size,
-    )
+    fix = rerun({"cpus": cpus} if is_confined else {}, {} if has_flag else {row.pool_setting: str(size)})
     return diagnose("own-pool", severity, process, evidence, fix)

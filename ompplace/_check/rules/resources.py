@@ -5,28 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis
-from ompplace._check.fixes import rerun
+from ompplace import _protocol as protocol
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, rerun
 from ompplace._check.process import Process, cpus_of
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
+from ompplace._machine.cgroup import Quota
 from ompplace._text import brief, byte_size, counted
 
 _WORTH_MOVING = 32 << 20
+_AT_WORK = 0.2  # CPUs that a process asks for. Below that it is not what uses the quota up.
+_OFTEN = 0.3  # of the periods. A burst that is cut short now and then does no harm.
 
 
 def judge_nodes(process: Process, sample: Sample) -> Iterator[Diagnosis]:
     nodes, busy = sample.topology.nodes, process.busy
-    if len(nodes) < 2 or not busy or not sample.uses_openmp(process) or process.interleaves:
+    if len(nodes) < 2 or not busy or not process.uses_openmp or process.interleaves:
         return
     running = CpuSet(thread.cpu for thread in busy)
     used = [node for node in nodes if not node.cpus.isdisjoint(running)]
     reach = sample.reach(process)
     roomiest = max(used or nodes, key=lambda node: len(sample.cores(node.cpus & reach))).cpus & reach
     fits = len(busy) <= len(sample.cores(roomiest))
-    if len(used) > 1 and (fits or process.role is None):
+    if len(used) > 1 and (fits or not protocol.role_in(process.variables)):
         options: dict[str, object] = (
-            {"--cpus": roomiest, "--threads": len(busy)} if fits else {"--memory": "interleave"}
+            {"cpus": roomiest, "threads": len(busy)} if fits else {"memory": "interleave"}
         )
         yield Diagnosis(
             code="team-across-nodes",
@@ -38,7 +41,7 @@ def judge_nodes(process: Process, sample: Sample) -> Iterator[Diagnosis]:
                 if fits
                 else "so memory that is not interleaved is far from many of them"
             ),
-            fix=rerun(process, options),
+            fix=rerun(options),
         )
     # A node without memory is as near to some as it can be.
     stocked = [at for at, node in enumerate(nodes) if node.memory] or [0]
@@ -59,27 +62,27 @@ def judge_nodes(process: Process, sample: Sample) -> Iterator[Diagnosis]:
             subjects=(process,),
             evidence=f"it runs by node {near}, but {share:.0%} of its own memory "
             f"({byte_size(sum(far.values()))}) is on node {brief(CpuSet(far), 40)}",
-            fix=rerun(process, {"--cpus": cpus, "--memory": "bind"}),
+            fix=rerun({"cpus": cpus, "memory": "bind"}),
         )
 
 
 def judge_quota(sample: Sample) -> Iterator[Diagnosis]:
-    by_cgroup: dict[str, list[Process]] = {}
+    by_quota: dict[Quota, list[Process]] = {}
     for process in sample.processes:
-        if (
-            process.pid in sample.quotas
-            and sum(thread.load + thread.waiting for thread in process.threads) > 0.2
-        ):
-            by_cgroup.setdefault(sample.quotas[process.pid].folder, []).append(process)
-    for folder, processes in by_cgroup.items():
-        quota, part = sample.quotas[processes[0].pid].cpus, sample.throttled[folder]
-        if part < 0.3:
+        if process.quota and sum(thread.load + thread.waiting for thread in process.threads) > _AT_WORK:
+            by_quota.setdefault(process.quota, []).append(process)
+    for limit, processes in by_quota.items():
+        folder, quota, part = limit.folder, limit.cpus, sample.throttled[limit.folder]
+        if part < _OFTEN:
             continue
         # Held back, each may have run too little to look busy.
-        active = {p.pid: sum(thread.load + thread.waiting > 0.02 for thread in p.threads) for p in processes}
+        active = {
+            p.pid: sum(thread.load + thread.waiting > _AT_WORK / 10 for thread in p.threads)
+            for p in processes
+        }
         first = max(processes, key=lambda process: active[process.pid])
         threads = sum(active.values())
-        too_many = sample.uses_openmp(first) and active[first.pid] > 1 and threads > math.ceil(quota)
+        too_many = first.uses_openmp and active[first.pid] > 1 and threads > math.ceil(quota)
         yield Diagnosis(
             code="throttled",
             severity=FAULT if too_many else ADVICE,
@@ -87,5 +90,5 @@ def judge_quota(sample: Sample) -> Iterator[Diagnosis]:
             also=tuple(pid for pid in active if pid != first.pid),
             evidence=f"the cgroup /{folder} allows {quota:g} CPUs, and with "
             f"{counted(threads, 'thread')} at work it was stopped in {part:.0%} of its periods",
-            fix=rerun(first, {"--threads": max(1, int(quota) // len(processes))}),
+            fix=rerun({"threads": max(1, int(quota) // len(processes))}),
         )

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ompplace import _protocol as protocol
-from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis
-from ompplace._check.fixes import Fix, rerun, together
-from ompplace._check.lines import command_of, typed_options
-from ompplace._check.origins import is_engine, origin_of, workers_of
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, rerun
+from ompplace._check.origins import is_engine, job_of, origin_of, workers_of
 from ompplace._check.process import Process, cpus_of
 from ompplace._check.rules.contention import (
     clusters,
@@ -30,8 +27,8 @@ def judge_rivalry(calm: list[Process], crowded: list[Process], sample: Sample) -
     for group in ([p for p in processes if p not in bystanders], [p for p in processes if p in bystanders]):
         for pids in clusters({process.pid: process.busy for process in group}, sample):
             found = _judge_cluster([sample.by_pid[pid] for pid in pids], sample) if len(pids) > 1 else None
-            is_said = found and len(found.fix.restarts) == 1 and any(p in crowded for p in found.subjects)
-            if found and not is_said:
+            is_one_job = found and len({job_of(each, sample) for each in found.subjects}) == 1
+            if found and not (is_one_job and any(each in crowded for each in found.subjects)):
                 yield found
 
 
@@ -39,14 +36,14 @@ def _judge_cluster(cluster: list[Process], sample: Sample) -> Diagnosis | None:
     stacked = stacked_among([thread for process in cluster for thread in process.busy])
     rivals = [process for process in cluster if any(thread.pid == process.pid for thread in stacked)]
     if not rivals and (siblings := on_siblings(cluster, sample)):
-        severity = FAULT if any(map(sample.computes, cluster)) else ADVICE
+        severity = FAULT if any(each.computes for each in cluster) else ADVICE
         return _explain_rivalry(cluster, siblings.evidence, severity, sample)
     if len(rivals) < 2:
         return None
     confined = sample.idle_cores(sample.reach(rivals[0]) - cpus_of(stacked))
-    if not (confined or any(map(sample.computes, rivals))):
+    if not (confined or any(each.computes for each in rivals)):
         return None  # ordinary programs on a full machine, as under make -j
-    teams = any(sample.computes(process) and len(process.busy) > 1 for process in rivals)
+    teams = any(process.computes and len(process.busy) > 1 for process in rivals)
     placed = all(process.is_worker for process in rivals)
     severity = FAULT if (confined or teams or placed) and not _are_helpers(rivals, sample) else ADVICE
     return _explain_rivalry(rivals, describe_stack(stacked, rivals[0], sample), severity, sample)
@@ -67,45 +64,29 @@ def _explain_rivalry(rivals: list[Process], evidence: str, severity: str, sample
     lineages = [sample.lineage(process) for process in rivals]
     common = next((p for p in lineages[0] if all(p in lineage for lineage in lineages)), None)
     cpus = CpuSet().union(*(cpus_of(process.busy) for process in rivals))
-    commands = list({command_of(process, sample): origin_of(process, sample) for process in rivals}.values())
+    commands = list({job_of(process, sample): origin_of(process, sample) for process in rivals}.values())
     code = "shared-cores"
     if row := next(filter(None, (process.own_pool for process in rivals)), None):
         evidence += f"; {row.name} sizes its own pool, by {row.own_setting}"
     if common and cpus <= common.mask and main_was_pinned(common, sample):
-        code, fix = "pinned-main", rerun(common, {"--bind": None})
+        code, fix = "pinned-main", rerun({"bind": None})
         evidence += f": they inherited the mask of the main thread of {common}, which is pinned there"
     elif len(commands) == 1 and is_engine(commands[0], sample):
         has_room = len(workers_of(commands[0], sample)) < len(sample.cores(sample.reach(commands[0])))
-        has_none = typed_options(commands[0]).get("--reserve") == "0" or not commands[0].is_planned
-        fix = rerun(commands[0], {"--reserve": 1} if has_room and has_none else {})
-    elif len(commands) == 1 or (common and common.binding and sample.uses_openmp(common)):
+        has_none = commands[0].options.reserve == 0 or not commands[0].is_planned
+        fix = rerun({"reserve": 1} if has_room and has_none else {})
+    elif len(commands) == 1 or (common and common.binding and common.uses_openmp):
         starter = commands[0] if len(commands) == 1 or not common else common
         if starter.binding and sum(len(process.busy) > 1 for process in rivals) > 1 and _are_piled(rivals):
             code = "piled-teams"
         fix = floating_teams(starter, len(rivals), sample)
     else:
-        fix, remark = _apart(commands, cpus, sample)
-        evidence += remark
+        cores = len(sample.cores(sample.reach(commands[0])))
+        fix = rerun({"claim": max(1, cores // len(commands)), "wait": True})
+        if len(commands) > cores:
+            evidence += "; there are more of them than cores, so they have to take turns"
     return Diagnosis(code=code, severity=severity, subjects=tuple(rivals), evidence=evidence, fix=fix)
 
 
 def _are_piled(rivals: list[Process]) -> bool:
     return all(any(len(thread.mask) == 1 for thread in process.busy) for process in rivals)
-
-
-def _apart(commands: list[Process], cpus: CpuSet, sample: Sample) -> tuple[Fix, str]:
-    """A fix that gives each of several commands its own cores, and a remark."""
-    reach, count = sample.reach(commands[0]), len(commands)
-    if count > len(reach):
-        fixes = [rerun(each, {"--claim": 1, "--wait": True}) for each in commands]
-        return together(fixes), "; there are more of them than CPUs, so they have to take turns"
-    options = [typed_options(each) for each in commands]
-    sizes = [each.variables.get(protocol.WORKERS, "1") for each in commands]
-    if any(size != "1" and "--rank" not in typed for size, typed in zip(sizes, options, strict=True)):
-        cores = max(1, len(sample.cores(reach)) // count)
-        return together(rerun(each, {"--claim": cores}) for each in commands), ""
-    keeps_pool = len({typed.get("--cpus") for typed in options}) == 1 and len(cpus) >= count
-    pool = {} if keeps_pool else {"--cpus": None}
-    return together(
-        rerun(each, {"--workers": count, "--rank": at, **pool}) for at, each in enumerate(commands)
-    ), ""

@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from ompplace import _protocol as protocol
-from ompplace._check.diagnosis import ADVICE, Diagnosis
-from ompplace._check.fixes import restart
+from ompplace._check.diagnosis import ADVICE, Diagnosis, Fix
 from ompplace._check.process import Process
-from ompplace._check.sample import Sample
 
 # Where several variables say where threads go, a runtime obeys the one with the lowest number.
 _GNU_PREFERENCE = {protocol.OMP_PLACES: 0, protocol.GOMP_CPU_AFFINITY: 1}
@@ -48,8 +46,8 @@ def _conflicts(process: Process, is_gnu: bool) -> Iterator[tuple[str, str]]:
         yield f"OMP_THREAD_LIMIT={limit} cuts OMP_NUM_THREADS={threads}", protocol.OMP_THREAD_LIMIT
 
 
-def judge_variables(process: Process, sample: Sample) -> Iterator[Diagnosis]:
-    in_use = sample.mapped[process.pid].in_use
+def judge_variables(process: Process) -> Iterator[Diagnosis]:
+    in_use = process.runtimes.in_use
     conflicts = list(_conflicts(process, in_use[0].family == protocol.GNU)) if in_use else []
     if conflicts:
         yield Diagnosis(
@@ -57,5 +55,5 @@ def judge_variables(process: Process, sample: Sample) -> Iterator[Diagnosis]:
             severity=ADVICE,
             subjects=(process,),
             evidence="; ".join(message for message, _ in conflicts),
-            fix=restart(process, dict.fromkeys(name for _, name in conflicts)),
+            fix=Fix(variables=dict.fromkeys(name for _, name in conflicts)),
         )

@@ -6,8 +6,10 @@ import os
 from collections import Counter
 
 from ompplace import _protocol as protocol
-from ompplace._check import Change, Examination, Finding, ProcessReport, Repair, Report
-from ompplace._check.giving_way import CANNOT, GIVEN_WAY, READY
+from ompplace._check.examination import Examination
+from ompplace._check.process import CANNOT, GIVEN_WAY, READY
+from ompplace._check.report import Change, Finding, ProcessReport, Repair, Report
+from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
 from ompplace._text import brief, byte_size, counted, printable, shortened
 from ompplace.cli._output import BOLD, DIM, GREEN, RED, WIDTH, YELLOW, Painter, table, wrapped
@@ -55,11 +57,11 @@ def _verdict(examination: Examination, paint: Painter) -> list[list[str]]:
     """The findings, with each remedy after the last that needs it, and the closing lines."""
     report, blocks = examination.report, []
     findings = report.findings
-    for at, (finding, diagnosis) in enumerate(zip(findings, examination.diagnoses, strict=True)):
+    for finding, diagnosis in zip(findings, examination.diagnoses, strict=True):
         blocks.append(_finding(finding, diagnosis.also, paint))
-        same = [each for each in findings if each.fix == finding.fix]
-        if all(each.fix != finding.fix for each in findings[at + 1 :]):
-            blocks[-1] += _remedy(same)
+        same = [each for each in findings if (each.fix, each.commands) == (finding.fix, finding.commands)]
+        if same[-1] is finding:
+            blocks[-1] += _remedy(same, examination.sample)
     faults = sum(finding.severity == "fault" for finding in findings)
     verdict = paint("no fault", GREEN) if any(each.busy for each in report.processes) else "could not judge"
     verdict = paint(counted(faults, "fault"), RED) if faults else verdict
@@ -184,7 +186,7 @@ def _finding(finding: Finding, also: tuple[int, ...], paint: Painter) -> list[st
     return [heading, *wrapped(message, "  ", break_words=False)]
 
 
-def _remedy(findings: list[Finding]) -> list[str]:
+def _remedy(findings: list[Finding], sample: Sample) -> list[str]:
     """For findings with the same `fix`."""
     last, lines = findings[-1], []
     offers = dict.fromkeys(each.live for each in findings if each.live)
@@ -192,10 +194,10 @@ def _remedy(findings: list[Finding]) -> list[str]:
     if offers:
         lines = ["  To move its threads now, with no restart, run:", *(f"    {o}" for o in offers)]
     if last.restart:
-        lines += [
-            *wrapped(f"To fix {what}{' for good' * bool(offers)}, stop it and start it with:", "  "),
-            f"    {last.fix}",
-        ]
+        jobs = brief(", ".join(str(sample.relative(pid)) for pid in last.commands), 3 * WIDTH)
+        them = "each one's" if last.commands[1:] else "its"
+        how = f"To fix {what}{' for good' if offers else ''}, stop {jobs} and start {them} command with:"
+        lines += [*wrapped(how, "  "), f"    {last.fix}"]
     elif not offers:
         lines += [f"  To fix {what}, run:", f"    {last.fix}"]
     return lines

@@ -1,0 +1,153 @@
+"""The rules of `check` and the cures of `fix`, on samples made by hand. Other files provoke them live."""
+
+import pytest
+from support.machines import write_machine
+from support.samples import LIBGOMP, neighbour, placed, process, sample
+
+from ompplace import Topology, parse_mask
+from ompplace._check.cure import Cure
+from ompplace._check.examination import judge
+from ompplace._check.process import NO_FILE, PASSED_OVER, Copy, Runtimes
+from ompplace._machine.cgroup import Quota
+from ompplace._options import parse_options
+
+STRICT = {"OMP_PLACES": "{0},{1},{2},{3}"}
+WHEELS = "/site-packages/scikit_learn.libs/libgomp-a.so"
+MAPPED = {"files": {LIBGOMP: "0-1"}}
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    """CPUs 0-3 and 8-11 are the cores of node 0, and the rest those of node 1."""
+    return Topology.read(
+        write_machine(tmp_path_factory.mktemp("host"), "cores 8 x 2 apart\nsockets 2\nnodes 2")
+    )
+
+
+def verdict(taken):
+    """Each finding's code, with a ! for a fault, and its line from `ompplace` on."""
+    return [
+        (each.code + "!" * (each.severity == "fault"), each.fix.rpartition("ompplace ")[2])
+        for each in judge(taken).report.findings
+    ]
+
+
+def with_copies(*families, **more):
+    copies = [Copy(f"/{family}.so", family, "a package", is_preloaded=True) for family in families]
+    return Runtimes(copies, {"/caller.so": ["libgomp.so.1"]}, **more)
+
+
+def idle_with(runtimes, **more):
+    one = process(10, "~0-15", **MAPPED, **more)
+    one.runtimes = runtimes
+    return one
+
+
+RUN = "run -- YOUR_COMMAND"
+FINDINGS = {
+    "stacked-threads!": (lambda: [process(10, "0 0")], RUN),
+    "narrowed-runtime!": (lambda: [process(10, "0 ~1 0 0", (LIBGOMP, WHEELS), STRICT)], RUN),
+    "pinned-main": (lambda: [process(10, "0 1 2 3 ~0", variables=STRICT)], RUN),
+    "sibling-threads!": (lambda: [process(10, "0,8 0,8")], "run --threads 2 -- YOUR_COMMAND"),
+    "piled-teams!": (
+        lambda: [process(10, "~0-3 0 1 0 1", variables=STRICT | {"OMP_NUM_THREADS": 2})],
+        "run --threads 4 --bind worker -- YOUR_COMMAND",
+    ),
+    "oversized-team!": (
+        lambda: [placed(10, "0-1 1 0-1 0-1", "0-1", {"OMP_NUM_THREADS": 4})],
+        "run --threads 2 -- YOUR_COMMAND",
+    ),
+    "own-pool!": (
+        lambda: [placed(10, "0-1 ~5", "0-1", runtimes=(), files={"/libonnxruntime.so": "0-1"})],
+        "run -- env ORT_INTRA_OP_NUM_THREADS=2 YOUR_COMMAND",
+    ),
+    "shared-cores!": (
+        lambda: [process(10, "0-1 0-1"), process(20, "0-1 0-1")],
+        "run --claim 4 --wait -- YOUR_COMMAND",
+    ),
+    "plan-drift!": (lambda: [placed(10, "4-5 4-5", "0-1")], "taskset -a -p -c 0-1 10"),
+    "team-across-nodes": (lambda: [process(10, "0 4")], "run --cpus 0-3,8-11 --threads 2 -- YOUR_COMMAND"),
+    "remote-memory!": (
+        lambda: [process(10, "0-3", anonymous={1: 1 << 30})],
+        "run --cpus 0-3 --memory bind -- YOUR_COMMAND",
+    ),
+    "conflicting-variables": (
+        lambda: [process(10, "~0-15", variables={"OMP_NUM_THREADS": 4, "MKL_NUM_THREADS": 1})],
+        "env -u MKL_NUM_THREADS YOUR_COMMAND",
+    ),
+    "preload-missing!": (lambda: [idle_with(with_copies(unloaded={LIBGOMP: NO_FILE}))], RUN),
+    "preload-ignored!": (lambda: [idle_with(with_copies(unloaded={LIBGOMP: PASSED_OVER}))], RUN),
+    "preload-too-old!": (lambda: [idle_with(with_copies("gnu", objection="it lacks GOMP_5.0"))], RUN),
+    "runtime-clash!": (lambda: [idle_with(with_copies("llvm", "intel"))], RUN),
+    "dead-team!": (lambda: [process(10, "~0-15", waits_for_team_in=Copy(LIBGOMP, "gnu", "a package"))], RUN),
+}
+
+
+@pytest.mark.parametrize("code", FINDINGS)
+def test_each_finding_and_its_line(host, code):
+    make, line = FINDINGS[code]
+    found_code, found_line = verdict(sample(host, *make()))[0]
+    assert (found_code, sorted(found_line.split())) == (code, sorted(line.split()))
+
+
+def test_a_busy_neighbour_and_the_way_out(host):
+    taken = sample(host, placed(10, "0-1 1", "0-1"), neighbours=[neighbour(99, "0"), neighbour(98, "1")])
+    assert verdict(taken) == [("busy-neighbour!", "fix --cpus 2-3,10-11 10")]
+
+
+def test_a_quota_that_throttles(host):
+    one = process(10, "0-3 0-3 0-3", quota=Quota(cpus=1.5, folder="pod"))
+    assert verdict(sample(host, one, throttled={"pod": 0.1})) == []
+    assert verdict(sample(host, one, throttled={"pod": 0.9})) == [
+        ("throttled!", "run --threads 1 -- YOUR_COMMAND")
+    ]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda: [placed(10, "0-3 1 2 3 ~0-3", "0-3")], id="a worker"),
+        pytest.param(lambda: [placed(10, "0-1 1", "0-1"), placed(20, "2-3 3", "2-3")], id="two workers"),
+        pytest.param(lambda: [process(10, "0-3 0-3")], id="a team that floats"),
+        pytest.param(lambda: [process(10, "0-15 " * 40, ())], id="an ordinary program on a full machine"),
+        pytest.param(lambda: [process(10, "~0 ~0")], id="an idle pile"),
+    ],
+)
+def test_what_is_sound_gets_no_finding_and_no_move(host, make):
+    taken = sample(host, *make())
+    cure = Cure(taken, taken.processes, None)
+    assert verdict(taken) == [] and not any(map(cure.moves, taken.processes))
+
+
+def test_a_pool_gets_one_line_for_its_parent(host):
+    family = {"executable": "/python", "group": 10}
+    parent = process(10, "~0-15", (), **family)
+    workers = [process(pid, "0-15 " * 16, parent=10, is_fork=True, **family) for pid in (100, 200)]
+    findings = judge(sample(host, parent, *workers)).report.findings
+    [(line, commands)] = {(each.fix.rpartition("ompplace ")[2], each.commands) for each in findings}
+    assert "--children 2" in line and commands == (10,)
+
+
+def test_a_line_keeps_the_launchs_options_but_for_those_that_it_replaces(host):
+    options = parse_options({"map": "0-1", "home": False, "smt": "all", "threads": 4})
+    worker = placed(10, "0-1 1 0-1 0-1", "0-1", {"OMP_NUM_THREADS": 4}, options=options)
+    assert (
+        verdict(sample(host, worker))[0][1] == "run --smt all --map 0-1 --threads 2 --no-home -- YOUR_COMMAND"
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "cpus", "expected"),
+    [
+        pytest.param(
+            lambda: [process(10, "0 ~1 ~2 0 0", variables=STRICT)], None, "0-3 1 2 0-3 0-3", id="pile"
+        ),
+        pytest.param(lambda: [process(10, "0 0")], None, "0 0", id="a taskset stands"),
+        pytest.param(lambda: [process(10, "0 0")], "2-3", "2-3 2-3", id="--cpus"),
+        pytest.param(lambda: [placed(10, "4 4", "0-1")], None, "0-1 1", id="back to the plan"),
+    ],
+)
+def test_cures(host, make, cpus, expected):
+    taken = sample(host, *make())
+    moves = Cure(taken, taken.processes, cpus and parse_mask(cpus)).moves(taken.processes[0])
+    assert " ".join(str(moves.get(each, each.mask)) for each in taken.processes[0].threads) == expected
