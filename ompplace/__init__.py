@@ -23,30 +23,20 @@ if TYPE_CHECKING:
     from ompplace._topology import Node, Topology
 
 _MODULES = {
-    "Claim": "_situation.claims",
-    "CpuSet": "_cpuset",
-    "Device": "_devices",
-    "Error": "_errors",
-    "Finding": "_check.report",
-    "Launcher": "_launchers",
-    "Node": "_topology",
-    "OMPProcessManager": "_manager",
-    "Placement": "_plan",
-    "PlacementWarning": "_errors",
-    "Plan": "_plan",
-    "PlanError": "_errors",
-    "PreloadError": "_errors",
-    "Repair": "_check.report",
-    "Report": "_check.report",
-    "Topology": "_topology",
-    "TopologyError": "_errors",
-    "check": "_check",
-    "claim": "_situation.claims",
-    "create_omp_places": "_planning.planner",
-    "detect_launcher": "_situation.launchers",
-    "fix": "_check",
-    "parse_mask": "_mask",
-    "place": "_place",
+    "_check": ("check", "fix"),
+    "_check.report": ("Finding", "Repair", "Report"),
+    "_cpuset": ("CpuSet",),
+    "_devices": ("Device",),
+    "_errors": ("Error", "PlacementWarning", "PlanError", "PreloadError", "TopologyError"),
+    "_launchers": ("Launcher",),
+    "_manager": ("OMPProcessManager",),
+    "_mask": ("parse_mask",),
+    "_place": ("place",),
+    "_plan": ("Placement", "Plan"),
+    "_planning.planner": ("create_omp_places",),
+    "_situation.claims": ("Claim", "claim"),
+    "_situation.launchers": ("detect_launcher",),
+    "_topology": ("Node", "Topology"),
 }
 
 __all__ = [
@@ -79,9 +69,10 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _MODULES:
+        module = next((module for module, names in _MODULES.items() if name in names), None)
+        if module is None:
             raise AttributeError(f"module 'ompplace' has no attribute {name!r}")
-        value = globals()[name] = getattr(__import__(f"ompplace.{_MODULES[name]}", fromlist=[name]), name)
+        value = globals()[name] = getattr(__import__(f"ompplace.{module}", fromlist=[name]), name)
         return value
 
     def __dir__() -> list[str]:

@@ -1,7 +1,5 @@
 """PCI devices and GPUs, as values. Stored pickles name this module."""
 
-from __future__ import annotations
-
 from ompplace._cpuset import CpuSet
 from ompplace._record import Record
 

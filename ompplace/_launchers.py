@@ -1,7 +1,5 @@
 """A rank under someone else's launcher, as a value. Stored pickles name this module."""
 
-from __future__ import annotations
-
 from ompplace._record import Record
 
 

@@ -1,7 +1,5 @@
 """Places the calling process itself, after its imports."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Turning values into text that is safe and pleasant to print."""
 
-from __future__ import annotations
-
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a name cannot drive the terminal."""

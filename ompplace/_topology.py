@@ -71,6 +71,10 @@ class Topology(Record):
             return read_devices(Folder(self.device_source))
         return self.device_source
 
+    def _cores_in(self, cpus: CpuSet) -> list[CpuSet]:
+        """The part of each core that is among these CPUs."""
+        return [core & cpus for core in self.cores if not core.isdisjoint(cpus)]
+
     def _warned(self, *messages: str) -> Topology:
         return self._replace(warnings=(*self.warnings, *messages))
 

@@ -4,8 +4,6 @@ joblib's public backend interface cannot say how a loky worker is started, so th
 joblib 1.6 and of the loky inside it. Each use says what it is for.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 from typing import Any

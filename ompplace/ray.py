@@ -1,7 +1,5 @@
 """Gives each Ray actor cores of its own: `Actor.options(**ompplace.ray.options(cores=4)).remote()`."""
 
-from __future__ import annotations
-
 import shlex
 import sys
 from collections.abc import Mapping

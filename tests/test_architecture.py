@@ -139,5 +139,6 @@ def test_each_fact_has_one_owner():
     library = f'"({library})[^ ]*"'
     assert sources_with(variable) == sources_with(library) == {"_protocol"}
     assert sources_with('"/proc') == {"_process/procfs"}
+    assert not [name for name in sources_with(r"\b(procfs|os)\.") if name.startswith("_check/rules")]
     for path in PACKAGE.glob("_native/*.[ch]"):
         assert not re.search(f"{variable}|{library}", path.read_text()), path

@@ -1,7 +1,5 @@
 """Judges live processes by their threads' masks and load, and moves those threads in `repair`."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterable, Mapping

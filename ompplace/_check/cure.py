@@ -1,7 +1,5 @@
 """Works out better masks for the threads in a sample. It changes nothing."""
 
-from __future__ import annotations
-
 import copy
 from itertools import cycle, islice
 
@@ -214,7 +212,8 @@ class Cure:
         area = next((home for home in homes if len(sample.cores(home)) > 1), None)
         if area and any(heirs.values()):
             # A working main thread keeps its seat in its team.
-            heirs[process] += [main] * (not main.busy and self._mask(main) == pin)
+            if not main.busy and self._mask(main) == pin:
+                heirs[process].append(main)
             for each, threads in heirs.items():
                 if area & self.zones[each]:
                     self._give(each, threads, area & self.zones[each])

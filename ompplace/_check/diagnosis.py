@@ -1,7 +1,5 @@
 """What a rule gives. It becomes a `Finding`, with its message, only in the report."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from ompplace._check.process import Process

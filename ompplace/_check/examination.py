@@ -1,7 +1,5 @@
 """Applies the rules to a sample, and puts their diagnoses into words and plain data."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """The OpenMP runtimes that a process has mapped, the files that call them, and which copies serve."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping, Sequence

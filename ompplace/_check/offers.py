@@ -1,7 +1,5 @@
 """Tells whether `ompplace fix` would help against a finding, by planning it."""
 
-from __future__ import annotations
-
 from ompplace._check.cure import Cure
 from ompplace._check.diagnosis import CODES, COUNT, Diagnosis
 from ompplace._check.lines import our_command

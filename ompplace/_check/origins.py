@@ -1,7 +1,5 @@
 """Finds the command that a user would start again: not a pool's worker, but what started the pool."""
 
-from __future__ import annotations
-
 import os
 
 from ompplace._check.process import Process

@@ -1,7 +1,5 @@
 """Tells when freshly started workers have got to work, at almost no cost to them."""
 
-from __future__ import annotations
-
 import threading
 import time
 

@@ -1,7 +1,5 @@
 """Carries a cure out on the live threads, and says what came of it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ompplace._check.cure import Cure

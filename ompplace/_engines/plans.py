@@ -1,7 +1,5 @@
 """Plans as vLLM's and SGLang's variables ask for them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 
@@ -170,14 +168,11 @@ class _Automatic:
 
     def _even_shares(self) -> list[CpuSet]:
         """Whatever the nodes, but by whole cores while there are enough."""
-        cores = [core for node in self.divider.parts(self.pool) for core in self._cores(node)]
+        cores = [core for node in self.divider.parts(self.pool) for core in self.topology._cores_in(node)]
         each = len(cores) // self.ranks
         if not each:
             return self.divider.divide(self.pool, self.ranks)
         return [CpuSet().union(*cores[rank * each :][:each]) for rank in range(self.ranks)]
-
-    def _cores(self, region: CpuSet) -> list[CpuSet]:
-        return [core & region for core in self.topology.cores if not core.isdisjoint(region)]
 
     def _domains(self) -> list[CpuSet]:
         topology = self.topology
@@ -230,7 +225,7 @@ class _Automatic:
 
     def _take(self, shares: Sequence[CpuSet], wanted: int, setting: str) -> CpuSet:
         """Whole cores from the ends of the shares, the last rank's first. Each rank keeps at least one."""
-        cores = [self._cores(share) for share in shares]
+        cores = [self.topology._cores_in(share) for share in shares]
         taken: list[CpuSet] = []
         while len(taken) < wanted and (donors := [own for own in reversed(cores) if len(own) > 1]):
             taken += [own.pop() for own in donors[: wanted - len(taken)]]

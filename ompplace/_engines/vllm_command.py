@@ -1,7 +1,5 @@
 """Reads the numbers of ranks from vLLM's command line."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ompplace._engines.plans import Deployment

@@ -1,7 +1,5 @@
 """Finds out, without starting it, which vLLM a command will run and whether our plugin is beside it."""
 
-from __future__ import annotations
-
 import os
 
 from ompplace import _protocol as protocol

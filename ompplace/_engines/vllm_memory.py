@@ -21,11 +21,9 @@ def fitting_fraction(config: Any, plan: Plan, topology: Topology, own_cpus: CpuS
     nodes = [node.cpus for node in topology.nodes if node.cpus]
     ranks_on = Counter(node for rank in plan for node in nodes if node & rank.share)
 
-    def cores(cpus: CpuSet) -> int:
-        return sum(not core.isdisjoint(cpus) for core in topology.cores)
-
     def part_of(node: CpuSet) -> float:
-        return (cores(own_cpus & node) / cores(node) if own_cpus else 1) / ranks_on[node]
+        ours = own_cpus & node if own_cpus else node
+        return len(topology._cores_in(ours)) / len(topology._cores_in(node)) / ranks_on[node]
 
     part = min(sum(part_of(node) for node in nodes if node & rank.share) or 1 for rank in plan)
     given = cache.gpu_memory_utilization

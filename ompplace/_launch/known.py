@@ -1,7 +1,5 @@
 """Adapts a plan to what a known program's command says."""
 
-from __future__ import annotations
-
 import os
 
 from ompplace._errors import PlanError

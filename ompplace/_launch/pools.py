@@ -1,7 +1,5 @@
 """Sets the thread counts of a process that is running already."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

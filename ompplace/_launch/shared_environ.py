@@ -1,7 +1,5 @@
 """The one place that changes os.environ, so that other threads can still see it as it was."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterator, Mapping

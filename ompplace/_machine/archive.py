@@ -1,7 +1,5 @@
 """A machine's files from a tar archive, held in memory and never unpacked."""
 
-from __future__ import annotations
-
 import bz2
 import gzip
 import io

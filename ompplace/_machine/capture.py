@@ -5,8 +5,6 @@ proc/ and the cgroups name users, jobs and mounts, so they are written afresh fr
 the GPU drivers' files, which hold UUIDs.
 """
 
-from __future__ import annotations
-
 import gzip
 import io
 import json

@@ -1,7 +1,5 @@
 """What the drivers' own files say of each GPU: its number, its UUID, and whether this process may open it."""
 
-from __future__ import annotations
-
 import os
 
 from ompplace._devices import AMD, NVIDIA, Device, Gpu

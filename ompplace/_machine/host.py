@@ -1,7 +1,5 @@
 """What only the running process can tell about its machine: its mask, its policy, or the lack of sysfs."""
 
-from __future__ import annotations
-
 import os
 
 from ompplace import _protocol as protocol

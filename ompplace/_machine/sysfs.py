@@ -1,7 +1,5 @@
 """Builds a Topology from sysfs and procfs, live or replayed."""
 
-from __future__ import annotations
-
 from ompplace._cpuset import CpuSet
 from ompplace._errors import TopologyError
 from ompplace._machine.cgroup import find_cgroup, read_quota

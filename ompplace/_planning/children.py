@@ -62,7 +62,7 @@ def grouped_as_parents(topology: Topology, options: Options, count: int, claimed
             memory_nodes=nodes,
         )
         parents.append(as_parent(parent, min(each.threads for each in own), own))
-    warnings = (*plan.warnings, *[_NOT_STRICT] * is_strict)
+    warnings = (*plan.warnings, _NOT_STRICT) if is_strict else plan.warnings
     return plan._replace(placements=tuple(parents), workers=commands, warnings=warnings)
 
 

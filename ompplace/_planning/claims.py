@@ -1,7 +1,5 @@
 """Which of the free cores a claim takes."""
 
-from __future__ import annotations
-
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._planning.divider import Divider
@@ -25,7 +23,7 @@ def choose_cores(topology: Topology, free: CpuSet, count: int) -> CpuSet:
     cached = slow & CpuSet().union(*topology.l3)
     chosen = CpuSet()
     for kind in (free - slow, cached, slow - cached):
-        if taken := min(count, sum(not core.isdisjoint(kind) for core in topology.cores)):
+        if taken := min(count, len(topology._cores_in(kind))):
             chosen, count = chosen | _close_together(topology, kind, taken), count - taken
     return chosen
 

@@ -20,7 +20,8 @@ def descendants_of(pids: Iterable[int], with_roots: bool = False) -> list[psutil
         try:
             if pid not in found:
                 root = psutil.Process(pid)
-                found |= {each.pid: each for each in [root] * with_roots + root.children(recursive=True)}
+                below = root.children(recursive=True)
+                found |= {each.pid: each for each in ([root, *below] if with_roots else below)}
         except psutil.Error:
             pass
     return list(found.values())

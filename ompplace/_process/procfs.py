@@ -4,8 +4,6 @@ A function gives an empty result for a process that has gone. Where it says so, 
 another user's. A `folder` is a process id, or a thread's `PID/task/TID`.
 """
 
-from __future__ import annotations
-
 import os
 
 _FORKED_WITHOUT_EXEC = 0x40

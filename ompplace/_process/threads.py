@@ -1,7 +1,5 @@
 """Moves the threads of a live process, which may start and end more of them meanwhile."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 

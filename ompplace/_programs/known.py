@@ -1,7 +1,5 @@
 """The programs that ompplace knows: those that start workers, and those with a thread count of their own."""
 
-from __future__ import annotations
-
 from ompplace import _protocol as protocol
 from ompplace._record import Record
 

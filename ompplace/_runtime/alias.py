@@ -1,7 +1,5 @@
 """A name for LD_PRELOAD, which splits at spaces and colons, expands `$`, and has no escape."""
 
-from __future__ import annotations
-
 import os
 import stat
 

@@ -1,7 +1,5 @@
 """Finds the memory allocator that `--allocator` names, by reading files alone."""
 
-from __future__ import annotations
-
 import os
 
 from ompplace._errors import PreloadError
@@ -46,7 +44,7 @@ def _installed(name: str, program: Program, loader: Loader) -> str:
     allocator = ALLOCATORS[name]
     own = os.path.dirname(os.path.dirname(program.path))
     is_environment = any(os.path.exists(f"{own}/{mark}") for mark in ("conda-meta", "pyvenv.cfg"))
-    prefixes = [own * is_environment, *map(program.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX"))]
+    prefixes = [own if is_environment else None, *map(program.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX"))]
     paths = [f"{prefix}/lib/{soname}" for prefix in prefixes if prefix for soname in allocator.sonames]
     if found := next(filter(None, map(loader.find, [*paths, *allocator.sonames])), None):
         return found.path

@@ -92,7 +92,7 @@ class Installation:
                 settings = {key.strip().lower(): value.strip() for key, _, value in pairs}
                 open_to_system = settings.get("include-system-site-packages", "true").lower() == "true"
                 base = os.path.dirname(settings["home"]) if "home" in settings else base
-                prefixes = [os.path.dirname(os.path.dirname(executable)), *[base] * open_to_system]
+                prefixes = [os.path.dirname(os.path.dirname(executable)), *([base] if open_to_system else [])]
                 prefixes += filter(None, [settings.get("extends-environment")])  # uv's
                 break
         version = os.path.basename(real)

@@ -79,7 +79,7 @@ def this_interpreter(environ: Mapping[str, str]) -> Program:
         for folder in sys.path
         if isinstance(folder, str) and (not folder.startswith(standard) or "-packages" in folder)
     ]
-    flags = "s" * sys.flags.no_user_site + "E" * sys.flags.ignore_environment
+    flags = ("s" if sys.flags.no_user_site else "") + ("E" if sys.flags.ignore_environment else "")
     return program._replace(folders=tuple(folders), flags=flags)
 
 

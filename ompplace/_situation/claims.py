@@ -63,7 +63,7 @@ def _level_and_pool(topology: Topology, pool: CpuSet, count: int) -> tuple[int, 
         ours = pool & CpuSet().union(
             *(cpus for pid, cpus in holders(topology, level).items() if pid in above)
         )
-        if not ours or sum(not core.isdisjoint(pool - ours) for core in topology.cores) >= count:
+        if not ours or len(topology._cores_in(pool - ours)) >= count:
             return level, pool
         pool = ours
     raise PlanError(f"--claim {count}: this job is inside {DEEPEST + 1} claims already; drop the option")
@@ -129,7 +129,7 @@ def _shortage(topology: Topology, pool: CpuSet, free: CpuSet, count: int, level:
     parts = [f"{describe_holder(pid)} holds CPUs {brief(cpus)}" for pid, cpus in held.items()]
     unseen = (pool - free).difference(*held.values())
     parts += [f"a process that cannot be seen from here holds CPUs {brief(unseen)}"] if unseen else []
-    cores = sum(not core.isdisjoint(free) for core in topology.cores)
+    cores = len(topology._cores_in(free))
     more = f", and {len(parts) - 8} more" if len(parts) > 8 else ""
     return f"--claim {count}: only {counted(cores, 'core')} free: {', '.join(parts[:8])}{more}"
 

@@ -67,7 +67,7 @@ def _on_this_host(entries: Sequence[Sequence[str]]) -> int:
 
 def _is_unenforced(topology: Topology, cpus: int, name: str) -> bool:
     """Schedulers count either CPUs or cores, so a mask of just that many cores is the job's own."""
-    cores = sum(not core.isdisjoint(topology.allowed) for core in topology.cores)
+    cores = len(topology._cores_in(topology.allowed))
     if topology.allowed >= topology.online - topology.isolated:
         return cpus < len(topology.allowed) and cpus != cores
     return cpus < cores and name.startswith("SLURM")  # The others' slots may be bound to many cores each.

@@ -1,7 +1,5 @@
 """Where a launcher's ranks on one host hear from each other: abstract Unix sockets, which leave nothing."""
 
-from __future__ import annotations
-
 import os
 import socket
 import time

@@ -105,7 +105,7 @@ class Neighbourhood:
         return Peers(allowed=used, masks=masks, views=views, common_warnings=tuple(self._idleness(used)))
 
     def _cores(self, cpus: CpuSet) -> int:
-        return sum(not core.isdisjoint(cpus) for core in self.topology.cores)
+        return len(self.topology._cores_in(cpus))
 
     def _meet(self, text: str, is_needed: bool) -> list[str] | None:
         if self.ranks.size == 1:

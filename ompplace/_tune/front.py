@@ -1,7 +1,5 @@
 """Splits `tune` in two, so that one process is left to stop the trial if the other is killed."""
 
-from __future__ import annotations
-
 import os
 import signal
 import sys

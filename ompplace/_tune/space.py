@@ -1,7 +1,5 @@
 """The plans that are worth trying on a machine, within the options that the user has fixed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import pairwise, product
 
@@ -21,7 +19,7 @@ def candidates(
     topology: Topology, given: Collection[str], plan: Planner, extras: Mapping[str, Sequence[str]]
 ) -> list[Candidate]:
     """The command alone comes first, and then the default plan. `extras` has the values for some flags."""
-    cores = len(_cores(topology, _cpus(plan({}))))
+    cores = len(topology._cores_in(_cpus(plan({}))))
     alone = Candidate(choices=(), workers=1, threads=len(topology.allowed), is_alone=True)
     layouts: dict[object, Candidate] = {}
     for choices in sorted(_layouts(topology, given, plan), key=len):
@@ -30,7 +28,7 @@ def candidates(
         except PlanError:
             continue
         teams = _teams(made)
-        used = len(_cores(topology, CpuSet().union(*(each.team for each in teams))))
+        used = len(topology._cores_in(CpuSet().union(*(each.team for each in teams))))
         # A lone thread with one CPU is the same under any binding.
         effect = tuple((each.cpus, each.team, each.bind * (len(each.cpus) > 1)) for each in teams)
         candidate = Candidate(
@@ -59,16 +57,12 @@ def _cpus(plan: Plan) -> CpuSet:
     return CpuSet().union(*(placement.share for placement in plan))
 
 
-def _cores(topology: Topology, cpus: CpuSet) -> list[CpuSet]:
-    return [core for core in topology.cores if not core.isdisjoint(cpus)]
-
-
 def _layouts(topology: Topology, given: Collection[str], plan: Planner) -> Iterator[Choices]:
     def either(flag: str, *values: str) -> list[Choices]:
         return [{}, *({flag: value} for value in values if flag not in given)]
 
     has_kinds = not _cpus(plan({})).isdisjoint(topology.efficiency)
-    for kind in either("--kind", *["performance"] * has_kinds):
+    for kind in either("--kind", "performance") if has_kinds else [{}]:
         for workers in [{}] if _SETS_WORKERS & {*given} else _worker_counts(topology, kind, plan):
             base = workers | kind
             try:
@@ -76,7 +70,7 @@ def _layouts(topology: Topology, given: Collection[str], plan: Planner) -> Itera
             except PlanError:
                 continue
             sizes = [] if "--threads" in given else _smaller_teams(topology, full, goes_far=not workers)
-            teams = either("--smt", "all", *["1"] * (topology.default_smt > 1))
+            teams = either("--smt", "all", "1") if topology.default_smt > 1 else either("--smt", "all")
             teams += [{"--threads": str(size)} for size in sizes]
             for team in teams:
                 yield from (
@@ -112,5 +106,5 @@ def _smaller_teams(topology: Topology, full: int, goes_far: bool) -> list[int]:
     """Half the team. Where no more workers can take the rest, also each further half, and one L3 group."""
     sizes = {full >> shift for shift in range(1, full.bit_length() if goes_far else 2)}
     if goes_far and topology.l3:
-        sizes.add(len(_cores(topology, topology.l3[0])))
+        sizes.add(len(topology._cores_in(topology.l3[0])))
     return sorted((size for size in sizes if 0 < size < full), reverse=True)

@@ -1,7 +1,5 @@
 """Joins the search to real trials of one command."""
 
-from __future__ import annotations
-
 import re
 import signal
 import time

@@ -1,7 +1,5 @@
 """What the parts of `tune` pass to each other."""
 
-from __future__ import annotations
-
 from ompplace._record import Record
 
 FINISHED, BEHIND, FAILED = "finished", "behind", "failed"

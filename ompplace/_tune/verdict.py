@@ -1,7 +1,5 @@
 """Says which plan has won, and whether that is more than noise."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence

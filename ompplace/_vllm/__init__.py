@@ -1,7 +1,5 @@
 """What runs inside vLLM. vLLM loads `register` in every process, whether or not ompplace is wanted."""
 
-from __future__ import annotations
-
 import os
 
 from ompplace import _protocol as protocol

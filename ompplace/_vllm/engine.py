@@ -1,7 +1,5 @@
 """Starts the workers of one engine in their places."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Iterator, Sequence

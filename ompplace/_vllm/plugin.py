@@ -1,7 +1,5 @@
 """Hooks ompplace into a running vLLM. tests/engines/test_source.py holds each name here to vLLM's source."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import logging
@@ -183,7 +181,7 @@ def _make_way(plan: Plan, pool: CpuSet, topology: Topology) -> None:
         MovedThreads().move(pool)
         return
     MovedThreads().move(plan.reserved)
-    cores = sum(not core.isdisjoint(plan.reserved) for core in topology.cores)
+    cores = len(topology._cores_in(plan.reserved))
     for _ in limit_loaded_pools(plan[0]._replace(cpus=plan.reserved, threads=cores, bind="none")):
         pass  # Its pools were sized for the whole mask. Nothing here starts a team from another thread.
 

@@ -1,7 +1,5 @@
 """Splits a verb's words into options and operands. argparse would double what `run` adds to a start."""
 
-from __future__ import annotations
-
 from ompplace._errors import Error
 from ompplace._options import Option
 from ompplace.cli._verbs import VERBS
@@ -63,7 +61,8 @@ def parse(verb: str, words: list[str]) -> Arguments:
         if word.startswith(_DASHES):
             raise Error(f"{word!r:.60} begins with a typographic dash; type it again with plain hyphens")
         if word == "--" or not word.startswith("-") or word == "-":
-            arguments.operands += [word] * (word != "--")
+            if word != "--":
+                arguments.operands.append(word)
             if word == "--" or VERBS[verb].plans:
                 arguments.operands += rest
             continue

@@ -1,7 +1,5 @@
 """`ompplace capture`: saves the machine for `--sysroot`."""
 
-from __future__ import annotations
-
 from ompplace._errors import Error
 from ompplace._machine.capture import capture
 from ompplace.cli._arguments import Arguments

@@ -1,7 +1,5 @@
 """`ompplace check`."""
 
-from __future__ import annotations
-
 import os
 
 from ompplace._check import examine
@@ -26,7 +24,7 @@ def main(arguments: Arguments) -> int:
             emit(json.dumps(found.report.to_json(), indent=None if watch else 1))
         else:
             before = _CLEAR_SCREEN if os.isatty(1) else "\n"
-            emit(before * watch + render(found, Painter()))
+            emit((before if watch else "") + render(found, Painter()))
         later = _look_again(pids, interval) if watch else None
         if later is None:
             return 0 if found.report.ok else 1

@@ -1,7 +1,5 @@
 """`ompplace env`: one worker's variables, for a shell, an env file or JSON."""
 
-from __future__ import annotations
-
 import json
 
 from ompplace._dispatch import prepare

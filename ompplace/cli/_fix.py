@@ -1,7 +1,5 @@
 """`ompplace fix`."""
 
-from __future__ import annotations
-
 import json
 
 from ompplace._check import mend

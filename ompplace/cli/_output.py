@@ -1,7 +1,5 @@
 """Messages for stderr, and colour and wrapping for stdout."""
 
-from __future__ import annotations
-
 import os
 import sys
 

@@ -1,7 +1,5 @@
 """`ompplace show`: the machine, its limits, the plan and the runtime choice."""
 
-from __future__ import annotations
-
 import json
 import string
 
@@ -73,7 +71,7 @@ def main(arguments: Arguments) -> int:
                 *_section("known", _known(launch)),
                 *_section("children", [_children(launch)]),
                 *_runtime(choice, paint),
-                *_section("allocator", [*launch.allocator] or ["your own"] * bool(job.options.allocator)),
+                *_section("allocator", [*launch.allocator] or ["your own"] if job.options.allocator else []),
             ],
         ]
         emit("\n\n".join("\n".join(block) for block in blocks))
@@ -93,7 +91,7 @@ def _named_workers(plan: Plan) -> list[tuple[int, str, Placement]]:
     return [
         (
             each.rank * len(each.children) + child.rank,
-            f"{each.rank}." * (plan.workers > 1) + str(child.rank),
+            f"{each.rank}.{child.rank}" if plan.workers > 1 else str(child.rank),
             child,
         )
         for each in plan
@@ -116,10 +114,8 @@ def _map(
     marks = {cpu: (letter, style) for letter, style, _, cpus in kinds for cpu in cpus}
     marks.update({cpu: _mark(number) for number, _, each in workers for cpu in each.team - claimed})
     shown = {letter for letter, _ in marks.values()}
-    legend = [
-        f"{_mark(workers[0][0])[0]} runs a thread of worker {workers[0][1]}"
-        + ", and so on" * (len(workers) > 1)
-    ]
+    number, name, _ = workers[0]
+    legend = [f"{_mark(number)[0]} runs a thread of worker {name}{', and so on' if workers[1:] else ''}"]
     legend += [f"{letter} {meaning}" for letter, _, meaning, _ in kinds if letter in shown]
     return draw(topology, marks.__getitem__, legend, paint, devices)
 
@@ -128,7 +124,8 @@ def _workers(plan: Plan, keeps_counts: bool, paint: Painter) -> list[str]:
     rows = [["worker", "threads", "bind", "memory", "CPUs"]]
     workers = _named_workers(plan)
     for number, name, each in workers[:_MOST_ROWS]:
-        name += f" ({_mark(number)[0]})" * (name != _mark(number)[0])
+        if name != _mark(number)[0]:
+            name += f" ({_mark(number)[0]})"
         memory = "-" if each.memory == "none" else f"{each.memory} {brief(CpuSet(each.memory_nodes), 12)}"
         rows.append([name, "keep" if keeps_counts else str(each.threads), each.bind, memory, ""])
     lines = table(rows)
@@ -218,7 +215,8 @@ def _runtime(choice: Choice, paint: Painter) -> list[str]:
     for at, found in enumerate(copies):
         heading = "preload" if found.chosen else "" if at and not copies[at - 1].chosen else "not used"
         lines.append(
-            heading.ljust(_HEADING) + paint(_tail(found.path, WIDTH - _HEADING), GREEN * found.chosen)
+            heading.ljust(_HEADING)
+            + paint(_tail(found.path, WIDTH - _HEADING), GREEN if found.chosen else "")
         )
         facts = f"{found.owner}, {found.version}: " if found.owner else ""
         lines += wrapped(facts + found.reason, " " * (_HEADING + 2))

@@ -1,7 +1,5 @@
 """`ompplace tune`."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal

@@ -1,7 +1,5 @@
 """The verbs, each with its options and the text of its help. The code of verb V is `main` in `_V.py`."""
 
-from __future__ import annotations
-
 from ompplace._options import DECLARED, Option
 from ompplace._record import Record
 

@@ -1,7 +1,5 @@
 """Signs that busy threads get in each other's way, in one process or across several."""
 
-from __future__ import annotations
-
 from ompplace import _protocol as protocol
 from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, Fix, rerun
 from ompplace._check.process import GIVEN_WAY, Process, Thread, cpus_of, group_by_mask

@@ -1,7 +1,5 @@
 """Threads of one process that get in each other's way, and the likeliest cause."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ompplace import _protocol as protocol

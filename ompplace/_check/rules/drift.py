@@ -1,7 +1,5 @@
 """Workers that are no longer where ompplace put them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ompplace import _protocol as protocol

@@ -1,7 +1,5 @@
 """Teams that share a core with somebody else's process. Only the team is ours to move."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, Fix, rerun

@@ -1,7 +1,5 @@
 """Thread pools that are not OpenMP's, and that size or pin themselves by the host whatever the mask."""
 
-from __future__ import annotations
-
 from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, diagnose, rerun
 from ompplace._check.process import Process, Thread, cpus_of
 from ompplace._check.rules.contention import describe_stack

@@ -1,7 +1,5 @@
 """Teams that are far from their memory, or held back by a quota."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

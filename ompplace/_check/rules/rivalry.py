@@ -1,7 +1,5 @@
 """Processes that compete for the same cores."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, rerun

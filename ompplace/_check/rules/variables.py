@@ -1,7 +1,5 @@
 """Variables that contradict each other. The harm, if any, shows in other findings, so these are advice."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import pairwise
 

@@ -99,7 +99,7 @@ class _Relay:
             needed = descriptors_needed(workers, tag) + 8
             raise Error(
                 f"{error.strerror}: it takes {needed} to supervise {counted(workers, 'worker')}; "
-                f"raise `ulimit -n`{', or drop --tag' * tag}"
+                f"raise `ulimit -n`{', or drop --tag' if tag else ''}"
             ) from None
 
     def take_over_signals(self) -> Inheritance:
@@ -126,7 +126,7 @@ class _Relay:
                 self.received.add(event.si_signo)
                 typed = self.terminal.exists and event.si_code == _SI_KERNEL and event.si_signo in _TYPED
                 try:
-                    os.write(self.to_keeper, bytes([event.si_signo | FROM_TERMINAL * typed]))
+                    os.write(self.to_keeper, bytes([event.si_signo | (FROM_TERMINAL if typed else 0)]))
                 except BrokenPipeError:
                     pass
 

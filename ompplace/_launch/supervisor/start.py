@@ -28,7 +28,7 @@ class Inheritance(Record):
 
 def descriptors_needed(workers: int, tag: bool) -> int:
     """At the most, beyond those that the relay has open."""
-    return 2 + (2 * workers + 2) * tag
+    return 2 * workers + 4 if tag else 2
 
 
 def start_all(

@@ -1,7 +1,5 @@
 """Draws the CPU map: a column a core, a row for each of its siblings, and a bar between L3 groups."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
@@ -47,12 +45,12 @@ def draw(
     for (node, title, _), section in zip(sections, rows, strict=True):
         lines.append(paint(title, BOLD))
         for row in section:
-            lines += _draw_row(row, mark, topology.efficiency, " " * roomy, paint)
+            lines += _draw_row(row, mark, topology.efficiency, " " if roomy else "", paint)
         lines += _draw_devices("devices", devices.pop(node, []) if node is not None else [])
     bare = [node for node in topology.nodes if not node.cpus]
     if bare:
         memory = sum(node.memory or 0 for node in bare)
-        title = f"node{'s' * (len(bare) > 1)} {brief(CpuSet(node.id for node in bare), 40)}"
+        title = f"node{'s' if bare[1:] else ''} {brief(CpuSet(node.id for node in bare), 40)}"
         lines.append(paint(f"{title}: no CPUs, {byte_size(memory) if memory else 'no memory'}", BOLD))
     for node, labels in devices.items():
         lines += _draw_devices("node unknown" if node is None else f"on node {node}", labels)

@@ -1,7 +1,5 @@
 """The GPUs and network adapters, for `show`."""
 
-from __future__ import annotations
-
 from ompplace._devices import Device
 from ompplace._planning.nearness import node_of
 from ompplace._planning.visibility import Visible

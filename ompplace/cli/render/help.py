@@ -1,7 +1,5 @@
 """The text of `--help`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ompplace._options import Option

@@ -1,7 +1,5 @@
 """A check's report as text."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 
@@ -45,7 +43,7 @@ def render_repair(repair: Repair, examination: Examination, paint: Painter) -> s
 
 def _change(change: Change, dry_run: bool) -> list[str]:
     verb = "would move" if dry_run else "could not move" if change.error else "moved"
-    each = ", one each" * (change.pinned and len(change.threads) > 1)
+    each = ", one each" if change.pinned and len(change.threads) > 1 else ""
     text = (
         f"process {change.pid} ({change.name}): {verb} {counted(len(change.threads), 'thread')} "
         f"from {brief(change.before, 40)} to {brief(change.after, 40)}{each}"
@@ -82,7 +80,7 @@ def _processes(report: Report, paint: Painter) -> list[list[str]]:
             f"{each.pid} ({shortened(each.title or each.name, 30)})" for each in rest[:_MOST_NAMED]
         )
         heading = f"and {len(rest)} more, {busy} busy: " if busy else f"and {len(rest)} idle: "
-        blocks.append(wrapped(names + ", ...; --json has all" * (len(rest) > _MOST_NAMED), heading, 2))
+        blocks.append(wrapped(names + (", ...; --json has all" if rest[_MOST_NAMED:] else ""), heading, 2))
     return blocks
 
 
@@ -92,7 +90,7 @@ def _thread_names(process: ProcessReport) -> list[str]:
     unnamed = (process.name, *protocol.WATCHER_NAMES)
     for group in process.groups:
         counts.update({name: count for name, count in group.names if name not in unnamed})
-    names = [name + f" x{count}" * (count > 1) for name, count in counts.items()]
+    names = [f"{name} x{count}" if count > 1 else name for name, count in counts.items()]
     return wrapped(brief(", ".join(names), WIDTH - 11), "  names    ")
 
 
@@ -118,7 +116,7 @@ def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> li
     lines = [f"{title}: mask {brief(process.mask, 28)}" + (f", worker {printable(rank):.6}" if rank else "")]
     rows = [["threads", "busy", "load", "waiting", "may run on"]]
     for group in process.groups[:_MOST_GROUPS]:
-        where = brief(group.cpus, 34) + ", one each" * (group.pinned and group.threads > 1)
+        where = brief(group.cpus, 34) + (", one each" if group.pinned and group.threads > 1 else "")
         rows.append([str(group.threads), str(group.busy), f"{group.load:.0%}", f"{group.waiting:.0%}", where])
     if rest := process.groups[_MOST_GROUPS:]:
         threads, busy = sum(group.threads for group in rest), sum(group.busy for group in rest)
@@ -132,7 +130,7 @@ def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> li
     for runtime in sorted(runtimes, key=lambda runtime: not runtime["in_use"]):
         facts = [
             runtime["owner"],
-            "preloaded" * runtime["preloaded"],
+            "preloaded" if runtime["preloaded"] else "",
             "in use" if runtime["in_use"] else "unused",
         ]
         lines += wrapped(

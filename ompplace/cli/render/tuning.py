@@ -1,7 +1,5 @@
 """The progress and the result of `tune`, as text and as JSON."""
 
-from __future__ import annotations
-
 import math
 import os
 import sys
