@@ -79,6 +79,7 @@ class _Relay:
     def __init__(self, workers: int, tag: bool) -> None:
         self.received: set[int] = set()
         self.heard = b""
+        self.has_news = False  # that it has yet to act on
         # What the caller ignores, as under nohup, the workers go on ignoring.
         numbers = signal.valid_signals() - {*_NOT_RELAYED}
         self.awaited = {
@@ -122,7 +123,11 @@ class _Relay:
                     self.received |= signal.sigpending()
                     return os.waitstatus_to_exitcode(status)
                 self._stop_with_the_workers()
-            elif event.si_pid != keeper:
+            elif event.si_pid == keeper:  # Its SIGCONT may be older than its word of a stop.
+                self._stop_with_the_workers()
+            else:
+                if event.si_signo == signal.SIGCONT:
+                    self.has_news = False
                 self.received.add(event.si_signo)
                 typed = self.terminal.exists and event.si_code == _SI_KERNEL and event.si_signo in _TYPED
                 try:
@@ -140,16 +145,17 @@ class _Relay:
         return bool(more)
 
     def _stop_with_the_workers(self) -> None:
-        has_news = self._listen()
-        while has_news and (number := self.heard[-1]) in STOPS and signal.SIGCONT not in signal.sigpending():
+        self.has_news |= self._listen()
+        while self.has_news and self.heard[-1] in STOPS and signal.SIGCONT not in signal.sigpending():
+            number = self.heard[-1]
             # The signal stays pending, so any SIGCONT from after this last look for news cancels it.
             os.kill(os.getpid(), number)
-            if has_news := self._listen():
+            self.has_news = self._listen()
+            if self.has_news:
                 signal.sigtimedwait([number], 0)
             else:
-                signal.pthread_sigmask(
-                    signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-                )
+                blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+                signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def _children() -> set[int]:
