@@ -129,6 +129,17 @@ def test_two_servers_with_claims(started, stock):
     assert not any(re.search("(WARNING.*|^)ompplace: ", server.log.read_text(), re.M) for server in servers)
 
 
+def test_two_ranks_on_one_node_fit_its_memory(started, stock):
+    """They size their caches as usual, but allocate only a few blocks."""
+    settings = {name: value for name, value in SETTINGS.items() if name != "kv_cache_memory_bytes"}
+    node = next(node for node in HOST.nodes if node.cpus & HOST.allowed)
+    prefix = ["ompplace", "run", "--cpus", node.cpus & HOST.allowed, "--"]
+    server = started(Server, prefix, [EAGER, "-tp", 2, "--num-gpu-blocks-override", 32], settings=settings)
+    assert server.tokens() == stock["tokens"]
+    asked = re.findall(r"with ([0-9.]+) GiB requested memory", server.log.read_text())
+    assert len(asked) == 2 and 0 < sum(map(float, asked)) <= 0.93 * node.memory / 2**30
+
+
 def test_behind_a_shell_script(started, stock):
     shell = ["sh", "-c", '"$@" & trap "kill $!" TERM; wait; wait', "sh"]
     server = started(Server, ["ompplace", "run", "--reserve", 1, "--inherit", "--", *shell])

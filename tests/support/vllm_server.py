@@ -75,10 +75,10 @@ class Tree:
 
 
 class Server(Tree):
-    def __init__(self, venv, log, prefix=(), options=("--enforce-eager",), env=None):
+    def __init__(self, venv, log, prefix=(), options=("--enforce-eager",), env=None, settings=SETTINGS):
         self.port = free_port()
-        settings = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
-        command = ["vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", self.port, *settings, *options]
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+        command = ["vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", self.port, *flags, *options]
         super().__init__(venv, log, [*prefix, *command], env)
 
     def request(self, path, body=None):
