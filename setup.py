@@ -10,9 +10,11 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-CYTHON_MODULES = ["_cpuset", "_mask", "_tree", "_sysfs", "_core", "_elf", "_linux"]
+CYTHON_MODULES = ["_cpuset", "_mask", "_tree", "_sysfs", "_core", "_elf", "_linux", "_locks"]
 PROTOCOL = runpy.run_path("ompplace/_protocol.py")
 NATIVE = Path("ompplace/_native")
+LOCK_FILES = ("common.h", "kernel.c", "kernel.h", "locks.c", "locks.h")
+LOCK_SOURCES = [f"{NATIVE}/{name}" for name in LOCK_FILES]
 WORKER_SOURCES = sorted({path.name for path in NATIVE.glob("*.c")} - {"regions.c"})
 SOURCES = {PROTOCOL["WORKER_LIBRARY"]: WORKER_SOURCES, PROTOCOL["REGIONS_LIBRARY"]: ["regions.c"]}
 PRELOADS = {name.removesuffix(".so"): sources for name, sources in SOURCES.items()}
@@ -45,8 +47,8 @@ extensions = cythonize(
         Extension(
             f"ompplace.{name}",
             [f"ompplace/{name}.pyx"],
-            include_dirs=["ompplace"],
-            depends=["ompplace/_platform.h"],
+            include_dirs=["ompplace", "build/protocol"],
+            depends=["ompplace/_platform.h", *(LOCK_SOURCES if name == "_locks" else ())],
             extra_compile_args=flags,
         )
         for name in CYTHON_MODULES

@@ -74,6 +74,7 @@ class Reason:
     NOT_NEAR = "not near"
     NO_RANKS = "no rank's"
     OTHER_RANKS = "other rank's"
+    OTHER_JOBS = "other job's"
     OTHER_KIND = "other kind"
     ISOLATED = "isolated"
     RESERVED = "reserved"
@@ -94,6 +95,7 @@ _WORDING = {
     Reason.NOT_NEAR: "not near a --near device",
     Reason.NO_RANKS: "no rank's",
     Reason.OTHER_RANKS: "another rank's",
+    Reason.OTHER_JOBS: "given up, since another job has some of them",
     Reason.OTHER_KIND: "not --kind {}",
     Reason.ISOLATED: "isolated, and not named in --cpus",
     Reason.RESERVED: "reserved",

@@ -13,7 +13,7 @@ from ompplace import _protocol
 
 PACKAGE = Path(ompplace.__file__).parent
 SOURCES = {path.relative_to(PACKAGE).with_suffix("").as_posix(): path for path in PACKAGE.rglob("*.py")}
-COMPILED = "_core _cpuset _elf _linux _mask _sysfs _tree"
+COMPILED = "_core _cpuset _elf _linux _locks _mask _sysfs _tree"
 VALUES = "_devices _errors _launchers _options _plan _protocol _record _text _topology"
 LAYERS = [
     COMPILED,
@@ -33,16 +33,16 @@ LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in part
 EXCEPTIONS = {("_topology", "_machine"), ("__main__", "cli")}
 # The worker library's files. Each may include only the headers of those before it.
 NATIVE_ORDER = """
-    common next kernel objects variables locks programs counts state
-    runtimes spinning team delays crowding placements python environment guard late_count
+    common next kernel objects variables locks cores host programs counts state
+    runtimes spinning places team delays crowding placements python environment guard late_count
     lifecycle hooks exec_hooks regions
 """
 
 IMPORTED_BY_RUN = """
     _core _cpuset _elf _errors _linux _mask _options _plan _protocol _record _sysfs _text _topology _tree
     _dispatch _engines _engines.commands _programs _programs.known
-    _launch _launch.command _launch.counts _launch.environment _launch.job _launch.launch _launch.preloads
-    _launch.prepare _launch.shortfalls _launch.spin
+    _launch _launch.command _launch.cores _launch.counts _launch.environment _launch.job
+    _launch.launch _launch.preloads _launch.prepare _launch.shortfalls _launch.spin
     _situation _situation.grants _situation.launchers _situation.situation
     _launchers _machine _machine.cgroup _machine.host _machine.sysfs
     _planning _planning.divider _planning.draft _planning.memory _planning.planner _planning.shares

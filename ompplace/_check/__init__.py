@@ -17,16 +17,21 @@ _SETTLING_SECONDS = 0.1  # for the kernel to spread the threads that were freed
 
 
 def check(
-    pid: int | Iterable[int] | None = None, *, interval: float = 0.25, all_busy: bool = False
+    pid: int | Iterable[int] | None = None,
+    *,
+    interval: float = 0.25,
+    all_busy: bool = False,
+    all_users: bool = False,
 ) -> Report:
     """Sample one process or several, by default this one, and their children for `interval` seconds.
 
-    With `all_busy`, sample every busy process of this user instead. Raises Error if there is no such process,
-    or it is another user's.
+    With `all_busy`, sample every busy process of this user instead, and with `all_users` everyone's that may
+    be read. Raises Error if there is no such process, or it is another user's.
     """
-    if all_busy and pid is not None:
-        raise Error("all_busy finds the processes by itself; drop it, or the process id")
-    return examine(None if all_busy else _process_ids(pid), interval, {}).report
+    if (all_busy or all_users) and pid is not None:
+        name = "all_users" if all_users else "all_busy"
+        raise Error(f"{name} finds the processes by itself; drop it, or the process id")
+    return examine(None if all_busy or all_users else _process_ids(pid), interval, {}, all_users).report
 
 
 def fix(
@@ -51,11 +56,13 @@ def _process_ids(pid: int | Iterable[int] | None) -> list[int]:
     return pids  # type: ignore[return-value]
 
 
-def examine(pids: list[int] | None, interval: float, plans: Mapping[int, Placement]) -> Examination:
+def examine(
+    pids: list[int] | None, interval: float, plans: Mapping[int, Placement], all_users: bool = False
+) -> Examination:
     """Without `pids`, of all that is busy. `plans` has the placements that some are known to have."""
     if not 0.02 <= interval <= 3600:
         raise Error(f"interval {interval!r}: give seconds, from 0.02 to 3600")
-    return judge(take_sample(pids, interval), plans)
+    return judge(take_sample(pids, interval, all_users), plans)
 
 
 def mend(pids: list[int], cpus: object, dry_run: bool, interval: float) -> tuple[Repair, Examination]:

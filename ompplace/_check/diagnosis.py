@@ -58,7 +58,8 @@ def move(pid: int, cpus: CpuSet) -> Fix:
 class Diagnosis(Record):
     """`evidence` is about the `subjects`, and names the `neighbour`. It holds for the ids in `also` too.
 
-    `free` has the CPUs to which its threads should move, if they have to leave their own.
+    `free` has the CPUs to which its threads should move, if they have to leave their own. Subjects of
+    unrelated jobs have `own_fixes`, by process id.
     """
 
     code: str
@@ -66,6 +67,7 @@ class Diagnosis(Record):
     subjects: tuple[Process, ...]
     evidence: str
     fix: Fix
+    own_fixes: Mapping[int, Fix] = {}
     neighbour: int | None = None
     also: tuple[int, ...] = ()
     free: CpuSet | None = None

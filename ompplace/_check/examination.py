@@ -1,10 +1,12 @@
 """Applies the rules to a sample, and puts their diagnoses into words and plain data."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from ompplace._check.diagnosis import CODES, FAULT, RUINOUS, Diagnosis, Fix
+from ompplace._check.jobs import jobs_in
 from ompplace._check.lines import cell_line, restart_line
 from ompplace._check.offers import Offers
 from ompplace._check.origins import is_notebook, job_of, origin_of
@@ -99,31 +101,48 @@ def _findings(diagnoses: list[Diagnosis], sample: Sample) -> list[tuple[Finding,
     fixes: dict[object, list[tuple[Process, Fix]]] = {}
     for each in diagnoses:
         for process in () if each.fix.line else each.subjects:
-            fixes.setdefault(job_of(process, sample), []).append((process, each.fix))
+            fixes.setdefault(job_of(process, sample), []).append(
+                (process, each.own_fixes.get(process.pid, each.fix))
+            )
     offers = Offers(sample)
     merged: dict[object, tuple[Finding, Diagnosis]] = {}
     for each in diagnoses:
         jobs = {job_of(process, sample): origin_of(process, sample) for process in each.subjects}
-        line, live, (job, origin) = each.fix.line, offers.line_for(each), next(iter(jobs.items()))
-        if not line and is_notebook(origin) and not any(fix.variables or fix.first for _, fix in fixes[job]):
-            line = live or cell_line(origin, each.fix)
-        finding = Finding(
-            code=each.code,
-            severity=each.severity,
-            pids=each.pids,
-            message=_message(each),
-            fix=line or restart_line(origin, fixes[job], sample),
-            restart=not line,
-            live=live,
-            commands=() if line else tuple(origin.pid for origin in jobs.values()),
-        )
-        key = each.code, each.severity, finding.fix, *jobs
-        if key in merged:
-            finding, first = merged[key]
-            each = first._replace(also=(*first.also, *(pid for pid in each.pids if pid not in first.pids)))
-            finding = finding._replace(pids=each.pids, live=finding.live or live)
-        merged[key] = finding, each
+        by_line: dict[tuple[str, bool], list[Process]] = {}
+        live = offers.line_for(each)
+        for job, origin in jobs.items():
+            line = each.fix.line
+            if (
+                not line
+                and is_notebook(origin)
+                and not any(fix.variables or fix.first for _, fix in fixes[job])
+            ):
+                line = live or cell_line(origin, each.own_fixes.get(origin.pid, each.fix))
+            by_line.setdefault((line or restart_line(origin, fixes[job], sample), not line), []).append(
+                origin
+            )
+        for (line, restart), origins in by_line.items():
+            finding = Finding(
+                code=each.code,
+                severity=each.severity,
+                pids=each.pids,
+                message=_message(each),
+                fix=line,
+                restart=restart,
+                live=live,
+                commands=tuple(origin.pid for origin in origins) if restart else (),
+            )
+            key = each.code, each.severity, line, *jobs
+            merged[key] = _merge(merged[key], each, live) if key in merged else (finding, each)
     return list(merged.values())
+
+
+def _merge(
+    earlier: tuple[Finding, Diagnosis], later: Diagnosis, live: str | None
+) -> tuple[Finding, Diagnosis]:
+    finding, first = earlier
+    both = first._replace(also=(*first.also, *(pid for pid in later.pids if pid not in first.pids)))
+    return finding._replace(pids=both.pids, live=finding.live or live), both
 
 
 def _message(diagnosis: Diagnosis) -> str:
@@ -141,7 +160,16 @@ def _blind_spots(sample: Sample, diagnoses: list[Diagnosis]) -> Iterator[str]:
             "SPT_NOENV=1 keeps them"
         )
     has_fault = any(each.severity == FAULT for each in diagnoses)
-    if not has_fault and not any(process.busy for process in sample.processes):
+    if any(process.busy for process in sample.others):
+        how = (
+            "`ompplace check --all` judges them too"
+            if os.geteuid() == 0
+            else "root can judge them with --all"
+        )
+        yield f"other users' jobs are only listed; {how}"
+    if sample.is_survey and not sample.processes:
+        yield "none of your processes is busy"
+    elif not has_fault and not any(process.busy for process in sample.processes):
         yield "no thread was busy, so the placement could not be judged; check again while the work runs"
 
 
@@ -160,6 +188,7 @@ def judge(sample: Sample, plans: Mapping[int, Placement] = {}) -> Examination:
             processes=tuple(_describe_process(process, sample) for process in sample.processes),
             notes=(*sample.notes, *_blind_spots(sample, diagnoses)),
             seconds=round(sample.seconds, 3),
+            jobs=jobs_in(sample) if sample.is_survey else (),
         ),
         diagnoses=[diagnosis for _, diagnosis in found],
         sample=sample,

@@ -77,6 +77,7 @@ class Process:
     group: int = 0
     started: int = 0
     is_fork: bool = False
+    user: str = ""
     name: str = ""
     title: str = ""  # the first word of what it has written over its command
     executable: str = ""
@@ -147,6 +148,10 @@ class Process:
             return CpuSet()
         cpus = _mask_in(self.variables.get(protocol.CPUS, ""))
         return cpus | self.reserved if cpus else cpus
+
+    @property
+    def share(self) -> CpuSet:
+        return _mask_in(self.variables.get(protocol.SHARE, "")) | self.planned
 
     @property
     def has_hidden_plan(self) -> bool:

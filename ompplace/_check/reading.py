@@ -24,7 +24,15 @@ _PLACEMENT_VARIABLES = {
     *protocol.COUNT_VARIABLES,
     *protocol.WAITING_VARIABLES,
     *(protocol.RANK, protocol.WORKERS, protocol.CPUS, protocol.HOME, protocol.SPIN),
-    *(protocol.CHILDREN, protocol.RESERVED, protocol.ROLE, protocol.BIND, protocol.THREADS, protocol.DEPTH),
+    *(
+        protocol.CHILDREN,
+        protocol.SHARE,
+        protocol.RESERVED,
+        protocol.ROLE,
+        protocol.BIND,
+        protocol.THREADS,
+        protocol.DEPTH,
+    ),
     *(protocol.LD_PRELOAD, protocol.OMP_DYNAMIC, protocol.OMP_THREAD_LIMIT),
     *(protocol.MKL_DYNAMIC, protocol.MKL_THREADING_LAYER, protocol.VLLM_BIND, protocol.SGLANG_BIND),
 }
@@ -52,6 +60,14 @@ def public(name: str, title: str) -> str:
     return word[0][:60] if word and title.startswith(name) else name
 
 
+def public_name(pid: int) -> str:
+    try:
+        title = title_in(procfs.command(str(pid)))
+    except PermissionError:
+        title = ""
+    return public(procfs.name(pid), title)
+
+
 class ProcessReader:
     """Reads each process once."""
 
@@ -68,17 +84,27 @@ class ProcessReader:
                 self._read[pid] = None
         return self._read[pid]
 
-    def _process(self, pid: int, stat: procfs.Stat) -> Process:
-        process = Process(
+    def outline(self, pid: int) -> Process:
+        """What every user may see of it."""
+        process = self._threads_and_kin(pid, self._table[pid])
+        process.name = public_name(pid)
+        return process
+
+    def _threads_and_kin(self, pid: int, stat: procfs.Stat) -> Process:
+        return Process(
             pid=pid,
             threads=threads_of(pid, self._online),
-            cpuset=_cpuset(pid, self._online),
+            cpuset=self._online,
             parent=stat.parent,
             group=stat.group,
             started=stat.started,
             is_fork=stat.is_fork,
-            quota=read_quota(ROOT, [], str(pid)),
+            user=procfs.user_name(pid) or "",
         )
+
+    def _process(self, pid: int, stat: procfs.Stat) -> Process:
+        process = self._threads_and_kin(pid, stat)
+        process.cpuset, process.quota = _cpuset(pid, self._online), read_quota(ROOT, [], str(pid))
         folder = folder_of(process)
         process.command, process.executable = procfs.command(folder), procfs.link(folder, "exe")
         if process.threads:

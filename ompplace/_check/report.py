@@ -85,13 +85,43 @@ class ProcessReport(Record):
         }
 
 
+class JobReport(Record):
+    """One job of the host. `state` is "pinned", "floating", "given-way" or "idle".
+
+    Its busy `threads` are pinned to `cpus` or may run there, were last `running` on those CPUs, and spent the
+    part `waiting` of their time in a queue.
+    """
+
+    pid: int
+    user: str
+    name: str
+    state: str
+    threads: int
+    cpus: CpuSet
+    running: CpuSet
+    claim: CpuSet
+    waiting: float
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **self._asdict(),
+            "cpus": str(self.cpus),
+            "running": str(self.running),
+            "claim": str(self.claim),
+        }
+
+
 class Report(Record):
-    """Faults come first in `findings`. `notes` says what could not be looked at."""
+    """Faults come first in `findings`. `notes` says what could not be looked at.
+
+    `jobs` has those of all users, if no process was named.
+    """
 
     findings: tuple[Finding, ...]
     processes: tuple[ProcessReport, ...]
     notes: tuple[str, ...]
     seconds: float
+    jobs: tuple[JobReport, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -104,6 +134,7 @@ class Report(Record):
             "ok": self.ok,
             "findings": [finding.to_json() for finding in self.findings],
             "processes": [process.to_json() for process in self.processes],
+            **({"jobs": [job.to_json() for job in self.jobs]} if "jobs" in vars(self) else {}),
             "notes": list(self.notes),
             "seconds": self.seconds,
         }

@@ -30,6 +30,9 @@ class Sample:
     processes: list[Process]
     roots: list[int] = field(default_factory=list)
     is_survey: bool = False  # The roots are whatever was busy, and nobody named them.
+    others: list[Process] = field(default_factory=list)  # in a survey, outlines of what is not judged
+    claims: dict[int, CpuSet] = field(default_factory=dict)  # in a survey, by process id
+    pinned: CpuSet = field(default_factory=CpuSet)  # in a survey, the cores that teams hold
     neighbours: list[Neighbour] = field(default_factory=list)
     cpu_load: dict[int, float] = field(default_factory=dict)
     throttled: dict[str, float] = field(default_factory=dict)  # by cgroup, the part of its periods cut short
@@ -47,6 +50,17 @@ class Sample:
     @cached_property
     def _core_of(self) -> dict[int, CpuSet]:
         return {cpu: core for core in self.topology.cores for cpu in core}
+
+    @cached_property
+    def _parent_of(self) -> dict[int, int]:
+        return {child: parent for parent, children in self.children.items() for child in children}
+
+    def ancestry(self, pid: int) -> list[int]:
+        """The process and all its ancestors, nearest first."""
+        line = [pid]
+        while (parent := self._parent_of.get(line[-1])) and parent not in line:
+            line.append(parent)
+        return line
 
     def cores(self, cpus: CpuSet) -> set[CpuSet]:
         return {self._core_of[cpu] for cpu in cpus if cpu in self._core_of}

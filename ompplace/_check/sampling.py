@@ -13,18 +13,17 @@ from ompplace._check.reading import (
     ROOT,
     ProcessReader,
     folder_of,
-    public,
+    public_name,
     read_memory,
     runtime_it_waits_in,
     threads_of,
-    title_in,
 )
 from ompplace._check.rules.contention import rivals_of
 from ompplace._check.sample import Neighbour, Sample
 from ompplace._cpuset import CpuSet
 from ompplace._errors import Error
 from ompplace._machine.sysfs import read_tree
-from ompplace._process import procfs
+from ompplace._process import locks, procfs
 
 _BUSY = 0.35  # of the time on a CPU or waiting for one; crowded threads sleep at barriers for the rest
 _LONG_TURN = 0.0005  # seconds on a CPU at a stretch; a poller needs a tenth of that
@@ -34,17 +33,21 @@ _SURVEY_SECONDS = 0.2
 _RETURN_SECONDS = 1.0  # A team is back this long after its rival has gone.
 
 
-def take_sample(pids: list[int] | None, interval: float) -> Sample:
-    """Without `pids`, of all this user's commands that are busy."""
+def take_sample(pids: list[int] | None, interval: float, all_users: bool = False) -> Sample:
+    """Without `pids`, of all the busy commands of this user, or of `all_users`."""
     topology = read_tree(ROOT, CpuSet(range(65536)), False) if sys.platform == "linux" else None
     if topology is None:
         raise Error("check and fix need Linux, with /proc and /sys mounted")
     busy = _busy_processes() if pids is None else []
     table = procfs.process_table()
     children = children_in(table)
-    look_up, callers = ProcessReader(table, topology.online).look_up, {os.getpid(), *procfs.ancestors()}
+    reader, callers = ProcessReader(table, topology.online), {os.getpid(), *procfs.ancestors()}
+    busy, look_up = [pid for pid in busy if pid in table and not table[pid].is_kernel_thread], reader.look_up
     empty = Sample(topology, [], is_survey=pids is None, children=children, callers=callers, look_up=look_up)
-    sample = replace(empty, roots=_commands_of(busy, empty) if pids is None else list(map(_process_of, pids)))
+    judged = [pid for pid in busy if all_users or procfs.user(pid) == os.geteuid()]
+    sample = replace(
+        empty, roots=_commands_of(judged, empty) if pids is None else list(map(_process_of, pids))
+    )
     processes = []
     for pid in with_descendants(sample.roots, children):
         if process := look_up(pid):
@@ -53,7 +56,13 @@ def take_sample(pids: list[int] | None, interval: float) -> Sample:
             raise _foreign(pid)
         elif pid in table:
             sample.notes.append(f"process {pid} belongs to another user, and is left out")
+    if sample.is_survey:
+        sample.claims, sample.pinned = locks.claims(), locks.pinned()
+        others = {*busy, *sample.claims} & table.keys() - {process.pid for process in processes}
+        sample.others = [reader.outline(pid) for pid in sorted(others)]
     _measure(sample, processes, interval)
+    for process in sample.others:
+        _settle_masks(process, sample)
     for process in sample.processes:
         _settle_masks(process, sample)
         stocked = [node.id for node in topology.nodes if node.memory] or [0]
@@ -102,8 +111,7 @@ def _busy_processes() -> list[int]:
 
 
 def _commands_of(busy: list[int], sample: Sample) -> list[int]:
-    own = (sample.look_up(pid) for pid in busy if procfs.user(pid) == os.geteuid())
-    programs = [each for each in own if each and each.executable]  # A kernel thread has none.
+    programs = filter(None, map(sample.look_up, busy))
     roots = list(dict.fromkeys(origin_of(each, sample).pid for each in programs))
     below = {pid for root in roots for pid in with_descendants([root], sample.children)[1:]}
     return [pid for pid in roots if pid not in below]
@@ -178,13 +186,13 @@ def _periods(folder: str) -> tuple[int, int]:
 def _measure(sample: Sample, processes: list[Process], interval: float) -> None:
     periods = {each.quota.folder: _periods(each.quota.folder) for each in processes if each.quota}
     table, cpus, begun = procfs.process_table(), procfs.cpu_ticks(), time.monotonic()
-    watches = {process: list(map(_Stopwatch, process.threads)) for process in processes}
+    watches = {process: list(map(_Stopwatch, process.threads)) for process in (*processes, *sample.others)}
     time.sleep(max(0.0, begun + interval - time.monotonic()))
     sample.seconds = seconds = time.monotonic() - begun
     for cpu, (idle, total) in procfs.cpu_ticks().items():
         if cpu in cpus and total > cpus[cpu][1]:
             sample.cpu_load[cpu] = 1 - (idle - cpus[cpu][0]) / (total - cpus[cpu][1])
-    for process in processes:
+    for process in watches:
         _stop(process, watches[process], seconds)
     for folder, (cut, total) in periods.items():
         cut_now, total_now = _periods(folder)
@@ -199,12 +207,8 @@ def _measure(sample: Sample, processes: list[Process], interval: float) -> None:
 
 def _neighbour(pid: int, load: float, online: CpuSet) -> Neighbour:
     running = {tid: stat.last_cpu for tid, stat in procfs.thread_stats(pid).items() if stat.is_runnable}
-    try:
-        title = title_in(procfs.command(str(pid)))
-    except PermissionError:
-        title = ""
     cpus = cpus_of([thread for thread in threads_of(pid, online) if thread.tid in running])
-    return Neighbour(pid, public(procfs.name(pid), title), load, CpuSet(running.values()), cpus)
+    return Neighbour(pid, public_name(pid), load, CpuSet(running.values()), cpus)
 
 
 def _settle_masks(process: Process, sample: Sample) -> None:

@@ -104,6 +104,7 @@ def server_launch(job: Job, engine: str, program: Program, base: Mapping[str, st
         facts[protocol.VLLM_LAYOUT] = layout
     lacks_nodes = vllm.is_for_cpu and not vllm.has_plugin and not users.get(protocol.VLLM_NODES)
     return _ServerLaunch(
+        topology=job.topology,
         options=options._replace(threads=KEEP),
         plan=plan,
         base=base,

@@ -105,7 +105,9 @@ def wider_share(topology: Topology, environ: Mapping[str, str]) -> CpuSet | None
     if environ.get(protocol.WORKERS) == "1":
         share |= parse_mask(environ.get(protocol.RESERVED, ""))
     is_strict = environ.get(protocol.BIND) == "strict"
-    is_as_given = topology.allowed == given or (is_strict and topology.allowed <= given)
+    is_as_given = topology.allowed in (given, parse_mask(environ.get(protocol.SHARE, ""))) or (
+        is_strict and topology.allowed <= given
+    )
     return share & topology.online if is_as_given and share != given else None
 
 

@@ -25,6 +25,7 @@ class Job(Record):
     plan: Plan
     id: str
     claim: Claim | None = None
+    may_roam: bool = False  # The user has left open where a small team goes, so it takes any idle cores.
     sets_counts: bool = False  # also for a lone worker
     forces_counts: bool = False  # as --threads does. Otherwise the user's are ceilings.
     kmp_defaults: Mapping[str, str] = {}  # for libomp and libiomp5, unless the user has set them
@@ -51,7 +52,9 @@ def make_job(
     if situation.launcher:
         return _job(situation, _plan_for_rank(situation, situation.launcher.size, environ))
     if not options.claim:
-        return _job(situation, make_plan(*situation.for_planner(situation.options)))
+        plan = make_plan(*situation.for_planner(situation.options))
+        is_spelled_out = options.has_layout or options.cpus or options.near or options.l3 == "spread"
+        return _job(situation, plan)._replace(may_roam=topology.is_this_machine and not is_spelled_out)
     from ompplace._situation.claims import plan_claim
 
     plan, claim = plan_claim(*situation.for_planner(situation.options), hold_claim, report)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ompplace import _protocol as protocol
+from ompplace._launch.cores import listed_cores
 from ompplace._launch.counts import Counts
 from ompplace._launch.environment import Changes, place_variables, users_variables, worker_changes
 from ompplace._launch.preloads import Preloads
@@ -10,6 +11,7 @@ from ompplace._options import Options
 from ompplace._plan import Placement, Plan
 from ompplace._programs.known import Known
 from ompplace._record import Record
+from ompplace._topology import Topology
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 class Launch(Record):
     """`options` and `plan` are the job's, but for what a `known` program's command says."""
 
+    topology: Topology
     options: Options
     plan: Plan
     base: Mapping[str, str]  # the variables that the command would have alone
@@ -27,6 +30,7 @@ class Launch(Record):
     counts: Counts
     allocator: tuple[str, ...] = ()
     may_list_places: bool = False
+    may_roam: bool = False
     settings: Mapping[str, str] = {}  # for the runtime, in every worker
     facts: Mapping[str, str] = {}  # ompplace's own variables, in every worker
     shortfalls: tuple[str, ...] = ()  # what was asked for, and cannot be had for this program
@@ -50,14 +54,21 @@ class Launch(Record):
 
     def _facts_of(self, placement: Placement, as_variables: bool) -> dict[str, str]:
         facts = {}
-        if self.preloads.paths and placement.bind in ("threads", "strict"):
+        if placement.share != placement.cpus and placement.bind != "none":
+            facts[protocol.SHARE] = str(placement.share)
+        if not self.preloads.paths:
+            return facts
+        worker = placement.children[0] if placement.children else placement
+        if worker.bind in ("threads", "strict") and len(placement.cpus) > 1:
+            facts[protocol.CORES] = listed_cores(self.topology, placement.share)
+        if placement.bind in ("threads", "strict"):
             facts[protocol.TEAM] = str(placement.team)
-        if self.preloads.paths and self.counts.has_default and not as_variables:
+        if self.may_roam:
+            facts[protocol.ROAM] = protocol.ON
+        if self.counts.has_default and not as_variables:
             facts[protocol.DEFAULT_THREADS] = str(placement.threads)
-        if self.preloads.paths and self.options.children:
+        if self.options.children:
             from ompplace._launch.parent import placement_facts
 
             facts |= placement_facts(placement, self.counts.ceilings)
-        if placement.share != placement.cpus and placement.bind != "none":
-            facts[protocol.SHARE] = str(placement.share)
         return facts

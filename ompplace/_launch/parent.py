@@ -48,4 +48,5 @@ def placement_facts(parent: Placement, ceilings: Mapping[str, int]) -> dict[str,
 def _entry(placement: Placement, ceiling: int | None) -> str:
     team = placement.team if placement.bind == "threads" else ""
     threads = min(placement.threads, ceiling or placement.threads)
-    return f"{placement.cpus}:{team}:{threads}:{kernel_mode(placement)}:{CpuSet(placement.memory_nodes)}"
+    memory = f"{kernel_mode(placement)}:{CpuSet(placement.memory_nodes)}"
+    return f"{placement.cpus}:{placement.share}:{team}:{threads}:{memory}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ompplace import _protocol as protocol
+from ompplace._launch.cores import on_free_cores
 from ompplace._launch.counts import PLAIN, choose_counts, users_counts
 from ompplace._launch.environment import users_variables
 from ompplace._launch.job import Job
@@ -38,6 +39,9 @@ def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: st
     )
 
     spin, bind = requested_spin(options.spin, users), plan[0].bind
+    roams = bind in ("threads", "strict") and job.may_roam and not options.children
+    if roams and bind == "strict":
+        plan = on_free_cores(job.topology, plan)
     allocator = allocator_preloads(program, options.allocator)
     needs_library = counts.has_default or spin == protocol.SPIN_AUTO
     preloads = choose_preloads(program, options.runtime, bind != "none", needs_library)
@@ -58,6 +62,7 @@ def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: st
         *places_shortfalls(job.situation, plan, options.children or 1, users),
     ]
     return Launch(
+        topology=job.topology,
         options=options,
         plan=plan,
         base=base,
@@ -66,6 +71,7 @@ def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: st
         counts=counts,
         allocator=allocator,
         may_list_places=may_list_places,
+        may_roam=roams,
         settings=settings | _runtime_settings(choice, spin, job.kmp_defaults, users),
         facts=facts,
         shortfalls=tuple(shortfalls),

@@ -3,6 +3,7 @@
  * Only a trial that passes brings the pins back. */
 #include "crowding.h"
 #include "delays.h"
+#include "host.h"
 #include "next.h"
 #include "spinning.h"
 #include "state.h"
@@ -11,7 +12,6 @@
 #include <linux/futex.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
-#include <time.h>
 
 static const int64_t
     /* A rival on a thread's CPU builds this backlog in 40 to 65 ms, and a passing command does not. */
@@ -21,7 +21,11 @@ static const int64_t
     /* A trial that fails wastes CPU time, so it is cut short. It must outlast a quota's period of 100 ms. */
     TRIAL_BACKLOG = 8 * MS, TRIAL_INTERVAL = 10 * MS, TRIAL_LENGTH = 200 * MS,
     /* Each rest is at least twice the one before. The longest and a trial together stay under a second. */
-    SHORTEST_REST = 80 * MS, LONGEST_REST = 640 * MS;
+    SHORTEST_REST = 80 * MS, LONGEST_REST = 640 * MS,
+    REVIEW_INTERVAL = 150 * MS; /* of the places, against other jobs' pins and claims */
+
+/* Reading every CPU's load takes milliseconds on a large host, which an idle process should rarely spend. */
+enum { IDLE_REVIEWS_A_MEASUREMENT = 16 };
 
 enum { STACK_SIZE = 64 * 1024 };
 
@@ -32,15 +36,11 @@ static bool has_watcher;
 static int is_dismissed;
 static PER_THREAD bool is_starting_watcher;
 
-static void doze(const struct timespec *span)
-{
-    syscall(SYS_futex, &is_dismissed, FUTEX_WAIT_PRIVATE, false, span, NULL, 0);
-}
-
 /* False if the watcher is to stop. */
 static bool sleep_for(int64_t time)
 {
-    doze(&(struct timespec){time / (1000 * MS), time % (1000 * MS)});
+    struct timespec span = {time / (1000 * MS), time % (1000 * MS)};
+    syscall(SYS_futex, &is_dismissed, FUTEX_WAIT_PRIVATE, false, &span, NULL, 0);
     return !LOAD(is_dismissed);
 }
 
@@ -67,25 +67,53 @@ static void let_teams_spin(void)
     unlock_state();
 }
 
+typedef struct {
+    int64_t next_time;
+    unsigned count;
+    bool is_measuring;
+} Reviews;
+
+/* For each look. A team that needs idle cores gets them at the next one. */
+static void tend_places(Reviews *reviews, bool is_idle)
+{
+    static Mask busy;
+    int64_t now = time_on(CLOCK_MONOTONIC);
+    if (reviews->is_measuring) {
+        read_busy_cpus(&busy);
+        pin_team_beside(&busy);
+        reviews->is_measuring = false;
+    } else if (now >= reviews->next_time) {
+        reviews->next_time = now + REVIEW_INTERVAL;
+        review_places();
+        bool may_measure = !is_idle || reviews->count++ % IDLE_REVIEWS_A_MEASUREMENT == 0;
+        if ((reviews->is_measuring = pin_team_unless_it_roams() && may_measure))
+            start_measuring();
+    }
+}
+
 static bool wait_for_crowding(void)
 {
     int64_t interval = LOOK_INTERVAL, worked = time_on(CLOCK_PROCESS_CPUTIME_ID);
+    Reviews reviews = {0};
     restart_delays();
-    do {
+    while (true) {
         show(has_team_that_spins_regardless() ? WATCHER_CANNOT : WATCHER_SPINS);
         if (!sleep_for(interval))
             return false;
         int64_t before = worked;
         worked = time_on(CLOCK_PROCESS_CPUTIME_ID);
         interval = worked - before < IDLE_WORK ? IDLE_LOOK_INTERVAL : LOOK_INTERVAL;
-    } while (interval == IDLE_LOOK_INTERVAL || read_delays() < CROWDED_BACKLOG);
-    return true;
+        if (interval == LOOK_INTERVAL && read_delays() >= CROWDED_BACKLOG)
+            return true;
+        tend_places(&reviews, interval == IDLE_LOOK_INTERVAL);
+    }
 }
 
 /* While the threads wait even without spinning, a trial is all but sure to fail. */
 static void rest_for(int64_t least)
 {
     for (int64_t rested = SHORTEST_REST; rested <= LONGEST_REST; rested += SHORTEST_REST) {
+        review_places();
         restart_delays();
         if (!sleep_for(SHORTEST_REST) || (rested >= least && read_delays() < TRIAL_BACKLOG))
             return;
@@ -122,15 +150,16 @@ static void *watch(void *unused)
     if (open_delays()) {
         while (wait_for_crowding() && give_way_until_clear()) {
             debug("its teams are no longer crowded");
+            drop_roaming_places();
             give_way(false);
         }
         give_way(false);
     } else {
         debug("cannot see its threads wait, so its teams never give way");
         show(WATCHER_CANNOT);
+        for (Reviews reviews = {0}; sleep_for(IDLE_LOOK_INTERVAL);)
+            tend_places(&reviews, true);
     }
-    while (!LOAD(is_dismissed))
-        doze(NULL);
     return unused;
 }
 

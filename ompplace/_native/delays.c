@@ -2,7 +2,6 @@
 #include "team.h"
 
 #include <fcntl.h>
-#include <time.h>
 
 /* A thread may wait for one part in this many. With a rival on its CPU it waits for a third or more, and for
  * the kernel's own threads far less. */
@@ -18,13 +17,6 @@ static Gauge gauges[MOST_TEAM_THREADS];
 static int gauge_count;
 static int64_t last_reading;
 static bool has_own_files;
-
-int64_t time_on(clockid_t clock)
-{
-    struct timespec now = {0};
-    clock_gettime(clock, &now);
-    return now.tv_sec * 1000 * MS + now.tv_nsec;
-}
 
 /* With a table of descriptors to itself, the watcher takes none of the program's numbers and can keep its
  * files open. Otherwise it opens them for each reading. Where libc lacks the call, as before glibc 2.34, the

@@ -24,6 +24,7 @@ DECLARE_NEXT(thrd_create)
 
 /* libomp's threads can be pinned only through our tool. */
 static const Runtime *runtime_of_tool;
+static PER_THREAD unsigned requested_threads; /* for the last region that this thread opened in libomp */
 
 EXPORT char *getenv(const char *name)
 {
@@ -81,7 +82,8 @@ static int start_runtimes_thread(const Runtime *runtime, pthread_t *thread, cons
     if (runtime->is_gnu)
         find_spin_count(runtime);
     bool may_pin = pins_threads_of(runtime) && (runtime->is_gnu || runtime == LOAD(runtime_of_tool));
-    Member *member = add_member(runtime, may_pin, body, argument);
+    int size = runtime->is_gnu ? size_of_starting_team(runtime) : (int)requested_threads;
+    Member *member = add_member(runtime, may_pin, size, body, argument);
     if (!member)
         return start_thread(thread, attributes, body, argument);
     int error = start_thread(thread, attributes, run_watched_member, member);
@@ -181,6 +183,7 @@ static void on_parallel_begin(void *task, const void *frame, void *region, unsig
                               const void *caller)
 {
     (void)task, (void)frame, (void)region, (void)flags;
+    requested_threads = threads;
     enter_region(runtime_of_tool, caller, threads);
 }
 
@@ -210,8 +213,7 @@ static int start_tool(Lookup lookup, int device, void *data)
     int (*set_callback)(int, void *) = lookup("ompt_set_callback");
     (void)device, (void)data;
     amend_settings(runtime_of_tool);
-    if (state.parentage != NO_PARENT)
-        pthread_atfork(NULL, NULL, return_to_placement_in_fork);
+    pthread_atfork(NULL, NULL, return_to_placement_in_fork);
     if (!set_callback)
         return false;
     take_blocktime_in_hand(runtime_of_tool);

@@ -12,6 +12,23 @@ bool has_cpu(const Mask *mask, int cpu)
     return CPU_ISSET_S(cpu, sizeof *mask, mask->part);
 }
 
+void add_cpu(Mask *mask, int cpu)
+{
+    CPU_SET_S(cpu, sizeof *mask, mask->part);
+}
+
+int count_cpus(const Mask *mask)
+{
+    return CPU_COUNT_S(sizeof *mask, mask->part);
+}
+
+OWN_FRAME bool have_common_cpu(const Mask *one, const Mask *other)
+{
+    Mask common;
+    CPU_AND_S(sizeof common, common.part, one->part, other->part);
+    return count_cpus(&common);
+}
+
 int next_cpu(const Mask *mask, int after)
 {
     for (int cpu = after + 1; cpu < MOST_CPUS; cpu++)
@@ -30,7 +47,7 @@ bool add_cpus(Mask *mask, const char *list)
         if (cpu > last || last >= MOST_CPUS)
             return false;
         for (; cpu <= last; cpu++)
-            CPU_SET_S(cpu, sizeof *mask, mask->part);
+            add_cpu(mask, (int)cpu);
         has_any = true;
         list = end + (*end == ',');
     }
@@ -66,13 +83,13 @@ OWN_FRAME int count_own_cpus(void)
 {
     Mask current;
     read_mask(0, &current);
-    return CPU_COUNT_S(sizeof current, current.part);
+    return count_cpus(&current);
 }
 
 OWN_FRAME bool pin_to(pid_t thread, int cpu)
 {
     Mask mask = {0};
-    CPU_SET_S(cpu, sizeof mask, mask.part);
+    add_cpu(&mask, cpu);
     return set_mask(thread, &mask);
 }
 
@@ -80,7 +97,7 @@ OWN_FRAME bool is_pinned_to(pid_t thread, int cpu)
 {
     Mask current;
     read_mask(thread, &current);
-    return CPU_COUNT_S(sizeof current, current.part) == 1 && has_cpu(&current, cpu);
+    return count_cpus(&current) == 1 && has_cpu(&current, cpu);
 }
 
 typedef struct {
@@ -118,6 +135,13 @@ void set_memory_policy(int mode, const Mask *nodes)
 pid_t this_thread(void)
 {
     return (pid_t)syscall(SYS_gettid);
+}
+
+int64_t time_on(clockid_t clock)
+{
+    struct timespec now = {0};
+    clock_gettime(clock, &now);
+    return now.tv_sec * 1000 * MS + now.tv_nsec;
 }
 
 int open_file(const char *path, int flags)

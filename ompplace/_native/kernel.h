@@ -1,6 +1,8 @@
-/* Masks, files and memory, straight from the kernel. Nothing here allocates or is a cancellation point. */
+/* Masks, times, files and memory, straight from the kernel. Nothing here allocates or is a cancellation point. */
 #pragma once
 #include "common.h"
+
+#include <time.h>
 
 enum { NO_CPU = -1, MOST_CPUS = 8192 }; /* what a kernel can be built for; cpu_set_t stops at 1,024 */
 typedef struct {
@@ -8,6 +10,9 @@ typedef struct {
 } Mask;
 
 bool has_cpu(const Mask *mask, int cpu);
+void add_cpu(Mask *mask, int cpu);
+int count_cpus(const Mask *mask);
+bool have_common_cpu(const Mask *one, const Mask *other);
 int next_cpu(const Mask *mask, int after);
 bool add_cpus(Mask *mask, const char *list); /* False if the list is empty or damaged. */
 
@@ -22,6 +27,9 @@ bool is_pinned_to(pid_t thread, int cpu);
 void move_threads(const Mask *from, const Mask *to);
 void set_memory_policy(int mode, const Mask *nodes);
 pid_t this_thread(void);
+
+#define MS INT64_C(1000000) /* Times are in nanoseconds. */
+int64_t time_on(clockid_t clock);
 
 int open_file(const char *path, int flags);
 ssize_t read_at(int file, void *buffer, size_t size, off_t offset);

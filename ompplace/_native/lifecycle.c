@@ -10,14 +10,12 @@
 #include "team.h"
 #include "variables.h"
 
-#include <time.h>
-
 /* Asking whether a lock is free costs more than a small region. */
 enum { ASKING_INTERVAL_MS = 20 };
 
 static bool is_past_constructors;
 static bool may_take_placement; /* It has none, and the program has chosen no CPUs of its own. */
-static bool was_placed_at_birth;
+static const Mask *mask_at_birth; /* of a fork, if we have changed it */
 static bool is_before_parent; /* a wrapper between the launch and the parent */
 static PER_THREAD const Placement *entered;
 
@@ -47,6 +45,20 @@ static void join_as_worker(void)
     publish_placement();
 }
 
+/* The worker has one CPU of each core, so that its team has that size. Other processes may use them all. */
+static bool move_to_share(void)
+{
+    const Placement *placement = LOAD(state.placement);
+    bool is_wider = memcmp(&placement->share, &placement->cpus, sizeof(Mask)) && state.role != AS_PARENT;
+    return is_wider && has_mask(0, &placement->cpus) && set_mask(0, &placement->share);
+}
+
+static void leave_share(void)
+{
+    if (state.parentage == NO_PARENT && memcmp(&state.launch.share, &state.launch.cpus, sizeof(Mask)))
+        move_threads(&state.launch.share, &state.launch.cpus);
+}
+
 static void after_fork(void)
 {
     KEEP_ERRNO;
@@ -54,7 +66,7 @@ static void after_fork(void)
     forget_teams_in_fork();
     forget_watcher_in_fork();
     state.pid = getpid();
-    was_placed_at_birth = false;
+    mask_at_birth = NULL;
     pid_t session = state.parentage == NO_PARENT ? 0 : getsid(0);
     bool is_in_doubt = may_be_parent(session), is_parents_child = is_in_doubt || state.role == AS_PARENT;
     if (is_in_doubt)
@@ -63,16 +75,21 @@ static void after_fork(void)
     if (is_parents_child && has_our_mask()) {
         forget_placement_in_fork();
         state.role = state.computes ? AS_WORKER : AS_WRAPPER;
-        may_take_placement = was_placed_at_birth = true;
+        may_take_placement = true;
         if (state.computes) {
             join_as_worker();
             tell_python_of_placement();
         } else {
             enter(state.placement);
         }
-    } else if (state.role == AS_WORKER || state.role == AS_PARENT) {
-        state.role = AS_FORK;
-        may_take_placement = false;
+        mask_at_birth = &state.placement->cpus;
+    } else {
+        if (move_to_share())
+            mask_at_birth = &state.placement->share;
+        if (state.role == AS_WORKER || state.role == AS_PARENT) {
+            state.role = AS_FORK;
+            may_take_placement = false;
+        }
     }
     debug("is forked, as %s", role_names[state.role]);
     restart_runtimes_in_fork();
@@ -83,8 +100,8 @@ static void after_fork(void)
 void return_to_placement_in_fork(void)
 {
     KEEP_ERRNO;
-    if (was_placed_at_birth)
-        set_mask(0, &state.placement->cpus);
+    if (mask_at_birth)
+        set_mask(0, mask_at_birth);
     entered = NULL;
 }
 
@@ -122,11 +139,13 @@ static void find_role(const char *given_role)
         state.role = AS_HELPER;
         return;
     }
-    prepare_locks();
+    prepare_locks(number_in(environ, LOCK_SPACE));
     /* Any other program is a wrapper until it loads or uses OpenMP, as R and Julia do late. */
     state.computes = is_python() || has_loaded_openmp_code(false);
     if (same(given_role, WORKER)) {
         state.role = state.computes ? AS_WORKER : AS_WRAPPER;
+        if (state.computes)
+            leave_share();
         /* One that is started from variables alone has no mask yet, and its first place is the mask. */
         if (state.pins_threads && is_as_given(environ, OMP_PLACES) && may_use_all(&state.launch.cpus))
             set_mask(0, &state.launch.cpus);
@@ -178,6 +197,7 @@ void note_openmp_use(void)
     STORE(state.computes, true);
     if (state.role == AS_WRAPPER) {
         STORE(state.role, AS_WORKER);
+        leave_share();
         debug("uses OpenMP, and so is a worker");
     }
     if (may_take_placement && has_our_mask() && take_placement()) {
@@ -211,9 +231,7 @@ bool pins_threads_of(const Runtime *runtime)
 static bool is_time_to_ask(void)
 {
     static PER_THREAD int64_t next_time_ms;
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    int64_t now_ms = now.tv_sec * INT64_C(1000) + now.tv_nsec / 1000000;
+    int64_t now_ms = time_on(CLOCK_MONOTONIC_COARSE) / MS;
     if (now_ms < next_time_ms)
         return false;
     next_time_ms = now_ms + ASKING_INTERVAL_MS;
@@ -271,6 +289,8 @@ Detour prepare_to_start(Successor *next, bool is_new_process)
     detour.has_left_placement = !same(next->role, HELPER) && LOAD(state.placement) != &state.launch;
     if (detour.has_left_placement)
         enter(&state.launch);
+    else if (is_new_process || getpid() != state.pid)
+        detour.has_moved_to_share = move_to_share();
     return detour;
 }
 
@@ -279,5 +299,7 @@ void end_detour(Detour detour)
     KEEP_ERRNO;
     if (detour.has_left_placement)
         enter(LOAD(state.placement));
+    if (detour.has_moved_to_share)
+        set_mask(0, &LOAD(state.placement)->cpus);
     pin_again();
 }

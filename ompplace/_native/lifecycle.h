@@ -14,7 +14,7 @@ void return_to_placement_in_fork(void);
 
 /* What `prepare_to_start` has changed in the calling thread, for the sake of the next program. */
 typedef struct {
-    bool has_left_placement;
+    bool has_left_placement, has_moved_to_share;
 } Detour;
 
 Detour prepare_to_start(Successor *next, bool is_new_process);

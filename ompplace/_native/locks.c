@@ -1,16 +1,16 @@
-/* A lock is a read lock on bytes of a file that all can open, and only root can replace.
- * Byte N stands for CPU N, and the launches' placements come after the CPUs.
+/* A lock is a read lock on bytes of a file that all can open, and only root can replace. From the highest
+ * bit down, a byte's offset has the space, the kind, the holder and the CPU.
  *
  * Such a lock lasts as long as its open file (fcntl(2), F_OFD_SETLK), and a mapping keeps that open (POSIX,
  * mmap). Read locks do not exclude each other, so each taker looks for others afterwards.
  */
 #include "locks.h"
-#include "objects.h"
-#include "variables.h"
 
 #include <fcntl.h>
+#include <link.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
 
@@ -18,29 +18,55 @@ enum {
     MOST_TRIES = 8,
     LONGEST_PAUSE_NS = 400000, /* many times what taking a lock needs */
     PAST_THE_END = 1 << 30,    /* Mapped from here, the file is not taken for a second copy of the loader. */
+    KINDS = NUMBERS + 1,
+    SPACES = 1000,
 };
+static const int64_t BYTES_OF_A_KIND = (int64_t)MOST_CPUS << (PID_BITS + TAG_BITS);
 
 typedef struct {
-    const Mask *cpus; /* NULL for the one byte at `offset` */
-    off_t offset;
+    int64_t offset;
+    const Mask *cpus; /* counted from there, or NULL for that one byte */
 } Bytes;
 
-/* The first whose mapping does keep it open is used. That of the dynamic loader does not on overlayfs, where a
- * container's runtime mounts /etc/hosts from elsewhere. That of /dev/zero does not from Linux 7.4. */
-static const char *candidates[] = {"", "/dev/zero", "/etc/hosts"};
+/* The first whose mapping does keep it open is used. An administrator makes the first, and the second is the
+ * dynamic loader. A mapping does not on overlayfs, where a container's runtime mounts /etc/hosts from
+ * elsewhere. That of /dev/zero does not from Linux 7.4. */
+static const char *candidates[] = {"/etc/ompplace.lock", "", "/dev/zero", "/etc/hosts"};
 static const char *lock_file;
-static off_t first_byte; /* Tests that run side by side each have their own. */
+static int own_space;
 
-void prepare_locks(void)
+static const char *path_of_loader(void)
 {
-    Object loader;
-    if (find_object((void *)getauxval(AT_BASE), &loader))
-        candidates[0] = loader.path;
-    if (number_in(environ, LOCK_SPACE) > 0)
-        first_byte = (off_t)number_in(environ, LOCK_SPACE) * MOST_CPUS;
+    const ElfW(Phdr) *headers = (const void *)getauxval(AT_PHDR);
+    uintptr_t bias = 0;
+    for (size_t index = 0; index < getauxval(AT_PHNUM); index++) { /* ELF puts these two in this order. */
+        if (headers[index].p_type == PT_PHDR)
+            bias = (uintptr_t)headers - headers[index].p_vaddr;
+        if (headers[index].p_type == PT_INTERP)
+            return (const char *)(bias + headers[index].p_vaddr);
+    }
+    return "";
 }
 
-static bool on_range(int file, int command, short type, off_t start, off_t size)
+void prepare_locks(int space)
+{
+    candidates[1] = path_of_loader();
+    own_space = space > 0 ? 1 + space % (SPACES - 1) : 0;
+}
+
+Holder holder_of(pid_t pid)
+{
+    struct stat namespace = {0};
+    stat("/proc/self/ns/pid", &namespace);
+    return (Holder)(namespace.st_ino % (1 << TAG_BITS)) << PID_BITS | pid;
+}
+
+static int64_t first_byte_of(Kind kind)
+{
+    return (own_space * KINDS + kind) * BYTES_OF_A_KIND;
+}
+
+static bool on_range(int file, int command, short type, int64_t start, int64_t size)
 {
     struct flock range = {.l_type = type, .l_start = start, .l_len = size};
     return !fcntl(file, command, &range) && (command == F_OFD_SETLK || range.l_type == F_UNLCK);
@@ -53,7 +79,7 @@ static bool on_each_range(int file, int command, short type, Bytes bytes)
     for (int first = next_cpu(bytes.cpus, NO_CPU), end; first != NO_CPU; first = next_cpu(bytes.cpus, end)) {
         for (end = first + 1; has_cpu(bytes.cpus, end);)
             end++;
-        if (!on_range(file, command, type, first_byte + first, end - first))
+        if (!on_range(file, command, type, bytes.offset + first, end - first))
             return false;
     }
     return true;
@@ -105,7 +131,7 @@ static Lock *lock_bytes(const char *path, Bytes bytes)
 static const char *chosen_file(void)
 {
     for (size_t index = 0; !LOAD(lock_file) && index < COUNT(candidates); index++) {
-        Lock *trial = lock_bytes(candidates[index], (Bytes){.offset = INTPTR_MAX - this_thread()});
+        Lock *trial = lock_bytes(candidates[index], (Bytes){.offset = INT64_MAX - holder_of(this_thread())});
         if (trial) {
             unlock(trial);
             STORE(lock_file, candidates[index]);
@@ -114,27 +140,67 @@ static const char *chosen_file(void)
     return LOAD(lock_file) ? LOAD(lock_file) : "";
 }
 
-Lock *lock_cpus(const Mask *cpus)
+bool can_lock(void)
 {
-    return lock_bytes(chosen_file(), (Bytes){.cpus = cpus});
+    return *chosen_file();
 }
 
-static Bytes placement_byte(uint64_t launch, int number)
+Lock *lock_cpus(Kind kind, Holder holder, const Mask *cpus)
 {
-    return (Bytes){.offset = MOST_CPUS + (off_t)(launch & (UINTPTR_MAX >> 2)) + number};
+    return lock_bytes(chosen_file(), (Bytes){first_byte_of(kind) + holder * MOST_CPUS, cpus});
 }
 
-Lock *lock_placement(uint64_t launch, int number)
+static Bytes byte_of(uint64_t number)
 {
-    return lock_bytes(chosen_file(), placement_byte(launch, number));
+    return (Bytes){.offset = first_byte_of(NUMBERS) + (int64_t)(number % BYTES_OF_A_KIND)};
 }
 
-bool is_placement_locked(uint64_t launch, int number)
+Lock *lock_number(uint64_t number)
 {
-    return is_held(chosen_file(), placement_byte(launch, number));
+    return lock_bytes(chosen_file(), byte_of(number));
+}
+
+bool is_number_locked(uint64_t number)
+{
+    return is_held(chosen_file(), byte_of(number));
 }
 
 void unlock(Lock *lock)
 {
     munmap(lock, 1);
+}
+
+typedef struct {
+    int file;
+    Visit *visit;
+    void *context;
+} Listing;
+
+/* The kernel names any one lock in a range. Going down only into the shorter side bounds the stack. */
+static void list_range(const Listing *listing, int64_t start, int64_t end)
+{
+    while (start < end) {
+        struct flock lock = {.l_type = F_WRLCK, .l_start = start, .l_len = end - start};
+        if (fcntl(listing->file, F_OFD_GETLK, &lock) || lock.l_type == F_UNLCK)
+            return;
+        int64_t first = lock.l_start > start ? lock.l_start : start;
+        int64_t after = lock.l_len && lock.l_len < end - lock.l_start ? lock.l_start + lock.l_len : end;
+        int64_t end_cpu = first % MOST_CPUS + after - first;
+        listing->visit(first % BYTES_OF_A_KIND / MOST_CPUS, (int)(first % MOST_CPUS),
+                       end_cpu < MOST_CPUS ? (int)end_cpu : MOST_CPUS, listing->context);
+        if (first - start < end - after) {
+            list_range(listing, start, first);
+            start = after;
+        } else {
+            list_range(listing, after, end);
+            end = first;
+        }
+    }
+}
+
+void list_locks(Kind kind, Visit *visit, void *context)
+{
+    Listing listing = {open_file(chosen_file(), O_RDONLY), visit, context};
+    list_range(&listing, first_byte_of(kind), first_byte_of(kind) + BYTES_OF_A_KIND);
+    close_file(listing.file);
 }

@@ -1,13 +1,24 @@
 /* Locks that every process of the host sees, whoever its user is. A lock ends at exec or death, no fork
- * inherits it, and closing descriptors does not drop it. */
+ * inherits it, and closing descriptors does not drop it. Python takes its claims through the same code. */
 #pragma once
 #include "kernel.h"
 
 typedef struct Lock Lock;
+typedef enum { PINS, CLAIMS, WAITS, NUMBERS } Kind;
 
-void prepare_locks(void);
-/* These give NULL if another process has the lock, or if it would not hold. */
-Lock *lock_cpus(const Mask *cpus);
-Lock *lock_placement(uint64_t launch, int number);
-bool is_placement_locked(uint64_t launch, int number);
+/* A claim and a wait for one have a holder: a process's id, and above that a tag. Pins have the holder 0. */
+typedef int64_t Holder;
+enum { PID_BITS = 22, TAG_BITS = 16 };
+Holder holder_of(pid_t pid); /* Its tag stands for the PID namespace. */
+
+/* Tests that run side by side each have a `space` of their own. */
+void prepare_locks(int space);
+bool can_lock(void);
+/* These give NULL if the same is locked already, or if the lock would not hold. */
+Lock *lock_cpus(Kind kind, Holder holder, const Mask *cpus);
+Lock *lock_number(uint64_t number);
+bool is_number_locked(uint64_t number);
 void unlock(Lock *lock);
+
+typedef void Visit(Holder holder, int first_cpu, int end_cpu, void *context);
+void list_locks(Kind kind, Visit *visit, void *context);

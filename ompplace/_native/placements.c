@@ -2,8 +2,8 @@
 #include "locks.h"
 #include "variables.h"
 
-/* An entry of the table is CPUS:TEAM:THREADS:MEMORY_MODE:MEMORY_NODES. The first entry is the parent's. */
-enum { CPUS_FIELD, TEAM_FIELD, THREADS_FIELD, MODE_FIELD, NODES_FIELD, FIELDS };
+/* An entry of the table is CPUS:SHARE:TEAM:THREADS:MEMORY_MODE:MEMORY_NODES. The first entry is the parent's. */
+enum { CPUS_FIELD, SHARE_FIELD, TEAM_FIELD, THREADS_FIELD, MODE_FIELD, NODES_FIELD, FIELDS };
 typedef const char *Entry[FIELDS];
 
 static Entry *table;
@@ -20,6 +20,7 @@ static void read_entry(const Entry entry, int number, Placement *placement)
     placement->threads = atoi(entry[THREADS_FIELD]);
     placement->memory_mode = atoi(entry[MODE_FIELD]);
     add_cpus(&placement->cpus, entry[CPUS_FIELD]);
+    add_cpus(&placement->share, entry[SHARE_FIELD]);
     add_cpus(&placement->team, entry[TEAM_FIELD]);
     add_cpus(&placement->nodes, entry[NODES_FIELD]);
 }
@@ -77,11 +78,11 @@ void enter(const Placement *placement)
 static int lock_a_placement(void)
 {
     if (has_rank()) {
-        int lock_number = rank == launchers_number ? placement_count + 1 + rank : rank;
-        return rank < placement_count && lock_placement(launch_key, lock_number) ? rank : NO_NUMBER;
+        int number = rank == launchers_number ? placement_count + 1 + rank : rank;
+        return rank < placement_count && lock_number(launch_key + number) ? rank : NO_NUMBER;
     }
     for (int number = 0; number < placement_count; number++)
-        if (lock_placement(launch_key, number))
+        if (lock_number(launch_key + number))
             return number;
     return NO_NUMBER;
 }
@@ -101,7 +102,7 @@ bool take_placement(void)
 /* It has the workers' CPUs and the reserved ones. Its lock comes after theirs. */
 void take_parents_placement(void)
 {
-    lock_placement(launch_key, placement_count);
+    lock_number(launch_key + placement_count);
     own = state.launch;
     if (add_cpus(&own.cpus, value_in(environ, RESERVED)) && has_our_mask()) {
         state.placement = &own;
@@ -111,7 +112,7 @@ void take_parents_placement(void)
 
 bool has_parent_ended(void)
 {
-    return !is_placement_locked(launch_key, placement_count);
+    return !is_number_locked(launch_key + placement_count);
 }
 
 void forget_placement_in_fork(void)

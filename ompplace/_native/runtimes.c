@@ -9,7 +9,7 @@ enum { MOST_SUSPECTS = 64 }; /* Most are tags of the dynamic section, of which t
 /* What it takes to restart one copy of libgomp. An older copy lacks some of the calls. */
 typedef struct {
     int (*get_level)(void), (*get_max_threads)(void), (*get_dynamic)(void), (*get_nested)(void);
-    int (*get_max_active_levels)(void);
+    int (*get_max_active_levels)(void), (*get_num_threads)(void);
     void (*set_num_threads)(int), (*set_dynamic)(int), (*set_nested)(int), (*set_max_active_levels)(int);
     void (*get_schedule)(int *, int *), (*set_schedule)(int, int);
     uintptr_t (*get_default_allocator)(void);
@@ -53,6 +53,12 @@ bool is_starting_nested_team(const Runtime *runtime)
     return runtime->is_gnu && copies[runtime->number].get_level && copies[runtime->number].get_level() > 1;
 }
 
+/* The leader has joined its new team before it starts the members. */
+int size_of_starting_team(const Runtime *libgomp)
+{
+    return copies[libgomp->number].get_num_threads ? copies[libgomp->number].get_num_threads() : 0;
+}
+
 int count_of_thread(const Runtime *libgomp)
 {
     return copies[libgomp->number].get_max_threads();
@@ -68,7 +74,7 @@ void set_count_of_thread(const Runtime *libgomp, int count)
 static Libgomp find_calls(void *handle)
 {
     Libgomp copy = {0};
-    FIND(get_level);
+    FIND(get_level), FIND(get_num_threads);
     FIND(get_max_threads), FIND(set_num_threads);
     FIND(get_dynamic), FIND(set_dynamic);
     FIND(get_nested), FIND(set_nested);

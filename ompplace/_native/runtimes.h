@@ -18,6 +18,7 @@ const Runtime *runtime_at(const void *address);
 const Runtime *preloaded_runtime(void); /* NULL unless it is ours, and has started */
 const Runtime *add_runtime(const void *address); /* NULL if the address is in no runtime */
 bool is_starting_nested_team(const Runtime *runtime); /* whose threads libgomp ends with their region */
+int size_of_starting_team(const Runtime *libgomp);
 int count_of_thread(const Runtime *libgomp);
 void set_count_of_thread(const Runtime *libgomp, int count);
 void note_new_thread(const Runtime *runtime);

@@ -32,12 +32,16 @@ bool read_state(void)
     state.is_inherited = same(value_in(environ, INHERIT), ON);
     state.goes_home = same(value_in(environ, HOME), ON);
     state.gives_way = IS_ONE_OF(value_in(environ, SPIN), SPIN_AUTO, SPIN_NEVER);
+    state.may_roam = same(value_in(environ, ROAM), ON);
+    state.cores = copy_of(CORES);
     state.depth = copy_of(DEPTH);
     state.library = library.path;
     state.preloads = copy_of(PRELOAD);
     state.runtime_preloads = copy_of(RUNTIME);
     state.program = copy_of(PROGRAM);
     state.debug_file = copy_of(DEBUG_FILE);
+    state.launch.share = state.launch.cpus;
+    add_cpus(&state.launch.share, value_in(environ, SHARE));
     add_cpus(&state.launch.team, value_in(environ, TEAM));
     return true;
 }
@@ -48,11 +52,18 @@ bool is_our_launch(List environment)
     return LOAD(state.role) != AS_STRANGER && same(value_in(environment, DEPTH), state.depth);
 }
 
+/* We never give a worker its whole share, so there that mask is the program's own. */
+bool floats_in(pid_t thread, const Placement *placement)
+{
+    return has_mask(thread, &placement->cpus)
+           || (LOAD(state.role) != AS_WORKER && has_mask(thread, &placement->share));
+}
+
 /* False if the program has given the calling thread a mask of its own. Under a parent any mask will do that
  * has all the workers' CPUs, since one that is started from variables alone has no narrower one. */
 bool has_our_mask(void)
 {
-    return has_mask(0, &LOAD(state.placement)->cpus)
+    return floats_in(0, LOAD(state.placement))
            || (state.parentage != NO_PARENT && may_use_all(&state.launch.cpus));
 }
 

@@ -17,7 +17,8 @@ typedef enum {
 typedef enum { NO_PARENT, KNOWN_PARENT, UNKNOWN_PARENT } Parentage;
 
 typedef struct {
-    Mask cpus, team, nodes; /* `team` is empty if nothing is pinned. */
+    Mask cpus, share; /* the worker's mask, and that of what it starts */
+    Mask team, nodes; /* `team` is empty if nothing is pinned. */
     int number, threads, memory_mode;
     const char *cpu_list;
 } Placement;
@@ -33,14 +34,15 @@ typedef struct {
 
     /* The rest is as the launch gave it. The texts are copies, since a title overwrites the originals. */
     Placement launch;
-    bool pins_threads, keeps_mask, is_strict, is_inherited, goes_home, gives_way;
-    const char *depth, *library, *preloads, *runtime_preloads, *program, *debug_file;
+    bool pins_threads, keeps_mask, is_strict, is_inherited, goes_home, gives_way, may_roam;
+    const char *depth, *library, *preloads, *runtime_preloads, *program, *cores, *debug_file;
 } State;
 
 extern State state;
 
 bool read_state(void);
 bool is_our_launch(List environment);
+bool floats_in(pid_t thread, const Placement *placement);
 bool has_our_mask(void);
 
 void block_signals(sigset_t *before);

@@ -1,10 +1,10 @@
 /* A member is a thread that a runtime has started, and its leader is the thread that it was started by.
- * The leader that holds the lock on the team's CPUs is the owner. Each of its members has a seat, a CPU to
- * itself. The first CPU is the owner's home, and nobody's seat. A mask that the program has set is never
- * touched.
+ * The leader for whose team the process has places is the owner. Each of its members has a seat, one of those
+ * CPUs. Another is the owner's home, and nobody's seat. A mask that the program has set is never touched.
  */
 #include "team.h"
-#include "locks.h"
+#include "host.h"
+#include "places.h"
 #include "spinning.h"
 #include "state.h"
 
@@ -15,7 +15,7 @@ struct Member {
     pid_t leaders_thread;
     pid_t thread; /* 0 until it has settled */
     int seat;
-    bool may_pin, is_starting_child, is_nested;
+    bool may_pin, is_starting_child, is_nested, has_member_for_leader;
 };
 
 static Member members[MOST_CPUS];
@@ -26,7 +26,6 @@ static uint16_t seats[MOST_CPUS];
 _Static_assert(MOST_RUNTIMES <= 16, "a bit for each runtime");
 
 static const void *owner;
-static Lock *owners_lock;
 static int home;
 static bool is_giving_way;
 
@@ -58,7 +57,7 @@ static bool is_to_float(const Member *member)
 /* Whoever has moved the leader, be it the program or `fix`, may have chosen our very CPU for the member. */
 static bool has_moved_leader(const Member *member)
 {
-    return !has_mask(member->leaders_thread, &state.placement->cpus);
+    return !floats_in(member->leaders_thread, state.placement);
 }
 
 static void unpin(const Member *member)
@@ -70,7 +69,7 @@ static void unpin(const Member *member)
 static void pin(const Member *member)
 {
     assert_locked();
-    bool floats = !is_to_float(member) && member->thread && has_mask(member->thread, &state.placement->cpus);
+    bool floats = !is_to_float(member) && member->thread && floats_in(member->thread, state.placement);
     if (floats && pin_to(member->thread, member->seat))
         debug("thread %d is pinned to CPU %d", member->thread, member->seat);
 }
@@ -80,10 +79,10 @@ static void give_seat(Member *member)
     assert_locked();
     if (!owner || member->leader != owner || !member->may_pin || member->seat != NO_CPU)
         return;
-    int bit = 1 << member->runtime->number, cpu = home;
+    int bit = 1 << member->runtime->number, cpu = NO_CPU;
     do
-        cpu = next_cpu(&state.placement->team, cpu);
-    while (cpu != NO_CPU && seats[cpu] & bit);
+        cpu = next_cpu(&places.cpus, cpu);
+    while (cpu != NO_CPU && (cpu == home || seats[cpu] & bit));
     if (cpu == NO_CPU)
         return;
     STORE(seats[cpu], seats[cpu] | bit);
@@ -101,6 +100,14 @@ static void take_seat_away(Member *member)
     STORE(member->seat, NO_CPU);
 }
 
+static void give_up_places(void)
+{
+    EACH_MEMBER(member)
+        take_seat_away(member);
+    drop_places();
+    STORE(owner, NULL);
+}
+
 static void end_leader(void *unused)
 {
     (void)unused;
@@ -112,8 +119,7 @@ static void end_leader(void *unused)
         }
     }
     if (owner == &identity) {
-        unlock(owners_lock);
-        STORE(owner, NULL);
+        give_up_places();
         debug("the pinned team has ended");
     }
     unlock_state();
@@ -131,33 +137,84 @@ static void become_leader(void)
     pthread_setspecific(leader_key, &identity);
 }
 
-static bool works_for_caller(const Member *member, const Runtime *runtime)
+/* A watcher for each nested region would cost many times as much as the region. */
+static bool is_to_be_watched(const Member *member)
 {
-    bool is_lent = !member->leader && member->runtime == runtime && !runtime->is_gnu;
-    return member->may_pin && (member->leader == &identity || is_lent);
+    Waiting waiting = waiting_of(member->runtime);
+    return !member->is_nested && (waiting == SLEEPS ? member->may_pin : waiting != SPINS_BY_CHOICE);
 }
 
-static void take_cpus_if_free(const Runtime *runtime)
+/* Its leader and its members in one runtime. */
+static int size_of_team(const void *leader, int runtime)
 {
-    assert_locked();
-    const Placement *placement = state.placement;
-    if (owner || own_record || next_cpu(&placement->team, NO_CPU) == NO_CPU)
-        return;
-    bool leads_a_team = false;
+    int size = 1;
     EACH_MEMBER(member)
-        leads_a_team |= works_for_caller(member, runtime);
-    if (!leads_a_team || !has_mask(0, &placement->cpus) || !(owners_lock = lock_cpus(&placement->team)))
-        return;
-    home = next_cpu(&placement->team, NO_CPU);
-    STORE(owner, &identity);
-    debug("this thread's team has the places, from CPU %d", home);
+        size += member->leader == leader && member->may_pin && member->runtime->number == runtime;
+    return size;
+}
+
+/* In a runtime that is `starting` a team, threads of its last one may not have ended yet. */
+static int places_needed(const void *leader, const Runtime *starting, int size)
+{
+    for (int runtime = 0; runtime < count_runtimes(); runtime++)
+        if ((!starting || runtime != starting->number) && size_of_team(leader, runtime) > size)
+            size = size_of_team(leader, runtime);
+    return places_for(size);
+}
+
+static void find_own_cpus(const Member *one, Mask *own)
+{
+    bool is_running;
+    int cpu = cpu_of(one->leaders_thread, &is_running);
+    if (is_running)
+        add_cpu(own, cpu);
     EACH_MEMBER(member) {
-        if (works_for_caller(member, runtime)) {
-            member->leader = &identity;
-            member->leaders_thread = this_thread();
-            give_seat(member);
-        }
+        if (member->leader == one->leader && (cpu = cpu_of(member->thread, &is_running), is_running))
+            add_cpu(own, cpu);
     }
+}
+
+/* For the team of this `one` member. Without `busy`, nothing is known of others' work. */
+static void take_places_for(const Member *one, int size, const Mask *busy)
+{
+    static Mask own, others;
+    bool is_leader = one->leader == &identity, is_running;
+    assert_locked();
+    own = owner ? places.cpus : (Mask){0};
+    if (owner)
+        give_up_places();
+    if (busy) {
+        find_own_cpus(one, &own);
+        CPU_XOR_S(sizeof others, others.part, busy->part, own.part);
+        CPU_AND_S(sizeof others, others.part, others.part, busy->part);
+    }
+    int cpu = is_leader ? sched_getcpu() : cpu_of(one->leaders_thread, &is_running);
+    if (size < 2 || !take_places(size, cpu, &own, busy ? &others : NULL))
+        return;
+    STORE(home, places.home);
+    STORE(owner, one->leader);
+    debug("the team of thread %d has %d places, from CPU %d", one->leaders_thread, size, home);
+    EACH_MEMBER(member)
+        give_seat(member);
+    if (is_leader && state.goes_home) /* Not every runtime tells us of its regions. */
+        go_home();
+}
+
+static bool may_have_places(const Member *member)
+{
+    bool is_free = !owner || owner == member->leader;
+    return is_free && member->may_pin && member->leader && !member->has_member_for_leader
+           && !has_moved_leader(member);
+}
+
+/* Nobody should wait here while the host is measured, so where that is needed, it is left to the watcher. */
+static void take_places_at_once(const Member *member, int size)
+{
+    bool has_watcher = state.gives_way && is_to_be_watched(member);
+    if (!has_watcher || !roams(size) || !has_unknown_work(size))
+        take_places_for(member, size, NULL);
+    else if (owner)
+        give_up_places();
 }
 
 bool has_floating_team(void)
@@ -167,13 +224,95 @@ bool has_floating_team(void)
 
 void pin_team_if_free(const Runtime *runtime)
 {
+    const Member *one = NULL;
+    bool has_new_members = false;
     become_leader();
     lock_state();
-    take_cpus_if_free(runtime);
+    EACH_MEMBER(member) {
+        if (!member->leader && member->runtime == runtime && !runtime->is_gnu) {
+            member->leader = &identity;
+            member->leaders_thread = this_thread();
+            has_new_members = true;
+        }
+        if (member->leader == &identity && member->may_pin)
+            one = member;
+    }
+    bool is_left_to_watcher = one && state.gives_way && is_to_be_watched(one) && !has_new_members;
+    if (one && !owner && !is_left_to_watcher && may_have_places(one))
+        take_places_at_once(one, places_needed(&identity, NULL, 0));
     unlock_state();
 }
 
-Member *add_member(const Runtime *runtime, bool may_pin, void *(*body)(void *), void *argument)
+static const Member *member_of_floating_team(void)
+{
+    EACH_MEMBER(member) {
+        if (!owner && may_have_places(member))
+            return member;
+    }
+    return NULL;
+}
+
+bool pin_team_unless_it_roams(void)
+{
+    lock_state();
+    const Member *one = member_of_floating_team();
+    int size = one ? places_needed(one->leader, NULL, 0) : 0;
+    if (one && !roams(size))
+        take_places_for(one, size, NULL);
+    bool may_find_cores = one && roams(size) && count_free_cores() >= size;
+    unlock_state();
+    return may_find_cores;
+}
+
+void pin_team_beside(const Mask *busy)
+{
+    lock_state();
+    const Member *one = member_of_floating_team();
+    if (one)
+        take_places_for(one, places_needed(one->leader, NULL, 0), busy);
+    unlock_state();
+}
+
+static const Member *member_of_pinned_team(void)
+{
+    EACH_MEMBER(member) {
+        if (owner && member->leader == owner && !has_moved_leader(member))
+            return member;
+    }
+    return NULL;
+}
+
+void review_places(void)
+{
+    lock_state();
+    const Member *one = member_of_pinned_team();
+    if (one && are_places_claimed()) {
+        debug("another job has claimed some of the team's cores");
+        give_up_places();
+    } else if (one && places_needed(owner, NULL, 0) < places.count) {
+        take_places_for(one, places_needed(owner, NULL, 0), NULL);
+    }
+    unlock_state();
+}
+
+void drop_roaming_places(void)
+{
+    lock_state();
+    if (member_of_pinned_team() && roams(places.count))
+        give_up_places();
+    unlock_state();
+}
+
+/* The places are taken with the team's last member, and so before its region begins. */
+static void find_places(const Member *member, int size)
+{
+    int started = size_of_team(&identity, member->runtime->number);
+    bool needs_more = !owner || (!member->is_nested && places_for(size ? size : started) > places.count);
+    if (started >= places_for(size) && needs_more && may_have_places(member))
+        take_places_at_once(member, places_needed(&identity, member->runtime, size ? size : started));
+}
+
+Member *add_member(const Runtime *runtime, bool may_pin, int size, void *(*body)(void *), void *argument)
 {
     Member *member = members;
     become_leader();
@@ -188,10 +327,14 @@ Member *add_member(const Runtime *runtime, bool may_pin, void *(*body)(void *), 
         slots_used++;
     *member = (Member){runtime, body, argument, &identity, this_thread(), .seat = NO_CPU, .may_pin = may_pin};
     member->is_nested = is_starting_nested_team(runtime);
+    member->has_member_for_leader = own_record;
     STORE(has_wanted_pins, has_wanted_pins || may_pin);
-    take_cpus_if_free(runtime);
+    if (state.is_strict && state.role != AS_HELPER)
+        hold_strict_places();
+    if (may_pin)
+        find_places(member, size);
     give_seat(member);
-    if (may_pin && member->seat == NO_CPU)
+    if (may_pin && member->seat == NO_CPU && size_of_team(&identity, runtime->number) >= size)
         debug("a new thread floats, since %s",
               owner == &identity ? "all seats are taken" : "its team has no places");
     unlock_state();
@@ -257,18 +400,19 @@ void *run_member(void *record)
     return result;
 }
 
-/* The owner may run anywhere in the mask, and beside a busy process the scheduler can leave it on the seat of
+/* The owner may run anywhere in the mask, and the scheduler can leave it far from its team, or on the seat of
  * a member that spins waiting for it. So it moves to its home, and gets its mask back. */
 void go_home(void)
 {
     if (LOAD(owner) != &identity || LOAD(is_giving_way))
         return;
     KEEP_ERRNO;
-    const Mask *cpus = &LOAD(state.placement)->cpus;
-    int cpu = sched_getcpu();
-    bool is_on_a_seat = cpu >= 0 && cpu < MOST_CPUS && LOAD(seats[cpu]);
-    if (is_on_a_seat && has_mask(0, cpus) && pin_to(0, home))
-        set_mask(0, cpus);
+    if (sched_getcpu() == LOAD(home))
+        return;
+    const Placement *placement = LOAD(state.placement);
+    const Mask *mask = has_mask(0, &placement->cpus) ? &placement->cpus : &placement->share;
+    if (floats_in(0, placement) && pin_to(0, LOAD(home)))
+        set_mask(0, mask);
 }
 
 /* This may run after vfork, so it takes no lock. */
@@ -322,6 +466,8 @@ void unpin_for_good(void)
     lock_state();
     EACH_MEMBER(member)
         leave_alone(member);
+    if (owner)
+        give_up_places();
     unlock_state();
 }
 
@@ -378,13 +524,6 @@ static bool spins_regardless(const Member *member)
     return waiting_of(member->runtime) == SPINS_REGARDLESS;
 }
 
-/* A watcher for each nested region would cost many times as much as the region. */
-static bool is_to_be_watched(const Member *member)
-{
-    Waiting waiting = waiting_of(member->runtime);
-    return !member->is_nested && (waiting == SLEEPS ? member->may_pin : waiting != SPINS_BY_CHOICE);
-}
-
 bool has_team_that_spins_regardless(void)
 {
     return has_member_that(spins_regardless);
@@ -400,6 +539,7 @@ void forget_teams_in_fork(void)
     if (!slots_used)
         return;
     unpin_for_child();
+    forget_places_in_fork();
     memset(seats, 0, sizeof seats);
     slots_used = 0;
     has_wanted_pins = false;

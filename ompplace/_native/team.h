@@ -1,12 +1,13 @@
-/* Pins one team of this process, if no other process has pinned its CPUs. Every other team floats. */
+/* Pins one team of this process, if it can have cores to itself. Every other team floats. */
 #pragma once
 #include "kernel.h"
 #include "runtimes.h"
 
 typedef struct Member Member;
 
-/* For the thread that starts a runtime's thread. With a member, it starts `run_member` in place of `body`. */
-Member *add_member(const Runtime *runtime, bool may_pin, void *(*body)(void *), void *argument);
+/* For the thread that starts a runtime's thread. With a member, it starts `run_member` in place of `body`.
+ * `size` is that of the team that it is starting, or 0 if unknown. */
+Member *add_member(const Runtime *runtime, bool may_pin, int size, void *(*body)(void *), void *argument);
 void *run_member(void *member);
 void remove_member(void *member);
 void settle_member(const Runtime *runtime); /* once that has met the calling thread */
@@ -24,6 +25,10 @@ bool has_team_to_watch(void);
 bool has_team_that_spins_regardless(void);
 void set_pinning(bool pins); /* The members keep their seats meanwhile. */
 void unpin_for_good(void);
+void review_places(void);      /* gives up those that a claim has taken, or that the team no longer needs */
+void drop_roaming_places(void); /* They were chosen by what was idle then. */
+bool pin_team_unless_it_roams(void); /* True if it does, and there may be cores for it. */
+void pin_team_beside(const Mask *busy);
 
 /* What a pinned thread starts must not inherit its one CPU. */
 void unpin_for_child(void);

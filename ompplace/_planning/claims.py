@@ -7,14 +7,13 @@ from ompplace._text import brief, counted
 from ompplace._topology import Topology
 
 
-def check_size(topology: Topology, pool: CpuSet, count: int) -> list[CpuSet]:
-    cores = [core for core in topology.cores if not core.isdisjoint(pool)]
-    if count > len(cores):
+def check_size(topology: Topology, pool: CpuSet, count: int) -> None:
+    cores = len(topology._cores_in(pool))
+    if count > cores:
         raise PlanError(
-            f"--claim {count}: this process may use only {counted(len(cores), 'core')} "
-            f"(CPUs {brief(pool)}); claim {len(cores)} or fewer"
+            f"--claim {count}: this process may use only {counted(cores, 'core')} "
+            f"(CPUs {brief(pool)}); claim {cores} or fewer"
         )
-    return cores
 
 
 def choose_cores(topology: Topology, free: CpuSet, count: int) -> CpuSet:

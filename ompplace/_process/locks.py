@@ -1,113 +1,70 @@
-"""Locks on cores, which all jobs on this host can see.
-
-A core's lock is an flock on its own sysfs folder. The kernel drops it when the holder dies, and there is no
-lock file that anyone could plant, replace or leave behind.
-"""
-
-from __future__ import annotations
+"""The cores that jobs on this host have pinned, have claimed, or wait for."""
 
 import os
-import threading
 
+from ompplace import _locks
+from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
+from ompplace._locks import CLAIMS, PID_BITS, PINS, TAG_BITS, WAITS, Lock
 from ompplace._process import procfs
 from ompplace._text import printable
-from ompplace._topology import Topology
 
-_CPU_FOLDER = "/sys/devices/system/cpu"
-# In a core's folder, what is locked by a claim, by a claim inside that one, and so on.
-_LEVELS = ("", "/topology", "/topology/core_id")
-DEEPEST = len(_LEVELS) - 1
-
-_open: set[Lock] = set()
-_no_fork = threading.RLock()  # held from opening a descriptor until it is in `_open`, and around a fork
+UNSEEN = 0  # in place of the id of a process in another PID namespace
+_TURN = 0
 
 
-class Lock:
-    def __init__(self, path: str) -> None:
-        """Raises BlockingIOError if someone else has it."""
-        import fcntl
-
-        with _no_fork:
-            self._descriptor = os.open(path, os.O_RDONLY)
-            _open.add(self)
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BaseException:
-            self.release()
-            raise
-
-    def release(self) -> None:
-        import fcntl
-
-        with _no_fork:
-            if self in _open:
-                _open.remove(self)
-                fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # for any copy in a child that has yet to exec
-                os.close(self._descriptor)
-
-    @property
-    def is_held(self) -> bool:
-        return self in _open
+def can_lock() -> bool:
+    space = os.environ.get(protocol.LOCK_SPACE, "")
+    return _locks.prepare(int(space[-9:]) if space.isdecimal() else 0)
 
 
-def _close_in_child() -> None:
-    """A forked child's copies would keep a lock alive after its holder."""
-    while _open:
-        os.close(_open.pop()._descriptor)
-    _no_fork.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_close_in_child
-    )
-
-
-def _try_lock(path: str) -> Lock | None:
-    try:
-        return Lock(path)
-    except BlockingIOError:
-        return None
-
-
-def _path(core: CpuSet, level: int) -> str:
-    return f"{_CPU_FOLDER}/cpu{core._lowest()}{_LEVELS[level]}"
-
-
-def lock_core(core: CpuSet, level: int) -> Lock | None:
-    """None if someone else has it."""
-    return _try_lock(_path(core, level))
-
-
-def lock_turn() -> Lock | None:
-    """The same for the lock that jobs hold while they choose their cores."""
-    return _try_lock(_CPU_FOLDER)
-
-
-def holders(topology: Topology, level: int = 0) -> dict[int, CpuSet]:
-    """The claimed CPUs by process id, as the kernel lists them. Nothing is locked to find out."""
+def _by_holder(kind: int) -> dict[int, CpuSet]:
     found: dict[int, CpuSet] = {}
-    try:
-        by_file = procfs.flock_holders()
-        for core in topology.cores if by_file else ():
-            status = os.stat(_path(core, level))
-            pid = by_file.get((status.st_dev, status.st_ino))
-            if pid is not None:
-                found[pid] = found.get(pid, CpuSet()) | core
-    except OSError:
-        return {}
+    for holder, cpus in _locks.locked(kind) if can_lock() else ():
+        found[holder] = found.get(holder, CpuSet()) | CpuSet(cpus)
     return found
 
 
-def describe_holder(pid: int) -> str:
-    import pwd
+def pinned() -> CpuSet:
+    return CpuSet().union(*_by_holder(PINS).values())
 
-    user = procfs.user(pid)
-    if user is None:
-        return f"process {pid}"
-    try:
-        owner = pwd.getpwuid(user).pw_name
-    except KeyError:
-        owner = str(user)
-    return printable(f"process {pid} ({procfs.name(pid)}, user {owner})")
+
+def claims() -> dict[int, CpuSet]:
+    """By process id."""
+    found: dict[int, CpuSet] = {}
+    for holder, cpus in _by_holder(CLAIMS).items():
+        pid = pid_of(holder) if holder == _locks.holder_of(pid_of(holder)) else UNSEEN
+        found[pid] = found.get(pid, CpuSet()) | cpus
+    return found
+
+
+def waits() -> dict[int, CpuSet]:
+    """The pool of each claim that waits, by a ticket that has its process's id."""
+    return _by_holder(WAITS)
+
+
+def pid_of(ticket: int) -> int:
+    return ticket % (1 << PID_BITS)
+
+
+def lock_claim(cpus: CpuSet) -> Lock | None:
+    """It does not look for other claims."""
+    return _locks.lock_cpus(CLAIMS, _locks.holder_of(os.getpid()), cpus)
+
+
+def lock_wait(pool: CpuSet) -> Lock | None:
+    """Each wait has a ticket of its own, so that nobody takes a process's next one for its last."""
+    tag = int.from_bytes(os.urandom(TAG_BITS // 8), "big")
+    return _locks.lock_cpus(WAITS, tag << PID_BITS | os.getpid(), pool)
+
+
+def lock_turn() -> Lock | None:
+    """The lock that claims hold while they choose their cores."""
+    return _locks.lock_number(_TURN)
+
+
+def describe_holder(pid: int) -> str:
+    if pid == UNSEEN:
+        return "a process that cannot be seen from here"
+    user = procfs.user_name(pid)
+    return printable(f"process {pid} ({procfs.name(pid)}, user {user})" if user else f"process {pid}")

@@ -6,7 +6,7 @@ another user's. A `folder` is a process id, or a thread's `PID/task/TID`.
 
 import os
 
-_FORKED_WITHOUT_EXEC = 0x40
+_FORKED_WITHOUT_EXEC, _KERNEL_THREAD = 0x40, 0x200000
 
 
 def _read(path: str) -> bytes:
@@ -59,6 +59,10 @@ class Stat:
     def is_fork(self) -> bool:
         """Whether it has run no program of its own since."""
         return bool(int(self._fields[6]) & _FORKED_WITHOUT_EXEC)
+
+    @property
+    def is_kernel_thread(self) -> bool:
+        return bool(int(self._fields[6]) & _KERNEL_THREAD)
 
     @property
     def cpu_seconds(self) -> float:
@@ -124,9 +128,13 @@ def own_id() -> int:
     return int(_read("self/stat").partition(b" ")[0] or 0)
 
 
-def ancestors() -> list[int]:
-    """Of this process, the nearest first, as far as they can be seen."""
-    pids, found = [], stat("self")
+def is_stopped(pid: int) -> bool:
+    return status(pid, "State")[0].startswith(("T", "t"))
+
+
+def ancestors(pid: int | str = "self") -> list[int]:
+    """The nearest first, as far as they can be seen."""
+    pids, found = [], stat(pid)
     while found and found.parent:
         pids.append(found.parent)
         found = stat(found.parent)
@@ -151,6 +159,16 @@ def user(pid: int) -> int | None:
         return os.stat(f"/proc/{pid}").st_uid
     except OSError:
         return None
+
+
+def user_name(pid: int) -> str | None:
+    import pwd
+
+    number = user(pid)
+    try:
+        return None if number is None else pwd.getpwuid(number).pw_name
+    except KeyError:
+        return str(number)
 
 
 def command(folder: str) -> list[str]:
@@ -226,14 +244,3 @@ def cpu_ticks() -> dict[int, tuple[int, int]]:
         line.split() for line in _read_whole("stat").split("\n") if line[:3] == "cpu" and line[3:4].isdigit()
     ]
     return {int(row[0][3:]): (int(row[4]) + int(row[5]), sum(map(int, row[1:9]))) for row in rows}
-
-
-def flock_holders() -> dict[tuple[int, int], int]:
-    """Who holds an flock, by the file's device and inode. Raises PermissionError."""
-    holders = {}
-    for line in _read_whole("locks").split("\n"):
-        if " FLOCK " in line and "->" not in line:  # An arrow marks a process that only waits.
-            pid, file = line.split()[4:6]
-            major, minor, inode = file.split(":")
-            holders[os.makedev(int(major, 16), int(minor, 16)), int(inode)] = int(pid)
-    return holders

@@ -8,32 +8,33 @@ import time
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
-from ompplace._options import parse_options
+from ompplace._options import Options, parse_options
+from ompplace._plan import Plan
 from ompplace._planning.claims import check_size, choose_cores
 from ompplace._planning.planner import make_plan, usable_cpus
-from ompplace._process import procfs
-from ompplace._process.locks import DEEPEST, Lock, describe_holder, holders, lock_core, lock_turn
+from ompplace._process import locks, procfs
 from ompplace._text import brief, counted
 from ompplace._topology import Topology
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable, Iterable, Mapping
 
-    from ompplace._options import Options
-    from ompplace._plan import Plan
+    from ompplace._locks import Lock
+
+_POLL_SECONDS = 0.1
+_LONGEST_TURN_SECONDS = 5  # After that its holder must be stopped, and cannot hold everyone up.
+_MOST_NAMED = 8
 
 
 class Claim:
     """Holds `cpus` until `release()`, the end of a `with` block, or the end of this process."""
 
-    def __init__(self, cpus: CpuSet, locks: list[Lock]) -> None:
-        self.cpus = cpus
-        self._locks = locks
+    def __init__(self, cpus: CpuSet, lock: Lock) -> None:
+        self.cpus, self._lock = cpus, lock
 
     def release(self) -> None:
-        for lock in self._locks:
-            lock.release()
+        self._lock.release()
 
     def __enter__(self) -> Claim:
         return self
@@ -42,96 +43,14 @@ class Claim:
         self.release()
 
     def __repr__(self) -> str:
-        return (
-            f"<Claim of CPUs {self.cpus}{'' if any(lock.is_held for lock in self._locks) else ', released'}>"
-        )
+        return f"<Claim of CPUs {self.cpus}{'' if self._lock.is_held else ', released'}>"
 
 
 def claim(cores: int, *, wait: bool = False, cpus: str | Iterable[int] | None = None) -> Claim:
     """Take whole cores that no other ompplace job holds, from `cpus` or from all that are allowed."""
     options = parse_options({"claim": cores, "cpus": cpus, "wait": wait})
     topology = Topology.read()
-    return _acquire(topology, usable_cpus(topology, options), options.claim or 1, options.wait)
-
-
-def _level_and_pool(topology: Topology, pool: CpuSet, count: int) -> tuple[int, CpuSet]:
-    """A worker's own job never gives its cores up, so a claim that needs them divides that job's."""
-    if not topology.is_this_machine or not protocol.role_in(os.environ):
-        return 0, pool
-    above = procfs.ancestors()
-    for level in range(DEEPEST + 1):
-        ours = pool & CpuSet().union(
-            *(cpus for pid, cpus in holders(topology, level).items() if pid in above)
-        )
-        if not ours or len(topology._cores_in(pool - ours)) >= count:
-            return level, pool
-        pool = ours
-    raise PlanError(f"--claim {count}: this job is inside {DEEPEST + 1} claims already; drop the option")
-
-
-def _acquire(
-    topology: Topology, pool: CpuSet, count: int, wait: bool, report: Callable[[str], None] | None = None
-) -> Claim:
-    level, pool = _level_and_pool(topology, pool, count)
-    cores = check_size(topology, pool, count)
-    if not topology.can_pin:
-        raise PlanError("--claim needs Linux's sysfs, which this system lacks; use -n and --rank")
-    while True:
-        try:
-            result = _attempt(topology, cores, pool, count, level)
-        except OSError as error:
-            way_out = "raise `ulimit -n`" if error.errno == 24 else "use -n and --rank"
-            raise PlanError(f"--claim cannot lock {error.filename}: {error.strerror}; {way_out}") from None
-        if isinstance(result, Claim):
-            return result
-        if not wait:
-            raise PlanError(f"{_shortage(topology, pool, result, count, level)}; claim fewer, or add --wait")
-        if report:
-            report(f"{_shortage(topology, pool, result, count, level)}; waiting")
-            report = None
-        time.sleep(0.2)
-
-
-def _attempt(topology: Topology, cores: list[CpuSet], pool: CpuSet, count: int, level: int) -> Claim | CpuSet:
-    """A claim, or else the free CPUs, which are too few."""
-    # Taking turns keeps racing jobs from each seeing the other's probes. It is only a courtesy:
-    # the cores' own locks keep claims apart, so a stopped process cannot hold everyone up.
-    deadline = time.monotonic() + 5
-    while (turn := lock_turn()) is None and time.monotonic() < deadline:
-        time.sleep(0.01)
-    locks: list[Lock] = []
-    try:
-        while True:
-            free = []
-            for core in cores:
-                probe = lock_core(core, level)
-                if probe is not None:
-                    probe.release()
-                    free.append(core & pool)
-            if len(free) < count:
-                return CpuSet().union(*free)
-            chosen = choose_cores(topology, CpuSet().union(*free), count)
-            for core in cores:
-                if not core.isdisjoint(chosen) and (lock := lock_core(core, level)) is not None:
-                    locks.append(lock)
-            if len(locks) == count:
-                held, locks = Claim(chosen, locks), []
-                return held
-            while locks:
-                locks.pop().release()
-    finally:
-        for lock in locks if turn is None else [*locks, turn]:
-            lock.release()
-
-
-def _shortage(topology: Topology, pool: CpuSet, free: CpuSet, count: int, level: int) -> str:
-    held = {pid: cpus for pid, cpus in holders(topology, level).items() if not cpus.isdisjoint(pool)}
-    parts = [f"{describe_holder(pid)} holds CPUs {brief(cpus)}" for pid, cpus in held.items()]
-    unseen = (pool - free).difference(*held.values())
-    parts += [f"a process that cannot be seen from here holds CPUs {brief(unseen)}"] if unseen else []
-    cores = len(topology._cores_in(free))
-    more = f", and {len(parts) - 8} more" if len(parts) > 8 else ""
-    return f"--claim {count}: only {counted(cores, 'core')} free: {', '.join(parts[:8])}{more}"
+    return _Request(topology, usable_cpus(topology, options), options.claim or 1).acquire(options.wait)
 
 
 def plan_claim(
@@ -141,18 +60,122 @@ def plan_claim(
     count, pool = options.claim or 1, usable_cpus(topology, options)
     if options.near:
         pool = CpuSet().union(*(p.share for p in make_plan(topology, options._replace(rank=None))))
-    level, inner = _level_and_pool(topology, pool, count)
-    cores = check_size(topology, inner, count)
-    if not hold or not topology.is_this_machine:
-        free = inner.difference(*holders(topology, level).values()) if topology.is_this_machine else pool
-        if sum(not core.isdisjoint(free) for core in cores) < count:
-            raise PlanError(f"{_shortage(topology, inner, free, count, level)}; claim fewer")
-        return make_plan(topology, options, claimed=choose_cores(topology, free, count)), None
+    if not topology.is_this_machine:
+        check_size(topology, pool, count)
+        return make_plan(topology, options, claimed=choose_cores(topology, pool, count)), None
+    request = _Request(topology, pool, count)
+    if not hold:
+        chosen = request.choose()
+        if not chosen:
+            raise PlanError(f"{request.shortage()}; claim fewer")
+        return make_plan(topology, options, claimed=chosen), None
     # What is impossible on any cores should fail now, and not after a wait.
-    make_plan(topology, options, claimed=choose_cores(topology, inner, count))
-    held = _acquire(topology, pool, count, options.wait, report)
+    make_plan(topology, options, claimed=choose_cores(topology, request.pool, count))
+    held = request.acquire(options.wait, report)
     try:
         return make_plan(topology, options, claimed=held.cpus), held
     except BaseException:
         held.release()
         raise
+
+
+def _nearest_claimant(pid: int, claims: Mapping[int, CpuSet]) -> int | None:
+    return next((each for each in (pid, *procfs.ancestors(pid)) if each in claims), None)
+
+
+class _Request:
+    """For `count` cores of `pool`. It may take those of the claims that are `around` it."""
+
+    def __init__(self, topology: Topology, pool: CpuSet, count: int) -> None:
+        if not topology.can_pin or not locks.can_lock():
+            raise PlanError(
+                "--claim needs Linux's sysfs and a file to lock, which this system lacks; use -n and --rank"
+            )
+        self.topology, self.pool, self.count = topology, pool, count
+        self.around: list[int] = []
+        claims = locks.claims() if protocol.role_in(os.environ) else {}
+        # A worker's own job never gives its cores up, so a claim that needs them divides that job's.
+        for pid in [each for each in procfs.ancestors() if each in claims][::-1]:
+            if len(topology._cores_in(self.pool - claims[pid])) < count and self.pool & claims[pid]:
+                self.pool &= claims[pid]
+                self.around.append(pid)
+        check_size(topology, self.pool, count)
+
+    def _whole(self, cpus: CpuSet) -> CpuSet:
+        return CpuSet().union(*(core for core in self.topology.cores if not core.isdisjoint(cpus)))
+
+    def _rivals(self) -> dict[int, CpuSet]:
+        return {
+            pid: cpus for pid, cpus in locks.claims().items() if pid not in self.around and cpus & self.pool
+        }
+
+    def choose(self) -> CpuSet | None:
+        """It spares the cores that teams are pinned to, as far as it can."""
+        free = self.pool.difference(*self._rivals().values())
+        if len(self.topology._cores_in(free)) < self.count:
+            return None
+        unpinned = free - self._whole(locks.pinned())
+        first = min(self.count, len(self.topology._cores_in(unpinned)))
+        rest = choose_cores(self.topology, free - unpinned, self.count - first)
+        return choose_cores(self.topology, unpinned, first) | rest
+
+    def acquire(self, wait: bool, report: Callable[[str], None] | None = None) -> Claim:
+        ahead = self._waiting(locks.waits())
+        ticket = None
+        try:
+            while True:
+                ahead = self._waiting({each: pool for each, pool in locks.waits().items() if each in ahead})
+                # One that is stopped keeps its place, and holds nobody up meanwhile.
+                awake = [pid for pid in map(locks.pid_of, ahead) if not procfs.is_stopped(pid)]
+                if not awake and (held := self._attempt()):
+                    return held
+                cause = self.shortage()
+                if awake and self.choose():
+                    first = locks.describe_holder(awake[0])
+                    cause = f"--claim {self.count}: {first} waits for cores, and came first"
+                if not wait:
+                    raise PlanError(f"{cause}; {'' if awake else 'claim fewer, or '}add --wait")
+                ticket = ticket or locks.lock_wait(self.pool)
+                if report:
+                    report(f"{cause}; waiting")
+                    report = None
+                time.sleep(_POLL_SECONDS)
+        finally:
+            if ticket:
+                ticket.release()
+
+    def _waiting(self, waits: Mapping[int, CpuSet]) -> list[int]:
+        """Those that want the same cores. A holder waits behind none of those who wait for its end."""
+        claims = locks.claims() if waits else {}
+        own = _nearest_claimant(os.getpid(), claims) if waits else None
+        return [
+            ticket
+            for ticket, pool in waits.items()
+            if pool & self.pool and _nearest_claimant(locks.pid_of(ticket), claims) == own
+        ]
+
+    def _attempt(self) -> Claim | None:
+        deadline = time.monotonic() + _LONGEST_TURN_SECONDS
+        while (turn := locks.lock_turn()) is None and time.monotonic() < deadline:
+            time.sleep(0.002)
+        try:
+            while chosen := self.choose():
+                lock = locks.lock_claim(self._whole(chosen))
+                if lock is None:
+                    raise PlanError(f"--claim {self.count}: the system refuses the lock; use -n and --rank")
+                # The turn is only a courtesy. This look is what keeps claims apart.
+                if not any(cpus & chosen for pid, cpus in self._rivals().items() if pid != os.getpid()):
+                    return Claim(chosen, lock)
+                lock.release()
+            return None
+        finally:
+            if turn:
+                turn.release()
+
+    def shortage(self) -> str:
+        rivals = self._rivals()
+        parts = [f"{locks.describe_holder(pid)} holds CPUs {brief(cpus)}" for pid, cpus in rivals.items()]
+        if parts[_MOST_NAMED:]:
+            parts[_MOST_NAMED:] = [f"and {len(parts) - _MOST_NAMED} more"]
+        free = self.topology._cores_in(self.pool.difference(*rivals.values()))
+        return f"--claim {self.count}: only {counted(len(free), 'core')} free: {', '.join(parts)}"

@@ -7,34 +7,36 @@ from ompplace._check.examination import Examination
 from ompplace._errors import Error
 from ompplace._process import procfs
 from ompplace.cli._arguments import Arguments
-from ompplace.cli._output import Painter, emit
+from ompplace.cli._output import Painter, emit, redraw
 from ompplace.cli.render.report import render
-
-_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def main(arguments: Arguments) -> int:
     pids, watch = arguments.process_ids() or None, "watch" in arguments.flags
     interval = arguments.seconds("interval", 1 if watch else 0.25, 0.02, 3600)
-    found = examine(pids, interval, {})
+    all_users = "all" in arguments.flags
+    if all_users and pids:
+        raise Error("--all finds the processes by itself; drop it, or the process ids")
+    found = examine(pids, interval, {}, all_users)
     while True:
         if "json" in arguments.flags:
             import json
 
             emit(json.dumps(found.report.to_json(), indent=None if watch else 1))
+        elif watch and os.isatty(1):
+            redraw(render(found, Painter()))
         else:
-            before = _CLEAR_SCREEN if os.isatty(1) else "\n"
-            emit((before if watch else "") + render(found, Painter()))
-        later = _look_again(pids, interval) if watch else None
+            emit(("\n" if watch else "") + render(found, Painter()))
+        later = _look_again(pids, interval, all_users) if watch else None
         if later is None:
             return 0 if found.report.ok else 1
         found = later
 
 
-def _look_again(pids: list[int] | None, interval: float) -> Examination | None:
+def _look_again(pids: list[int] | None, interval: float, all_users: bool) -> Examination | None:
     """None once the processes have ended, or the user has had enough."""
     try:
-        found = examine(pids and [pid for pid in pids if procfs.exists(pid)], interval, {})
+        found = examine(pids and [pid for pid in pids if procfs.exists(pid)], interval, {}, all_users)
     except (KeyboardInterrupt, Error):
         return None
     return found if pids is None or any(process.threads for process in found.report.processes) else None

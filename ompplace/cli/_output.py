@@ -7,6 +7,7 @@ from ompplace._text import printable
 
 WIDTH = 80
 BOLD, DIM, RED, GREEN, YELLOW = "1", "2", "1;31", "32", "33"
+COLOURS = ("1;36", "1;33", "1;32", "1;35", "1;34", "1;31")  # for telling workers or jobs apart
 _said: set[str] = set()
 
 
@@ -32,6 +33,15 @@ def emit(text: str) -> None:
     if sys.stdout:
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def redraw(text: str) -> None:
+    """Over what the terminal shows. What does not fit is cut from above the last line."""
+    lines, height = text.split("\n"), os.get_terminal_size(1).lines
+    if 3 < height <= len(lines):
+        lines[height - 3 : -1] = [f"({len(lines) - height + 2} more lines do not fit)"]
+    home, clear_line, clear_below = "\x1b[H", "\x1b[K", "\x1b[J"
+    emit(home + "\n".join(clear_line + line for line in lines) + clear_below)
 
 
 class Painter:

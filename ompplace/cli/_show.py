@@ -11,19 +11,18 @@ from ompplace._launch.job import Job
 from ompplace._launch.launch import Launch
 from ompplace._plan import Placement, Plan
 from ompplace._planning.visibility import visible_gpus
-from ompplace._process.locks import describe_holder, holders
+from ompplace._process import locks
 from ompplace._runtime.choice import Choice
 from ompplace._text import brief, counted, printable
 from ompplace._topology import Topology
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._env import variables_json
-from ompplace.cli._output import BOLD, DIM, GREEN, WIDTH, YELLOW, Painter, emit, table, warn, wrapped
+from ompplace.cli._output import BOLD, COLOURS, DIM, GREEN, WIDTH, YELLOW, Painter, emit, table, warn, wrapped
 from ompplace.cli._planning import given_environment, typed_job
 from ompplace.cli.render.cpu_map import Labels, draw, summary
 from ompplace.cli.render.devices import device_labels, devices_json
 
 _LETTERS = string.digits + string.ascii_lowercase + string.ascii_uppercase
-_COLOURS = ("1;36", "1;33", "1;32", "1;35", "1;34", "1;31")
 _MOST_ROWS = 64
 _HEADING = 10
 
@@ -35,12 +34,13 @@ def main(arguments: Arguments) -> int:
     job = typed_job(arguments, environ)
     launch = prepare(job._replace(id=""), arguments.operands, environ)
     plan, topology, choice = launch.plan, job.topology, launch.preloads.choice
-    claims = holders(topology) if topology.is_this_machine and topology.can_pin else {}
+    claims, pinned = (locks.claims(), locks.pinned()) if topology.is_this_machine else ({}, CpuSet())
     devices = topology.devices
     topology, visible = topology._replace(device_source=devices), visible_gpus(devices, environ)
     if "json" in arguments.flags:
         machine = topology.to_json()
         machine["claims"] = [{"pid": pid, "cpus": str(cpus)} for pid, cpus in claims.items()]
+        machine["pinned"] = str(pinned)
         machine["devices"] = devices_json(topology, visible)
         described = {
             "workers": [
@@ -64,10 +64,11 @@ def main(arguments: Arguments) -> int:
         paint = Painter()
         blocks = [
             [paint(summary(topology), BOLD)],
-            _map(plan, topology, claims, device_labels(topology, visible), paint),
+            _map(plan, topology, claims, pinned, device_labels(topology, visible), paint),
             _workers(plan, (job.options if plan[0].children else launch.options).keeps_counts, paint),
             [
                 *_limits(job, plan, claims),
+                *_section("others", [_dependence(job, launch)]),
                 *_section("known", _known(launch)),
                 *_section("children", [_children(launch)]),
                 *_runtime(choice, paint),
@@ -80,8 +81,23 @@ def main(arguments: Arguments) -> int:
     return 0
 
 
+def _dependence(job: Job, launch: Launch) -> str:
+    """Which part of the drawing depends on who else is running."""
+    worker = launch.plan[0].children[0] if launch.plan[0].children else launch.plan[0]
+    if job.options.claim and job.topology.is_this_machine:
+        return "which cores the claim gets depends on other jobs' claims and pins"
+    is_small = worker.threads < len(job.topology._cores_in(worker.cpus))
+    if launch.may_roam and worker.bind == "threads" and is_small:
+        return "only the team's size is fixed: as it starts, it takes idle cores that no other job holds"
+    if launch.may_roam and worker.bind == "strict":
+        return "the team's cores are chosen at the launch, and are free ones if there are enough"
+    if worker.bind == "threads":
+        return "the plan is fixed; a team whose cores another job holds takes others in its mask, or floats"
+    return "the plan is the same whoever else is running"
+
+
 def _mark(rank: int) -> tuple[str, str]:
-    return _LETTERS[rank % len(_LETTERS)], _COLOURS[rank % len(_COLOURS)]
+    return _LETTERS[rank % len(_LETTERS)], COLOURS[rank % len(COLOURS)]
 
 
 def _named_workers(plan: Plan) -> list[tuple[int, str, Placement]]:
@@ -100,7 +116,7 @@ def _named_workers(plan: Plan) -> list[tuple[int, str, Placement]]:
 
 
 def _map(
-    plan: Plan, topology: Topology, claims: dict[int, CpuSet], devices: Labels, paint: Painter
+    plan: Plan, topology: Topology, claims: dict[int, CpuSet], pinned: CpuSet, devices: Labels, paint: Painter
 ) -> list[str]:
     workers = _named_workers(plan)
     teams = CpuSet().union(*(placement.team for placement in plan))
@@ -109,10 +125,11 @@ def _map(
         (".", DIM, "runs no thread", topology.online),
         ("-", DIM, "is not allowed", topology.online - topology.allowed - teams),
         ("+", "", "is reserved", plan.reserved),
+        ("*", YELLOW, "has another job's team", pinned),
         ("#", YELLOW, "is claimed", claimed),
     ]
     marks = {cpu: (letter, style) for letter, style, _, cpus in kinds for cpu in cpus}
-    marks.update({cpu: _mark(number) for number, _, each in workers for cpu in each.team - claimed})
+    marks.update({cpu: _mark(number) for number, _, each in workers for cpu in each.team - claimed - pinned})
     shown = {letter for letter, _ in marks.values()}
     number, name, _ = workers[0]
     legend = [f"{_mark(number)[0]} runs a thread of worker {name}{', and so on' if workers[1:] else ''}"]
@@ -157,12 +174,13 @@ def _limits(job: Job, plan: Plan, claims: dict[int, CpuSet]) -> list[str]:
     if nodes is not None and any(node.memory and node.id not in nodes for node in topology.nodes):
         limits.append(f"memory from nodes {brief(nodes, 40)} only")
     launcher = job.situation.launcher
+    holders = [f"{brief(cpus, 30)}: {locks.describe_holder(pid)}" for pid, cpus in claims.items()]
     return [
         *_section("limits", ["; ".join(filter(None, limits)) or "none"]),
         *_section(
             "launcher", [f"{launcher.name}, rank {launcher.rank} of {launcher.size}"] if launcher else []
         ),
-        *_section("claimed", [f"{brief(cpus, 30)}: {describe_holder(pid)}" for pid, cpus in claims.items()]),
+        *_section("claimed", holders),
         *_section("left out", [f"{brief(cpus, 24)}: {reason}" for reason, cpus in plan.left_out.items()]),
     ]
 
@@ -196,10 +214,10 @@ def _children(launch: Launch) -> str:
     if launch.options.inherit:
         return "are workers too, with the same mask, counts and preload"
     if launch.counts.mode == DIVIDED:
-        return "forks and programs get the worker's mask and counts"
+        return "forks and programs get the worker's whole cores, and its counts"
     if launch.counts.mode == PLAIN and len(placement.cpus) > placement.threads:
-        return "forks and programs get the mask, and the team's size as a default"
-    return "forks and programs get the mask, and choose their own counts"
+        return "forks and programs get the worker's whole cores, and the team's size as a default"
+    return "forks and programs get the worker's whole cores, and choose their own counts"
 
 
 def _tail(path: str, room: int) -> str:

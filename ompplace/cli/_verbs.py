@@ -88,14 +88,15 @@ VERBS = {
         summary="tell why the cores of live processes are idle",
         usage="[OPTIONS] [PID...]",
         description="Judges live processes and their children by their threads' masks and load; with no "
-        "id, all of yours that are busy. It only reads /proc. The exit status is 1 for a fault, and 0 "
-        "for advice or none.",
+        "id, it draws every job of the host, and judges yours. It changes nothing. The exit status is 1 "
+        "for a fault, and 0 for advice or none.",
         options=(
             _JSON._replace(help="print JSON; with --watch, a line a report"),
+            Option(flag="--all", help="judge other users' jobs too, as root"),
             Option(flag="--watch", help="repeat until the processes end, or Ctrl-C"),
             Option(flag="--interval", value="SECONDS", help="length of the sample (0.25; 1 with --watch)"),
         ),
-        examples=("ompplace check $$", "ompplace check --watch $(pgrep -f vllm)"),
+        examples=("ompplace check", "ompplace check $$", "ompplace check --watch $(pgrep -f vllm)"),
     ),
     "fix": Verb(
         summary="move the threads of live processes, with no restart",

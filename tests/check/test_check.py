@@ -136,12 +136,12 @@ def test_busy_neighbour(native, start, provoke):
     assert os.sched_getscheduler(neighbour.pid) == os.SCHED_OTHER
 
 
-def test_a_neighbour_on_every_core_calls_for_claims(native, start):
+def test_a_neighbour_on_every_core_calls_for_a_smaller_team(native, start):
     victim = start(*OMPPLACE, "run", "--cpus", PAIR, native.program(), "spin", ready=1)
     for core in CORES:
         start("taskset", "-c", min(core), *SPINNER, ready=1)
     finding = findings(victim)["busy-neighbour"]
-    assert "--claim" in finding.fix and "--cpus" not in finding.fix and finding.live is None
+    assert "--threads" in finding.fix and "--cpus" not in finding.fix and finding.live is None
 
 
 def test_conflicting_variables(native, start, provoke):

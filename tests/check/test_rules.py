@@ -63,7 +63,7 @@ FINDINGS = {
     ),
     "shared-cores!": (
         lambda: [process(10, "0-1 0-1"), process(20, "0-1 0-1")],
-        "run --claim 4 --wait -- YOUR_COMMAND",
+        "run --threads 2 -- YOUR_COMMAND",
     ),
     "plan-drift!": (lambda: [placed(10, "4-5 4-5", "0-1")], "taskset -a -p -c 0-1 10"),
     "team-across-nodes": (lambda: [process(10, "0 4")], "run --cpus 0-3,8-11 --threads 2 -- YOUR_COMMAND"),

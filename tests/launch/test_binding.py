@@ -161,9 +161,9 @@ class TestHome:
     def moves(self, program, *options, **keywords):
         return json.loads(ompplace("run", "--threads", 2, *options, "--", program, **keywords).stdout)
 
-    def test_acts_only_for_the_first_threads_outermost_teams(self, native):
+    def test_acts_only_for_the_pinned_teams_outermost_regions(self, native):
         expected = dict.fromkeys(self.REGIONS.split(), 2) | {"alone": 0, "own_mask": 0}
-        assert self.moves(native.program("regions")) == expected | {"forked": 0, "other_thread": 0}
+        assert self.moves(native.program("regions")) == expected | {"forked": 2, "other_thread": 0}
 
     def test_covers_each_entry_point_under_libgomps_own_version(self, native):
         def entry_points(path):
@@ -177,7 +177,10 @@ class TestHome:
         program = native.program("regions")
         assert set(self.moves(program, "--no-home").values()) == {0}
         assert set(self.moves(program, env={"OMPPLACE_HOME": 0}).values()) == {0}
-        assert set(self.moves(program, "--runtime", "none").values()) == {0}
+
+    def test_without_a_preloaded_runtime_a_leader_goes_only_as_its_team_starts(self, native):
+        moves = self.moves(native.program("regions"), "--runtime", "none")
+        assert {name for name in moves if moves[name]} == {"forked"}
 
     def test_under_libomp(self, native):
         moves = self.moves(native.program("regions", "llvm"))

@@ -8,6 +8,7 @@ from support.running import CORES, OMPPLACE, free_cores, is_running, ompplace, r
 
 from ompplace import CpuSet, OMPProcessManager, PlanError, claim, parse_mask
 from ompplace._planning.claims import choose_cores
+from ompplace._process.locks import claims
 
 HOLD = ["sh", "-c", "echo $OMPPLACE_CPUS $$; exec sleep 600"]
 
@@ -82,31 +83,71 @@ def test_claims_inside_a_claim_divide_it(start, free):
     job.terminate()
     job.wait()
     assert "claim 1 or fewer" in run(*claiming(1), *claiming(2), "true", status=2).stderr
-    assert "inside 3 claims" in run(*claiming(1) * 4, "true", status=2).stderr
+    run(*claiming(1) * 4, "true")
 
 
 FORKS = """
-import fcntl, os, sys, ompplace
-flock = fcntl.flock
-
-def flock_and_fork(*arguments):
-    flock(*arguments)
-    born, birth = os.pipe()
-    if not os.fork():
-        os.close(birth)
-        os.read(0, 1)
-        os._exit(0)
-    os.close(birth)
-    os.read(born, 1)
-
-fcntl.flock = flock_and_fork
-ompplace.claim(int(sys.argv[1]))
+import os, sys, ompplace
+held = ompplace.claim(int(sys.argv[1]))
+if not os.fork():
+    held.release()  # which is not its to end
+    print("ready", flush=True)
+    os.read(0, 1)
+    os._exit(0)
+os.closerange(3, 1000)
+os.read(0, 1)
 """
 
 
-def test_a_fork_at_any_step_of_a_claim_keeps_no_lock(start, free):
-    assert start(sys.executable, "-c", FORKS, len(free), stdin=subprocess.PIPE).wait() == 0
+def test_a_claim_outlasts_closed_descriptors_and_no_fork_keeps_it(start, free):
+    holder = start(sys.executable, "-c", FORKS, len(free), stdin=subprocess.PIPE, ready=1)
+    with pytest.raises(PlanError, match=f"process {holder.pid} "):
+        claim(1)
+    holder.kill()
+    holder.wait()
     claim(len(free)).release()
+
+
+@pytest.fixture
+def waiter(start):
+    def waiter(cores):
+        words = [*OMPPLACE, "run", "--claim", cores, "--wait", "--", "sh", "-c", "echo served; exec cat"]
+        process = start(*words, stdin=subprocess.PIPE, stderr=subprocess.PIPE)
+        process.reason = process.stderr.readline()
+        assert "waiting" in process.reason
+        return process
+
+    return waiter
+
+
+def test_claims_are_served_in_order_of_arrival(waiter):
+    free = free_cores(2)
+    with claim(1):
+        large, small, last = waiter(len(free)), waiter(1), waiter(len(free))
+        assert f"process {large.pid} " in small.reason and "came first" in small.reason
+        assert "came first" in ompplace("run", "--claim", 1, "true", status=2).stderr
+    for process in (large, small, last):
+        assert process.stdout.readline() == "served\n"
+        assert [*claims()] == [process.pid]
+        process.stdin.close()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_waiter_that_is_killed_or_stopped_holds_nobody_up(waiter, number):
+    free = free_cores(2)
+    with claim(1):
+        large, small = waiter(len(free)), waiter(1)
+        large.send_signal(number)
+        assert small.stdout.readline() == "served\n"
+
+
+def test_a_holder_does_not_wait_behind_one_that_waits_for_it(start, waiter):
+    free = free_cores(2)
+    inner = [*OMPPLACE, "run", "--claim", 1, "--wait", "echo", "inner"]
+    script = ["sh", "-c", 'echo ready; read line; "$@"', "sh", *inner]
+    holder = start(*OMPPLACE, "run", "--claim", len(free), "--", *script, stdin=subprocess.PIPE, ready=1)
+    waiter(1)
+    assert holder.communicate("\n")[0] == "inner\n"
 
 
 RACE = """

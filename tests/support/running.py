@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from ompplace import CpuSet, Topology
-from ompplace._process.locks import holders
+from ompplace._process.locks import claims
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "tests/programs"
@@ -29,7 +29,7 @@ def need_cores(count):
 
 def free_cores(needed):
     """Those that no other job on this host has claimed."""
-    held = CpuSet().union(*holders(HOST).values())
+    held = CpuSet().union(*claims().values())
     free = [core for core in CORES if core.isdisjoint(held)]
     if len(free) < needed:
         pytest.skip(f"needs {needed} cores that no other job has claimed")

@@ -2,6 +2,7 @@
 
 from ompplace import _protocol as protocol
 from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, Fix, rerun
+from ompplace._check.origins import origin_of, workers_of
 from ompplace._check.process import GIVEN_WAY, Process, Thread, cpus_of, group_by_mask
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
@@ -77,6 +78,17 @@ def floating_teams(process: Process, teams: int, sample: Sample) -> Fix:
     return rerun({"bind": "worker", "threads": threads})
 
 
+def fair_share(rivals: list[Process], jobs: int, sample: Sample) -> Fix:
+    """What one job's owner can do alone. A small team takes idle cores, and several workers need a claim."""
+    origin = origin_of(rivals[0], sample)
+    cores = len(sample.cores(sample.reach(origin)))
+    share = max(1, cores // jobs)
+    if jobs > cores or origin.workers > 1 or len(workers_of(origin, sample)) > 1:
+        return rerun({"claim": share, "wait": True})
+    threads = min(share, sum(len(process.busy) for process in rivals))
+    return rerun({"threads": threads, **dict.fromkeys(["cpus", "map", "near", "bind"])})
+
+
 def clusters(busy: dict[int, list[Thread]], sample: Sample) -> list[list[int]]:
     """The groups of processes, by id, whose busy threads can meet on a core."""
     groups: list[tuple[set[CpuSet], list[int]]] = []
@@ -110,5 +122,7 @@ def rivals_of(process: Process, sample: Sample) -> tuple[tuple[int, str], ...]:
     rivals += [
         p for p in sample.processes if p is not process and any(thread.cpu in cpus for thread in p.busy)
     ]
-    strangers = [(each.pid, each.name) for each in sample.neighbours if each.running & cpus]
+    strangers = [
+        (each.pid, each.name) for each in sample.neighbours if each.running & cpus and each.pid != process.pid
+    ]
     return (*((each.pid, each.title or each.name) for each in rivals), *strangers)

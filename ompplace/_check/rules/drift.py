@@ -15,7 +15,7 @@ from ompplace._text import brief, counted
 def is_off_its_plan(process: Process, sample: Sample) -> bool:
     """Whether its masks should be put back."""
     planned = process.planned
-    has_moved = planned and (_strays(process, planned) or is_narrowed(process, sample))
+    has_moved = planned and (_strays(process, planned, sample) or is_narrowed(process, sample))
     return bool(has_moved) and _occupant(process, planned, sample) is None
 
 
@@ -24,7 +24,10 @@ def is_narrowed(process: Process, sample: Sample) -> bool:
     return _is_the_worker(process, sample) and not _is_main_mask(process.mask, process.planned, bind)
 
 
-def _strays(process: Process, planned: CpuSet) -> list[Thread]:
+def _strays(process: Process, planned: CpuSet, sample: Sample) -> list[Thread]:
+    """What a worker starts may use its whole share."""
+    if not _is_the_worker(process, sample):
+        planned = sample.whole_cores(planned) | process.share
     return [thread for thread in process.threads if not thread.mask <= planned]
 
 
@@ -68,7 +71,7 @@ def judge_drift(process: Process, sample: Sample, placement: Placement | None) -
     count = str(placement.threads) if placement else variables.get(protocol.THREADS)
     process_count = count if process.keeps_counts else variables.get(protocol.OMP_NUM_THREADS, count)
     severity, is_the_mask = FAULT, True
-    if strays := _strays(process, planned):
+    if strays := _strays(process, planned, sample):
         evidence = f"{counted(len(strays), 'thread')} may now run on {brief(cpus_of(strays), 40)}"
         severity = FAULT if is_worker or process.busy else ADVICE
     elif is_worker and not _is_main_mask(process.mask, planned, bind):

@@ -6,7 +6,7 @@ from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, Fix, rerun
 from ompplace._check.lines import our_command
 from ompplace._check.origins import job_of, origin_of
 from ompplace._check.process import Process, cpus_of
-from ompplace._check.rules.contention import is_set_aside
+from ompplace._check.rules.contention import fair_share, is_set_aside
 from ompplace._check.sample import Neighbour, Sample
 from ompplace._cpuset import CpuSet
 from ompplace._text import brief
@@ -41,7 +41,7 @@ def judge_neighbours(sample: Sample) -> Iterator[Diagnosis]:
                 severity=FAULT if waiting >= 0.25 and len(process.busy) > 1 else ADVICE,
                 subjects=(process,),
                 neighbour=neighbour.pid,
-                evidence=evidence + ("" if free else "; jobs that each start with --claim never meet"),
+                evidence=evidence,
                 fix=fix,
                 free=free,
             )
@@ -77,7 +77,7 @@ def _way_out(
     origin = origin_of(process, sample)
     if len(left) >= (origin.workers if origin.options.rank is None else 1):
         return rerun({"cpus": left}), None
-    return rerun({"claim": max(1, len(sample.cores(reach)) // 2), "wait": True}), None
+    return fair_share([process], 2, sample), None
 
 
 def _enough(process: Process, free: CpuSet, sample: Sample) -> CpuSet | None:

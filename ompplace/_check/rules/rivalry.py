@@ -8,6 +8,7 @@ from ompplace._check.process import Process, cpus_of
 from ompplace._check.rules.contention import (
     clusters,
     describe_stack,
+    fair_share,
     floating_teams,
     main_was_pinned,
     on_siblings,
@@ -63,7 +64,7 @@ def _explain_rivalry(rivals: list[Process], evidence: str, severity: str, sample
     common = next((p for p in lineages[0] if all(p in lineage for lineage in lineages)), None)
     cpus = CpuSet().union(*(cpus_of(process.busy) for process in rivals))
     commands = list({job_of(process, sample): origin_of(process, sample) for process in rivals}.values())
-    code = "shared-cores"
+    code, own_fixes = "shared-cores", {}
     if row := next(filter(None, (process.own_pool for process in rivals)), None):
         evidence += f"; {row.name} sizes its own pool, by {row.own_setting}"
     if common and cpus <= common.mask and main_was_pinned(common, sample):
@@ -79,11 +80,15 @@ def _explain_rivalry(rivals: list[Process], evidence: str, severity: str, sample
             code = "piled-teams"
         fix = floating_teams(starter, len(rivals), sample)
     else:
-        cores = len(sample.cores(sample.reach(commands[0])))
-        fix = rerun({"claim": max(1, cores // len(commands)), "wait": True})
-        if len(commands) > cores:
+        for process in rivals:
+            kin = [each for each in rivals if job_of(each, sample) == job_of(process, sample)]
+            own_fixes[process.pid] = fair_share(kin, len(commands), sample)
+        fix = own_fixes[rivals[0].pid]
+        if len(commands) > len(sample.cores(sample.reach(commands[0]))):
             evidence += "; there are more of them than cores, so they have to take turns"
-    return Diagnosis(code=code, severity=severity, subjects=tuple(rivals), evidence=evidence, fix=fix)
+    return Diagnosis(
+        code=code, severity=severity, subjects=tuple(rivals), evidence=evidence, fix=fix, own_fixes=own_fixes
+    )
 
 
 def _are_piled(rivals: list[Process]) -> bool:

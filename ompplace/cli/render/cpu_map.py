@@ -1,7 +1,7 @@
 """Draws the CPU map: a column a core, a row for each of its siblings, and a bar between L3 groups."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 
 from ompplace._cpuset import CpuSet
@@ -30,7 +30,12 @@ def summary(topology: Topology) -> str:
 
 
 def draw(
-    topology: Topology, mark: Mark, legend: Iterable[str], paint: Painter, devices: Labels | None = None
+    topology: Topology,
+    mark: Mark,
+    legend: Iterable[str],
+    paint: Painter,
+    devices: Labels | None = None,
+    flags: Mapping[str, CpuSet] = {},  # letters, each with the cores that it stands under
 ) -> list[str]:
     cache_of = _positions(topology.l3)
     sections = []
@@ -45,7 +50,7 @@ def draw(
     for (node, title, _), section in zip(sections, rows, strict=True):
         lines.append(paint(title, BOLD))
         for row in section:
-            lines += _draw_row(row, mark, topology.efficiency, " " if roomy else "", paint)
+            lines += _draw_row(row, mark, {**flags, "e": topology.efficiency}, " " if roomy else "", paint)
         lines += _draw_devices("devices", devices.pop(node, []) if node is not None else [])
     bare = [node for node in topology.nodes if not node.cpus]
     if bare:
@@ -131,7 +136,7 @@ def _label(cpus: list[int]) -> str:
     return brief(",".join(items), _LABEL)
 
 
-def _draw_row(row: Row, mark: Mark, efficiency: CpuSet, gap: str, paint: Painter) -> Iterator[str]:
+def _draw_row(row: Row, mark: Mark, flags: Mapping[str, CpuSet], gap: str, paint: Painter) -> Iterator[str]:
     def line(label: str, cells: dict[CpuSet, tuple[str, str]]) -> str:
         drawn = [
             gap.join(
@@ -148,5 +153,6 @@ def _draw_row(row: Row, mark: Mark, efficiency: CpuSet, gap: str, paint: Painter
     for depth in range(max(map(len, siblings))):
         cpus = {core: members[depth] for core, members in siblings.items() if depth < len(members)}
         yield line(_label(list(cpus.values())), {core: mark(cpu) for core, cpu in cpus.items()})
-    if any(core <= efficiency for core in siblings):
-        yield line("", {core: ("e", DIM) for core in siblings if core <= efficiency})
+    for letter, flagged in flags.items():
+        if cells := {core: (letter, DIM) for core in siblings if core <= flagged}:
+            yield line("", cells)

@@ -5,13 +5,15 @@ from collections import Counter
 
 from ompplace import _protocol as protocol
 from ompplace._check.examination import Examination
-from ompplace._check.process import CANNOT, GIVEN_WAY, READY
+from ompplace._check.process import CANNOT, GIVEN_WAY, READY, Process
 from ompplace._check.report import Change, Finding, ProcessReport, Repair, Report
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
+from ompplace._process import procfs
 from ompplace._text import brief, byte_size, counted, printable, shortened
 from ompplace.cli._output import BOLD, DIM, GREEN, RED, WIDTH, YELLOW, Painter, table, wrapped
 from ompplace.cli.render.cpu_map import draw
+from ompplace.cli.render.host import host_blocks
 
 _MOST_PROCESSES = 12
 _MOST_NAMED = 6
@@ -26,9 +28,12 @@ _TEAMS = {
 
 
 def render(examination: Examination, paint: Painter) -> str:
-    if not examination.report.processes and examination.sample.is_survey:
-        return "none of your processes is busy, so there was nothing to judge"
-    blocks = [*_processes(examination.report, paint), _map(examination, paint), *_verdict(examination, paint)]
+    report, sample = examination.report, examination.sample
+    if sample.is_survey:
+        blocks = [*host_blocks(report.jobs, sample, paint), *_processes(report, paint)]
+    else:
+        blocks = [*_processes(report, paint), _map(examination, paint)]
+    blocks += _verdict(examination, paint)
     return "\n\n".join("\n".join(block) for block in blocks)
 
 
@@ -55,12 +60,16 @@ def _verdict(examination: Examination, paint: Painter) -> list[list[str]]:
     """The findings, with each remedy after the last that needs it, and the closing lines."""
     report, blocks = examination.report, []
     findings = report.findings
+    troubles: list[tuple[str, str]] = []  # Each job in one trouble may have a finding, for its own remedy.
     for finding, diagnosis in zip(findings, examination.diagnoses, strict=True):
-        blocks.append(_finding(finding, diagnosis.also, paint))
+        is_new = troubles[-1:] != [(finding.severity, finding.message)]
+        if is_new:
+            troubles.append((finding.severity, finding.message))
+            blocks.append(_finding(finding, diagnosis.also, paint))
         same = [each for each in findings if (each.fix, each.commands) == (finding.fix, finding.commands)]
         if same[-1] is finding:
-            blocks[-1] += _remedy(same, examination.sample)
-    faults = sum(finding.severity == "fault" for finding in findings)
+            blocks[-1] += _remedy(same, is_new, examination.sample)
+    faults = sum(severity == "fault" for severity, _ in troubles)
     verdict = paint("no fault", GREEN) if any(each.busy for each in report.processes) else "could not judge"
     verdict = paint(counted(faults, "fault"), RED) if faults else verdict
     notes = [line for note in report.notes for line in wrapped(note, "note: ", break_words=False)]
@@ -184,17 +193,26 @@ def _finding(finding: Finding, also: tuple[int, ...], paint: Painter) -> list[st
     return [heading, *wrapped(message, "  ", break_words=False)]
 
 
-def _remedy(findings: list[Finding], sample: Sample) -> list[str]:
+def _command(process: Process | None) -> str:
+    is_foreign = process and process.user != procfs.user_name(os.getpid())
+    return f"{process.user}'s {process}" if process and is_foreign else str(process)
+
+
+def _remedy(findings: list[Finding], with_offers: bool, sample: Sample) -> list[str]:
     """For findings with the same `fix`."""
     last, lines = findings[-1], []
     offers = dict.fromkeys(each.live for each in findings if each.live)
     what = "it" if len(findings) == 1 else " and ".join(dict.fromkeys(each.code for each in findings))
-    if offers:
+    if offers and with_offers:
         lines = ["  To move its threads now, with no restart, run:", *(f"    {o}" for o in offers)]
     if last.restart:
-        jobs = brief(", ".join(str(sample.relative(pid)) for pid in last.commands), 3 * WIDTH)
-        them = "each one's" if last.commands[1:] else "its"
-        how = f"To fix {what}{' for good' if offers else ''}, stop {jobs} and start {them} command with:"
+        jobs = brief(", ".join(_command(sample.relative(pid)) for pid in last.commands), 3 * WIDTH)
+        how = f"To fix {what}{' for good' if offers else ''}, stop {jobs} and start "
+        how += (
+            "each one's command with this, which helps by itself:"
+            if last.commands[1:]
+            else "its command with:"
+        )
         lines += [*wrapped(how, "  "), f"    {last.fix}"]
     elif not offers:
         lines += [f"  To fix {what}, run:", f"    {last.fix}"]

@@ -1,0 +1,25 @@
+/* The CPUs that this process holds for its pinned team: one for each thread, on cores that no other job has
+ * pinned or claimed. The caller has the state's lock. */
+#pragma once
+#include "kernel.h"
+
+typedef struct {
+    Mask cpus;
+    int count; /* 0 while there are none */
+    int home;  /* the leader's */
+} Places;
+
+extern Places places;
+
+int places_for(int threads); /* fewer than those, if the placement has no more */
+/* Whether a team of this size takes any idle cores, and not those of the plan. */
+bool roams(int size);
+int count_free_cores(void);
+bool has_unknown_work(int own_threads); /* on the host, beyond those and other jobs' pinned teams */
+
+/* `own` has the CPUs that the team is on now, and `busy` those that others were seen to use. */
+bool take_places(int size, int leaders_cpu, const Mask *own, const Mask *busy);
+bool are_places_claimed(void);
+void drop_places(void);
+void hold_strict_places(void);
+void forget_places_in_fork(void);
