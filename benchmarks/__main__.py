@@ -19,6 +19,7 @@ SUITES = (
     "home",
     "crowding",
     "watching",
+    "sharing",
     "children",
     "parents",
     "serving",

@@ -41,7 +41,7 @@ def _seconds_a_run(processes: list[subprocess.Popen[str]], job: str) -> float:
     return 1 / sum(float(process.stdout.readline()) for process in processes)
 
 
-def _race(
+def race(
     recipes: Mapping[str, list[str]],
     jobs: Iterable[str],
     copies: int = 1,
@@ -75,7 +75,7 @@ def _rivals(copies: int, pool: str = "") -> None:
     recipes = {"by hand": _by_hand(max(2, copies)), "nothing": [], "run": [*RUN, "--"]}
     if copies == 2:  # what full teams get that never spin
         recipes["passive"] = ["env", "OMP_WAIT_POLICY=passive"]
-    for job, times in _race(recipes, TEAM_JOBS, copies, pool).items():
+    for job, times in race(recipes, TEAM_JOBS, copies, pool).items():
         compare(f"{job}: speed against by hand", times["by hand"], times["run"], at_least=0.7)
         compare("  with nothing set", times["by hand"], times["nothing"])
         if "passive" in times:
@@ -85,7 +85,7 @@ def _rivals(copies: int, pool: str = "") -> None:
 def _trials_in_threads() -> None:
     if not has("optuna", "xgboost"):
         return skipped("trials in threads", "optuna and xgboost")
-    for job, times in _race({"nothing": [], "run": [*RUN, "--"]}, ["Optuna", "joblib"]).items():
+    for job, times in race({"nothing": [], "run": [*RUN, "--"]}, ["Optuna", "joblib"]).items():
         compare(f"{job}: time against alone", times["run"], times["nothing"], at_most=1)
 
 
@@ -98,7 +98,7 @@ def _beside_a_busy_process() -> None:
         "GOMP_SPINCOUNT=1000": ["env", "GOMP_SPINCOUNT=1000"],
         "run --spin always": [*RUN, "--spin", "always", "--"],
     }
-    for job, times in _race(recipes, TEAM_JOBS, has_rival=True).items():
+    for job, times in race(recipes, TEAM_JOBS, has_rival=True).items():
         one, ours = times.pop("one thread"), times.pop("run")
         compare(f"{job}: speed against one thread", one, ours, at_least=0.57)
         for name, theirs in times.items():
@@ -109,7 +109,7 @@ def _beside_a_busy_process() -> None:
 
 def _idle_machine() -> None:
     recipes = {"nothing": [], "nothing again": [], "run": [*RUN, "--"]}
-    for job, times in _race(recipes, [*TEAM_JOBS, "numpy matmul"], rounds=15).items():
+    for job, times in race(recipes, [*TEAM_JOBS, "numpy matmul"], rounds=15).items():
         compare(f"{job}: time against nothing set", times["run"], times["nothing"], at_most=1.03)
         compare("  the noise: nothing against nothing", times["nothing again"], times["nothing"])
 
@@ -121,14 +121,14 @@ def _openblas() -> None:
             f"a matmul every 50 ms, {name}", f"{load:.0f}% of a CPU", load, **{"at_most": 10} if words else {}
         )
     recipes = {"nothing": [], "one BLAS thread": ["env", "OPENBLAS_NUM_THREADS=1"], "run": [*RUN, "--"]}
-    (times,) = _race(recipes, ["L-BFGS with torch"]).values()
+    (times,) = race(recipes, ["L-BFGS with torch"]).values()
     compare(
         "L-BFGS with torch: time against 1 BLAS thread", times["run"], times["one BLAS thread"], at_most=1.6
     )
     compare("  with nothing set", times["nothing"], times["one BLAS thread"])
     del recipes["one BLAS thread"]
     jobs = [f"small matmuls, {pace}" for pace in ("back to back", "0.2 ms apart", "1 ms apart")]
-    for job, times in _race(recipes, jobs).items():
+    for job, times in race(recipes, jobs).items():
         compare(f"{job}: against nothing", times["run"], times["nothing"])
 
 

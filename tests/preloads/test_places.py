@@ -96,7 +96,7 @@ def test_what_a_team_mate_starts_has_the_whole_mask(worker):
             own_mask()
         load("gnu").team_call(action)
     """
-    assert worker(code) == [[list(PLACEMENT.cpus)]] * 4 + [[[max(PLACEMENT.cpus)]]]
+    assert worker(code) == [[list(PLACEMENT.cpus)], *[[list(PLACEMENT.share)]] * 3, [[max(PLACEMENT.cpus)]]]
 
 
 @pytest.mark.parametrize("through", [(), BY_A_SHELL], ids=["preloaded", "behind a shell"])

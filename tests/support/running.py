@@ -94,9 +94,13 @@ def kill_tree(process):
 def planned_masks(placement):
     """What `team_masks` of programs/team.c should give in this place."""
     if placement.bind in ("worker", "none"):
-        return " ".join([str(placement.cpus)] * placement.threads)
+        return floating_masks(placement.cpus, placement.threads)
     first, *others = placement.team
     return " ".join(map(str, [placement.cpus if placement.bind == "threads" else first, *others]))
+
+
+def floating_masks(cpus, threads):
+    return " ".join([str(cpus)] * threads)
 
 
 BY_A_SHELL = ("sh", "-c", '"$@"; exit', "sh")  # in front of a command, hides it from the choice of a runtime

@@ -5,21 +5,6 @@ from pathlib import Path
 
 import pytest
 
-# A claim is seen by the whole host, so the tests in these files take turns.
-CLAIMING = {
-    "test_arguments.py",
-    "test_changes.py",
-    "test_claims.py",
-    "test_docs.py",
-    "test_launch.py",
-    "test_place.py",
-    "test_plugin.py",
-    "test_ray.py",
-    "test_release_3046706.py",
-    "test_terminal.py",
-}
-CPUS_BYTE, CLAIMS_BYTE = 0, 1
-
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -45,7 +30,5 @@ def pytest_runtest_protocol(item):
         yield
         return
     with open(Path(item.config.option.basetemp).parent / "turns", "a+") as turns:
-        if item.path.name in CLAIMING:
-            fcntl.lockf(turns, fcntl.LOCK_EX, 1, CLAIMS_BYTE)
-        fcntl.lockf(turns, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH, 1, CPUS_BYTE)
+        fcntl.lockf(turns, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
         yield

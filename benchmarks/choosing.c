@@ -1,0 +1,34 @@
+/* choosing CORES: prints the seconds that a team of 8 takes to choose and lock its cores, beside 40 others. */
+#include "cores.c"
+#include "host.c"
+#include "kernel.c"
+#include "locks.c"
+
+#include <stdio.h>
+
+static Mask pool;
+
+static void take_cores(const char *listed)
+{
+    Mask unusable = {0}, own = {0}, chosen;
+    read_cores(listed);
+    add_pinned(&unusable);
+    add_claimed(&unusable);
+    choose_cores(&(Request){8, &pool, &unusable, &own, 0}, &chosen);
+    add_siblings(&chosen);
+    if (!lock_cpus(PINS, 0, &chosen))
+        exit(1);
+}
+
+int main(int count, char **words)
+{
+    prepare_locks(getpid());
+    for (int cpu = 0; cpu < 768; cpu++)
+        add_cpu(&pool, cpu);
+    for (int other = 0; other < 40; other++)
+        take_cores(words[count - 1]);
+    int64_t begun = time_on(CLOCK_MONOTONIC);
+    take_cores(words[count - 1]);
+    printf("%g\n", (time_on(CLOCK_MONOTONIC) - begun) / 1e9);
+    return 0;
+}
