@@ -40,14 +40,14 @@ def test_every_way_to_start_a_child(native, options, count):
     )
     own, *children, chosen = done.stdout.splitlines()
     assert "libgomp" in own
-    assert children == [f"{count}||libm.so.6:{LIBRARY}|{placement.cpus}"] * 6
-    assert chosen == f"77||libm.so.6:{LIBRARY}|{placement.cpus}"
+    assert children == [f"{count}||libm.so.6:{LIBRARY}|{placement.share}"] * 6
+    assert chosen == f"77||libm.so.6:{LIBRARY}|{placement.share}"
 
 
 def test_a_helper_does_not_get_the_place_list(native):
     with OMPProcessManager().apply(0, [native.python("gnu")]) as placement:
         children = run(native.python("gnu"), "-c", WORKER).stdout.splitlines()[1:-1]
-    assert children == [f"{placement.threads}||{LIBRARY}|{placement.cpus}"] * 6
+    assert children == [f"{placement.threads}||{LIBRARY}|{placement.share}"] * 6
 
 
 def test_inherit_passes_everything_on(native):

@@ -140,7 +140,7 @@ def compare(native, grow, tmp_path):
             threads = threads_in_session(session)
             assert all(mask == {max(placement.cpus)} for is_own, mask in threads if is_own), script
             others = [mask for is_own, mask in threads if not is_own]
-            assert all(mask == placement.cpus or len(mask) == 1 for mask in others), script
+            assert all(mask in (placement.cpus, placement.share) or len(mask) == 1 for mask in others), script
             counts = Counter(min(mask) for mask in others if len(mask) == 1)
             assert max(counts.values(), default=0) <= 1, f"{script}: {counts}"
             if script == "0z" and waiting is not GIVING_WAY:

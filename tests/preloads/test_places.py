@@ -8,6 +8,7 @@ from support.running import (
     BY_A_SHELL,
     OMPPLACE,
     PROGRAMS,
+    floating_masks,
     json_lines,
     need_cores,
     ompplace,
@@ -19,7 +20,7 @@ from ompplace import OMPProcessManager
 
 pytestmark = pytest.mark.live
 (PLACEMENT,) = OMPProcessManager().plan
-PINNED, FLOATING = planned_masks(PLACEMENT), " ".join([str(PLACEMENT.cpus)] * PLACEMENT.threads)
+PINNED, FLOATING = planned_masks(PLACEMENT), floating_masks(PLACEMENT.cpus, PLACEMENT.threads)
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,8 @@ def test_the_first_team_is_pinned_and_the_others_float(worker, through):
         os.waitpid(in_fork(lambda: say(masks(library))), 0)
         say(masks(library))
     """
-    assert worker(code, through=through) == [[PINNED], [PINNED], [FLOATING], [FLOATING], [PINNED]]
+    in_fork = floating_masks(PLACEMENT.share, PLACEMENT.threads)
+    assert worker(code, through=through) == [[PINNED], [PINNED], [FLOATING], [in_fork], [PINNED]]
 
 
 def test_a_floating_team_takes_the_places_when_their_owner_ends(worker):
@@ -55,7 +57,8 @@ def test_a_floating_team_takes_the_places_when_their_owner_ends(worker):
         time.sleep(0.05)  # It asks every 20 ms.
         say(masks(library))
     """
-    assert worker(code) == [[PINNED], [FLOATING], [PINNED]]
+    in_fork = PINNED.replace(str(PLACEMENT.cpus), str(PLACEMENT.share), 1)
+    assert worker(code) == [[in_fork], [FLOATING], [PINNED]]
 
 
 def test_the_places_are_free_after_exec_while_a_fork_lives_on(worker):
@@ -129,7 +132,7 @@ def test_a_second_job_on_the_same_cpus_floats_until_the_first_has_ended(native, 
 
 def test_a_script_that_overwrites_the_preload_leaves_teams_floating(native):
     done = ompplace("run", "--", "sh", "-c", 'LD_PRELOAD= "$0"', native.program())
-    assert json_lines(done.stdout)[0]["teams"] == [FLOATING]
+    assert json_lines(done.stdout)[0]["teams"] == [floating_masks(PLACEMENT.share, len(PLACEMENT.share))]
 
 
 @pytest.mark.parametrize("family", ["gnu", "llvm"])

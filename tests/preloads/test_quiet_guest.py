@@ -5,12 +5,21 @@ import shutil
 import sys
 
 import pytest
-from support.running import BY_A_SHELL, OMPPLACE, json_lines, need_cores, ompplace, planned_masks, run
+from support.running import (
+    BY_A_SHELL,
+    OMPPLACE,
+    floating_masks,
+    json_lines,
+    need_cores,
+    ompplace,
+    planned_masks,
+    run,
+)
 
 from ompplace import OMPProcessManager
 
 (PLACEMENT,) = OMPProcessManager().plan
-PINNED, FLOATING = planned_masks(PLACEMENT), " ".join([str(PLACEMENT.cpus)] * PLACEMENT.threads)
+PINNED, FLOATING = planned_masks(PLACEMENT), floating_masks(PLACEMENT.cpus, PLACEMENT.threads)
 WAYS = [("run", "--"), ("run", "--children", 2, "--")]
 LAWFUL = """
     fork_in_handler pause_before_fork under_a_cancel raw_fork small_stacks mask_after_vfork main_thread_ends
@@ -78,7 +87,10 @@ def test_a_profiler_sees_every_region_and_the_team_is_pinned(native, build, way)
 def test_a_fork_starts_afresh_behind_a_profiler(worker, build):
     profiler = build("-shared", "-fPIC", "-ldl", sources=["profiler.c"], name="libprofiler.so")
     code = "work = lambda: say(masks(load('gnu')))\nwork()\nos.waitpid(in_fork(work), 0)\nos._exit(0)"
-    assert worker(code, env={"LD_PRELOAD": profiler}) == [[PINNED], [FLOATING]]
+    assert worker(code, env={"LD_PRELOAD": profiler}) == [
+        [PINNED],
+        [floating_masks(PLACEMENT.share, PLACEMENT.threads)],
+    ]
 
 
 @pytest.mark.parametrize(("forgets", "numbers"), [("devices", ["0", "1"]), ("all", ["None"] * 2)])

@@ -3,12 +3,12 @@
 import shutil
 
 import pytest
-from support.running import BY_A_SHELL, json_lines, need_cores, ompplace, planned_masks, run
+from support.running import BY_A_SHELL, floating_masks, json_lines, need_cores, ompplace, planned_masks, run
 
 from ompplace import OMPProcessManager
 
 (PLACEMENT,) = OMPProcessManager().plan
-PINNED, FLOATING = planned_masks(PLACEMENT), " ".join([str(PLACEMENT.cpus)] * PLACEMENT.threads)
+PINNED, FLOATING = planned_masks(PLACEMENT), floating_masks(PLACEMENT.cpus, PLACEMENT.threads)
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +44,8 @@ def test_a_static_program_floats_unless_told_otherwise(build):
     program = build("-fopenmp", "-static")
     masks, warning = team("--", program)
     assert masks == FLOATING and "linked statically" in warning and "--bind threads" in warning
-    assert team("--", *BY_A_SHELL, program) == team("--", "xargs", program, input="") == (FLOATING, "")
+    as_alone = floating_masks(PLACEMENT.share, len(PLACEMENT.share))
+    assert team("--", *BY_A_SHELL, program) == team("--", "xargs", program, input="") == (as_alone, "")
     assert team("--bind", "threads", "--", program)[0] == PINNED
 
 

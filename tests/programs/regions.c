@@ -110,6 +110,7 @@ int main(void)
         if (CPU_ISSET(cpu, &whole))
             second_cpu = first_cpu, first_cpu = cpu;
     if (!fork()) {
+        sched_getaffinity(0, sizeof whole, &whole); /* A fork has the SMT siblings too. */
         omp_set_num_threads(2);
         _exit(measure(plain));
     }

@@ -59,6 +59,8 @@ def start(words):
         os.dup2(writing, 1)
         os.dup2(writing, 2)
         os.setsid()
+        os.setgroups([])
+        os.setgid(user)
         os.setuid(user)
         if words[0] != "run":
             os.execvp(words[0], words)
