@@ -140,7 +140,7 @@ def test_move_to_reserved_moves_every_thread():
         masks = os.sched_getaffinity(0), os.sched_getaffinity(thread.native_id)
         output = manager.popen(0, WHERE, stdout=subprocess.PIPE, text=True).communicate()[0]
     done.set()
-    assert masks == (manager.plan.reserved,) * 2 and output.split()[2] == str(manager.plan[0].cpus)
+    assert masks == (manager.plan.reserved,) * 2 and output.split()[2] == str(manager.plan[0].share)
 
 
 def test_close_stops_workers_and_their_children():

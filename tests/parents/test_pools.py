@@ -129,7 +129,7 @@ def test_a_workers_own_children_stay_in_its_share(family):
             os._exit(0)
         os.wait()
     """)
-    share = list(job.parent.children[0].cpus)
+    share = list(job.parent.children[0].share)
     assert job.finish() == [share, [share, 0]]
 
 
