@@ -42,7 +42,7 @@ def _timer(candidate: Candidate, command: list[str], metric: str | None) -> Time
 
 
 def _tune(command: list[str], metric: str | None) -> str:
-    options = ["--json", f"--budget={BUDGET}", *[f"--metric={metric}"] * bool(metric)]
+    options = ["--json", "--copies", f"--budget={BUDGET}", *[f"--metric={metric}"] * bool(metric)]
     begun = time.perf_counter()
     done = subprocess.run([*OMPPLACE, "tune", *options, "--", *command], capture_output=True, check=True)
     result = json.loads(done.stdout)
@@ -55,7 +55,7 @@ def _tune(command: list[str], metric: str | None) -> str:
 
 def _measure(title: str, command: list[str], metric: str | None = None) -> None:
     print(f"\n  {title}", flush=True)
-    tuner = Tuner(command, dict.fromkeys(DECLARED), os.environ, Goal(budget=BUDGET), False)
+    tuner = Tuner(command, dict.fromkeys(DECLARED), os.environ, Goal(budget=BUDGET, has_copies=True), False)
     timers = {_name(each): _timer(each, command, metric) for each in tuner.search.candidates}
     timers[ALONE]()  # fills the page cache
     pick, begun = _tune(command, metric), time.perf_counter()

@@ -8,6 +8,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ompplace._tree import Tree
 
+# Under cgroup v2 and v1.
+_MEMORY_NAMES = (
+    ("max", "current", "inactive_file"),
+    ("limit_in_bytes", "usage_in_bytes", "total_inactive_file"),
+)
+
 
 class Quota(Record):
     cpus: float
@@ -83,3 +89,16 @@ def read_quota(tree: Tree, damaged: list[str], process: str = "self") -> Quota |
         if smallest is None or quota / period < smallest.cpus:
             smallest = Quota(cpus=quota / period, folder=folder)
     return smallest
+
+
+def read_free_memory(tree: Tree) -> float:
+    """The bytes that this process's cgroups have left, once they drop their idle file pages."""
+    free = float("inf")
+    for folder in find_cgroup(tree, "memory"):
+        for limit_name, usage_name, cache_name in _MEMORY_NAMES:
+            limit, usage = (tree.text(f"{folder}/memory.{name}").strip() for name in (limit_name, usage_name))
+            if limit.isdecimal() and usage.isdecimal():
+                words = tree.text(f"{folder}/memory.stat").split()
+                cache = dict(zip(words[::2], words[1::2], strict=False)).get(cache_name, 0)
+                free = min(free, int(limit) - int(usage) + int(cache))
+    return free

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 from ompplace._linux import adopt_orphans, die_with_parent
-from ompplace._process.descendants import descendants_of, stop_trees
+from ompplace._process.descendants import descendants_of, signal_all, stop_trees
 
 ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -33,8 +33,9 @@ def behind_a_front(work: Callable[[], int]) -> int:
         number = signal.sigwait([*relayed, signal.SIGCHLD])
         if number == signal.SIGTSTP:
             os.kill(child, signal.SIGSTOP)
+            signal_all(descendants_of([child]), signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
-            os.kill(child, signal.SIGCONT)
+            signal_all(descendants_of([child], with_roots=True), signal.SIGCONT)
         elif number != signal.SIGCHLD:
             os.kill(child, number)
     stop_trees([each.pid for each in descendants_of([os.getpid()]) if each not in inherited], 1)

@@ -33,21 +33,19 @@ class Search:
         self._shares = numpy.array([each.share for each in candidates])
 
     def next(self, trials: Sequence[Trial]) -> Order | None:
-        """None once it is done."""
+        """None once it is done. It orders only what should fit, since a cut run may leave half a file."""
         left = self.goal.budget - sum(trial.seconds for trial in trials)
-        if left <= 0 or len(trials) >= MOST_TRIALS or (trials and trials[-1].outcome == CUT):
+        if not trials:
+            return Order(candidate=self.candidates[0], limit=left, late=CUT)
+        if left <= 0 or len(trials) >= MOST_TRIALS:
             return None
-        order: Order | None
-        if len(trials) < 2:
-            limit = _hang_limit(trials[0].seconds) if trials else math.inf
-            order = Order(candidate=self.candidates[len(trials)], limit=limit)
-        else:
-            order = None if trials[-1].is_fresh else self._explore(trials, left)
-            order = order or self._confirm(trials, left)
-        return order._replace(limit=left, late=CUT) if order and order.limit > left else order
+        if len(trials) == 1:
+            default = Order(candidate=self.candidates[1], limit=hang_limit(trials[0].seconds))
+            return default if trials[0].seconds <= left else None
+        order = None if trials[-1].is_fresh else self._explore(trials, left)
+        return order or self._confirm(trials, left)
 
     def verdict(self, trials: Sequence[Trial]) -> Verdict:
-        trials = [trial for trial in trials if trial.outcome != CUT]
         tried = numpy.array([self._number[trial.candidate] for trial in trials], dtype=numpy.intp)
         challenger = self._challenger(trials, numpy.intersect1d(self._eligible(trials), tried))
         return judge(trials, challenger, bool(challenger and self._is_likely(trials, challenger)), self.goal)
@@ -115,7 +113,7 @@ class Search:
         chosen = int(numpy.where(costs <= longest, values, -1).argmax())
         candidate = self.candidates[contenders[chosen]]
         if self.goal.has_metric:
-            return Order(candidate=candidate, limit=_hang_limit(costs[chosen]))
+            return Order(candidate=candidate, limit=hang_limit(costs[chosen]))
         best = max(trial.score for trial in trials if trial.outcome == FINISHED)
         return Order(candidate=candidate, limit=_FAR_BEHIND * candidate.workers / best + 0.5, late=BEHIND)
 
@@ -162,8 +160,8 @@ class Search:
         seconds = own[-1] if own else float(self._seconds(trials, numpy.array([self._number[candidate]]))[0])
         if seconds > left or sum(each.outcome == FAILED and each.is_fresh for each in trials) > 2:
             return None
-        return Order(candidate=candidate, limit=_hang_limit(max(own, default=seconds)), is_fresh=True)
+        return Order(candidate=candidate, limit=hang_limit(max(own, default=seconds)), is_fresh=True)
 
 
-def _hang_limit(seconds: float) -> float:
+def hang_limit(seconds: float) -> float:
     return float(_HANG * seconds + 2)

@@ -16,13 +16,20 @@ _SETS_WORKERS = {"--workers", "--map", "--strategy", "--near"}
 
 
 def candidates(
-    topology: Topology, given: Collection[str], plan: Planner, extras: Mapping[str, Sequence[str]]
+    topology: Topology,
+    given: Collection[str],
+    plan: Planner,
+    extras: Mapping[str, Sequence[str]],
+    pool: int = 0,
 ) -> list[Candidate]:
-    """The command alone comes first, and then the default plan. `extras` has the values for some flags."""
+    """The command alone comes first, and then the default plan.
+
+    `extras` has the values for some flags, and `pool` is the number of the command's own workers.
+    """
     cores = len(topology._cores_in(_cpus(plan({}))))
     alone = Candidate(choices=(), workers=1, threads=len(topology.allowed), is_alone=True)
     layouts: dict[object, Candidate] = {}
-    for choices in sorted(_layouts(topology, given, plan), key=len):
+    for choices in sorted(_layouts(topology, given, plan, pool), key=len):
         try:
             made = plan(choices)
         except PlanError:
@@ -30,7 +37,7 @@ def candidates(
         teams = _teams(made)
         used = len(topology._cores_in(CpuSet().union(*(each.team for each in teams))))
         # A lone thread with one CPU is the same under any binding.
-        effect = tuple((each.cpus, each.team, each.bind * (len(each.cpus) > 1)) for each in teams)
+        effect = made.workers, *((each.cpus, each.team, len(each.cpus) > 1 and each.bind) for each in teams)
         candidate = Candidate(
             choices=tuple(choices.items()),
             workers=made.workers,
@@ -57,14 +64,15 @@ def _cpus(plan: Plan) -> CpuSet:
     return CpuSet().union(*(placement.share for placement in plan))
 
 
-def _layouts(topology: Topology, given: Collection[str], plan: Planner) -> Iterator[Choices]:
+def _layouts(topology: Topology, given: Collection[str], plan: Planner, pool: int) -> Iterator[Choices]:
     def either(flag: str, *values: str) -> list[Choices]:
         return [{}, *({flag: value} for value in values if flag not in given)]
 
     has_kinds = not _cpus(plan({})).isdisjoint(topology.efficiency)
     for kind in either("--kind", "performance") if has_kinds else [{}]:
-        for workers in [{}] if _SETS_WORKERS & {*given} else _worker_counts(topology, kind, plan):
-            base = workers | kind
+        counts = [{}] if _SETS_WORKERS & {*given} else _worker_counts(topology, kind, plan)
+        for workers, children in product(counts, either("--children", str(pool)) if pool else [{}]):
+            base = workers | children | kind
             try:
                 full = min(each.threads for each in _teams(plan(base)))
             except PlanError:

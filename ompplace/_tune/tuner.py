@@ -3,7 +3,8 @@
 import re
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 from ompplace import _protocol as protocol
@@ -20,8 +21,11 @@ from ompplace._runtime.choice import choose_runtime
 from ompplace._runtime.program import identify
 from ompplace._runtime.survey import Survey
 from ompplace._topology import Topology
-from ompplace._tune.search import Search
+from ompplace._tune.footprint import Footprint
+from ompplace._tune.metric import MetricError
+from ompplace._tune.search import Search, hang_limit
 from ompplace._tune.space import candidates
+from ompplace._tune.streams import refuse_piped_input
 from ompplace._tune.trial import Runner
 from ompplace._tune.values import CUT, FAILED, FINISHED, Goal, Order, Trial
 
@@ -45,11 +49,13 @@ class Tuner:
         if job.situation.launcher or job.options.rank is not None:
             raise Error("tune starts all the workers itself; drop --rank, and start it outside any launcher")
         (self._first, *_), self.warnings = prepare_workers(job, command, environ, substitute)
-        fixed = {DECLARED[keyword].flag for keyword, value in given.items() if value is not None}
+        self._fixed = {DECLARED[keyword].flag for keyword, value in given.items() if value is not None}
+        self._fixed |= set() if goal.has_copies else {"--workers"}
         self._has_own_workers = bool(self._first.placement.children)
-        space = candidates(job.topology, fixed, self._plan, self._extras(fixed))
-        self.search = Search(space, goal)
+        self._extra_values = self._extras(self._fixed)
+        self.search = Search(candidates(self._topology, self._fixed, self._plan, self._extra_values), goal)
         self.trials: list[Trial] = []
+        self.is_cut = False  # The last run has not come to its end.
 
     def _job(self, choices: Mapping[str, str], hold_claim: bool = False) -> Job:
         options = parse_options({**self._given, **{_KEYWORDS[flag]: choices[flag] for flag in choices}})
@@ -72,10 +78,9 @@ class Tuner:
         def those(names: Mapping[str, object], test: Callable[[str], object]) -> list[str]:
             passed = []
             for name in names:
-                try:
-                    passed += [name] * bool(test(name))
-                except PreloadError:
-                    continue
+                with suppress(PreloadError):
+                    if test(name):
+                        passed.append(name)
             return passed
 
         has_openmp = usual.accepts_preloads and Survey(program, None).consumers
@@ -101,33 +106,55 @@ class Tuner:
         signal.signal(signal.SIGCONT, lambda number, frame: pauses.append(number))
 
         def tick(order: Order) -> None:
+            if not self.trials:
+                footprint.look()
             spent = sum(trial.seconds for trial in self.trials) + time.monotonic() - since
             tell(order, self.search.goal.budget - spent)
 
+        footprint = Footprint()
         while order := self.search.next(self.trials):
             tick(order)
             trial = self._try(order, runner, partial(tick, order))
+            refuse_piped_input()  # Its writer may have been slow to start.
             # The search's own time comes out of the budget too.
             before, since = since, time.monotonic()
             if pauses:  # After Ctrl-Z the trial's time means nothing.
                 pauses.clear()
                 continue
-            self.trials.append(trial._replace(seconds=since - before))
-            if len(self.trials) == 1 and trial.outcome != FINISHED:
-                raise _no_good(trial)
+            self.trials.append(
+                trial._replace(seconds=since - before, memory=max(trial.memory, footprint.memory))
+            )
+            if len(self.trials) == 1:
+                if trial.outcome != FINISHED:
+                    raise _no_good(trial)
+                self._consider_pool(footprint.pool)
+        if self.is_cut:  # What the command writes must be whole afterwards.
+            alone = Order(candidate=self.search.candidates[0], limit=hang_limit(self.trials[0].seconds))
+            self._try(alone, runner, partial(tick, alone))
+
+    def _consider_pool(self, size: int) -> None:
+        if size and not self._has_own_workers:
+            space = candidates(self._topology, self._fixed, self._plan, self._extra_values, size)
+            self.search = Search(space, self.search.goal)
 
     def _try(self, order: Order, runner: Runner, tick: Callable[[], None]) -> Trial:
+        def run(workers: Sequence[Worker]) -> Trial:
+            self.is_cut = True
+            trial = runner.run(order, workers, begun, tick)
+            self.is_cut = trial.outcome != FINISHED
+            return trial
+
         begun, job = time.monotonic(), None
         try:
             if order.candidate.is_alone:
-                return runner.run(order, [self._alone()], begun, tick)
+                return run([self._alone()])
             job = self._job(dict(order.candidate.choices), hold_claim=True)
             if job.options.wait:
                 begun = time.monotonic()
             workers, _ = prepare_workers(job, self._command, self._environ, self._substitute)
-            return runner.run(order, workers, begun, tick)
+            return run(workers)
         except (Error, OSError) as error:
-            if isinstance(error, CommandError) and not self.trials:
+            if isinstance(error, MetricError) or (isinstance(error, CommandError) and not self.trials):
                 raise
             return Trial(
                 candidate=order.candidate,
@@ -147,11 +174,12 @@ class Tuner:
 
 def _no_good(trial: Trial) -> Error:
     if trial.outcome == CUT:
-        advice = "tune needs a command that ends, in a small part of --budget"
+        advice = (
+            "what it was writing may be cut short, and tune needs a command that ends in a part of --budget"
+        )
     else:
         advice = "correct the pattern" if trial.problem.startswith("--metric") else "make it work first"
     problem = trial.problem.replace("worker 0", "it")
     ending = "".join(f"\n  {line}" for line in trial.stderr.splitlines())
-    return Error(
-        f"with the command alone, {problem}; {advice}" + (f". Its last lines:{ending}" * bool(ending))
-    )
+    ending = f". Its last lines:{ending}" if ending else ""
+    return Error(f"with the command alone, {problem}; {advice}{ending}")

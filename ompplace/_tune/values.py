@@ -3,7 +3,7 @@
 from ompplace._record import Record
 
 FINISHED, BEHIND, FAILED = "finished", "behind", "failed"
-CUT = "cut"  # by the end of the budget, which says nothing against the plan
+CUT = "cut"  # The first run is, if it outlasts the whole budget.
 
 
 class Candidate(Record):
@@ -27,7 +27,7 @@ class Candidate(Record):
 class Trial(Record):
     """One run of a candidate. If it was stopped as `BEHIND`, its `score` is the most that it could have got.
 
-    `is_fresh` marks the runs that confirm a winner, and `memory` is the peak of its largest process.
+    `is_fresh` marks the runs that confirm a winner, and `memory` is the peak of its processes.
     """
 
     candidate: Candidate
@@ -41,11 +41,15 @@ class Trial(Record):
 
 
 class Goal(Record):
-    """Without `has_metric` a score is runs a second. `memory` is what all workers together may take."""
+    """Without `has_metric` a score is runs a second. `memory` is what all workers together may take.
+
+    Only with `has_copies` may the command run beside copies of itself.
+    """
 
     budget: float
     has_metric: bool = False
     minimizes: bool = False
+    has_copies: bool = False
     memory: float = float("inf")
 
 

@@ -27,13 +27,17 @@ class Result(Record):
 
 class Verdict(Record):
     """`challenger` won the search. `gain` is how many times as good as the command alone it was, in `rounds`
-    fresh ones. It is the `best` unless that is a tie. `results` has the best first."""
+    fresh ones, and `interval` bounds that. It is the `best` unless that is a tie.
+
+    `results` has the best first.
+    """
 
     best: Result
     baseline: Result
     challenger: Result | None
     significant: bool
     gain: float | None
+    interval: tuple[float, float] | None
     rounds: int
     results: tuple[Result, ...]
 
@@ -76,6 +80,13 @@ class Gain(Record):
     @property
     def is_significant(self) -> bool:
         return self.size > self.margin
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """As a factor."""
+        if self.rounds < LEAST_ROUNDS:
+            return None
+        return math.exp(self.size - self.margin), math.exp(self.size + self.margin)
 
 
 def fresh_gain(trials: Sequence[Trial], challenger: Candidate, goal: Goal) -> Gain | None:
@@ -130,6 +141,7 @@ def judge(trials: Sequence[Trial], challenger: Candidate | None, is_likely: bool
         challenger=results.get(challenger) if challenger else None,
         significant=bool(measured and measured.is_significant),
         gain=math.exp(measured.size) if measured else None,
+        interval=measured.interval if measured else None,
         rounds=measured.rounds if measured else 0,
         results=tuple(sorted(results.values(), key=rank)),
     )

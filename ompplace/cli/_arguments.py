@@ -2,11 +2,20 @@
 
 from ompplace._errors import Error
 from ompplace._options import Option
+from ompplace._text import unquoted
 from ompplace.cli._verbs import VERBS
 
 _HELP = Option(flag="--help", short="-h", help="")
 # As word processors and chat programs rewrite a pasted "--".
 _DASHES = ("\u2013", "\u2014", "\u2212")
+_UNITS = {
+    0.001: "ms",
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+}
+_SECONDS = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
 
 
 class Arguments:
@@ -35,13 +44,29 @@ class Arguments:
         return [int(word) for word in words]
 
     def seconds(self, name: str, default: float, lowest: float, highest: float) -> float:
-        try:
-            value = float(self.values.get(name, default))
-        except ValueError:
-            value = -1
+        if name not in self.values:
+            return default
+        value = _seconds_in(self.values[name])
         if not lowest <= value <= highest:
-            raise Error(f"--{name} {self.values[name]!r:.40}: give seconds, from {lowest:g} to {highest:g}")
+            raise Error(
+                f"--{name} {self.values[name]!r:.40}: give seconds, from {lowest:g} to {highest:g}, "
+                "or a time such as 30s, 5m or 1h30m"
+            )
         return value
+
+
+def _seconds_in(text: str) -> float:
+    """Negative if it is no time."""
+    import re
+
+    part = r"(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*"
+    text = unquoted(text).lower()
+    try:
+        if re.fullmatch(f"(?:{part})+", text[:80]) and not text[80:]:
+            return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
+        return float(text)
+    except (KeyError, ValueError):
+        return -1
 
 
 def unknown(kind: str, word: str, known: list[str], way_out: str) -> Error:

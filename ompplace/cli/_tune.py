@@ -6,23 +6,21 @@ import signal
 import sys
 import time
 
-import psutil
-
 from ompplace import _protocol as protocol
 from ompplace._errors import Error
 from ompplace._launch.command import end_as_interrupted, exit_status
 from ompplace._options import DECLARED
 from ompplace._text import counted
+from ompplace._tune.footprint import usable_memory
 from ompplace._tune.front import ENDINGS, behind_a_front
-from ompplace._tune.trial import compile_metric
+from ompplace._tune.metric import compile_metric
+from ompplace._tune.streams import refuse_piped_input
 from ompplace._tune.values import Goal
 from ompplace.cli import _reporting_errors
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._output import Painter, emit, say, warn
 from ompplace.cli._planning import given_environment, given_options
 from ompplace.cli.render.tuning import Progress, Rendering
-
-_USABLE_MEMORY = 0.8
 
 
 class _Ended(BaseException):
@@ -57,6 +55,7 @@ def _tune(arguments: Arguments) -> int:
     metric = compile_metric(arguments.values["metric"]) if "metric" in arguments.values else None
     if "minimize" in flags and metric is None:
         raise Error("--minimize is for the number that --metric finds; add that, or drop --minimize")
+    refuse_piped_input()
     environ = given_environment()
     # The search uses numpy, whose threads would spin on into each trial.
     os.environ.update(dict.fromkeys([protocol.OMP_NUM_THREADS, *protocol.FOLLOWING_COUNTS], "1"))
@@ -64,8 +63,13 @@ def _tune(arguments: Arguments) -> int:
         os.environ.pop(name, None)
     from ompplace._tune.tuner import Tuner
 
-    memory = _USABLE_MEMORY * psutil.virtual_memory().available
-    goal = Goal(budget=budget, has_metric=bool(metric), minimizes="minimize" in flags, memory=memory)
+    goal = Goal(
+        budget=budget,
+        has_metric=bool(metric),
+        minimizes="minimize" in flags,
+        has_copies=not flags.isdisjoint({"copies", "substitute"}),
+        memory=usable_memory(),
+    )
     tuner = Tuner(command, given_options(arguments), environ, goal, "substitute" in flags)
     tuner.search.goal = goal._replace(budget=max(budget / 2, budget - (time.monotonic() - begun)))
     for message in tuner.warnings:
@@ -92,6 +96,8 @@ def _tune(arguments: Arguments) -> int:
         emit(json.dumps(result.to_json(), indent=1) if "json" in flags else result.text(Painter()))
     else:
         say("it was stopped before any trial had ended")
+    if tuner.is_cut:
+        warn("the last run of the command did not come to its end, so what it was writing may be cut short")
     return exit_status(-ending)
 
 

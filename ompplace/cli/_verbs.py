@@ -114,10 +114,11 @@ VERBS = {
     "tune": Verb(
         summary="measure which plan suits a command best",
         usage="[OPTIONS] -- COMMAND [ARGUMENTS]",
-        description="Runs COMMAND many times, and copies of it side by side, to find the best workers, "
-        "threads, binding, runtime and allocator. A plan option that you give is fixed.",
+        description="Runs COMMAND many times to find the best threads, binding, runtime and allocator, "
+        "and with --copies the best number of workers. A plan option that you give is fixed.",
         options=(
-            Option(flag="--budget", value="SECONDS", help="time for the whole search (300)"),
+            Option(flag="--budget", value="TIME", help="time for the whole search, as in 90 or 10m (5m)"),
+            Option(flag="--copies", help="also try copies of the command side by side, for throughput"),
             Option(
                 flag="--metric",
                 value="REGEX",
@@ -129,7 +130,7 @@ VERBS = {
         ),
         examples=(
             "ompplace tune --budget 2 -- python worker.py",
-            "ompplace tune -n 1 --metric 'tokens/s: (\\S+)' -- python bench.py",
+            "ompplace tune --copies --metric 'tokens/s: (\\S+)' -- python bench.py",
         ),
         plans=True,
         starts_workers=True,

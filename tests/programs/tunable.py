@@ -22,6 +22,21 @@ def leave_a_daemon():
     return 1
 
 
+def in_children(count, code):
+    for child in [subprocess.Popen([sys.executable, "-ISc", f"import time\n{code}"]) for _ in range(count)]:
+        child.wait()
+    return 1
+
+
+def run_a_pool():
+    return in_children(2, "while time.process_time() < 0.6: pass")
+
+
+def fill_memory(processes, megabytes):
+    return in_children(processes, f"filled = b'x' * ({megabytes} << 20); time.sleep(3)")
+
+
+children = int(os.environ.get("OMPPLACE_CHILDREN", 0))
 workers, threads = (int(os.environ.get(name, 0)) for name in ("OMPPLACE_WORKERS", "OMP_NUM_THREADS"))
 alone, preloads = not workers, os.environ.get("LD_PRELOAD", "")
 with open("runs", "a") as file:

@@ -11,12 +11,14 @@ _numbers = itertools.count()
 
 
 class Cgroup:
-    def __init__(self, cpus=None, mems=None, quota=None):
+    def __init__(self, cpus=None, mems=None, quota=None, memory=None):
         name = f"ompplace-test-{os.getpid()}-{next(_numbers)}"
         is_v2 = (MOUNT / "cgroup.controllers").exists()
         self.parents = [MOUNT / name] if is_v2 else [MOUNT / "cpuset" / name, MOUNT / "cpu" / name]
         if is_v2:
-            (MOUNT / "cgroup.subtree_control").write_text("+cpu +cpuset")
+            (MOUNT / "cgroup.subtree_control").write_text("+cpu +cpuset +memory")
+        elif memory:
+            self.parents.insert(1, MOUNT / "memory" / name)
         for parent in self.parents:
             (parent / "inner").mkdir(parents=True)
         mems = ",".join(str(node.id) for node in HOST.nodes) if mems is None else mems
@@ -27,6 +29,9 @@ class Cgroup:
         self.quota_file = self.parents[-1] / ("cpu.max" if is_v2 else "cpu.cfs_quota_us")
         if quota:
             self.set_quota(quota)
+        if memory:
+            limit = self.parents[0] / "memory.max" if is_v2 else self.parents[1] / "memory.limit_in_bytes"
+            limit.write_text(str(memory))
 
     def set_quota(self, cpus):
         self.quota_file.write_text(str(int(cpus * 100000)))

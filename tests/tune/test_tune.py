@@ -15,7 +15,6 @@ from support.running import CORES, OMPPLACE, PROGRAMS, is_running, need_cores, o
 from support.terminal import CTRL_C, PROMPT, Shell
 
 from ompplace import CpuSet
-from ompplace._tune.trial import compile_metric, last_number
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +33,7 @@ def job(expression):
 
 
 def tune(expression, *options, **keywords):
-    return ompplace("tune", *METRIC, *FEW_PLANS, *options, "--", *job(expression), **keywords)
+    return ompplace("tune", "--copies", *METRIC, *FEW_PLANS, *options, "--", *job(expression), **keywords)
 
 
 def verdict(expression, *options):
@@ -49,7 +48,8 @@ def runs():
 def test_the_scores_of_all_workers_are_summed_and_the_line_can_be_pasted():
     done = tune("10")
     assert "many times, and up to 2 copies of it side by side" in done.stderr and "\r" not in done.stderr
-    assert "2.00 times as good as the command alone" in done.stdout
+    assert "2.00 times as good as the command alone (between 1.96 and 2.04)" in " ".join(done.stdout.split())
+    assert "Use:" in done.stdout
     assert re.search(r"\n20 .*############ .*2 x 1, -n 2\n", done.stdout)
     assert re.search(r"\n10 .* ###### .*the command alone", done.stdout)
     assert max(map(len, done.stdout.splitlines()[:-1])) <= 100
@@ -105,7 +105,16 @@ def test_a_failures_output_stays_text():
 
 
 def test_without_a_metric_a_trial_far_behind_is_stopped():
-    words = ["tune", "--json", "--budget", "6", *FEW_PLANS, "--", *job("workers == 2 and hang('slow')")]
+    words = [
+        "tune",
+        "--copies",
+        "--json",
+        "--budget",
+        "6s",
+        *FEW_PLANS,
+        "--",
+        *job("workers == 2 and hang('slow')"),
+    ]
     result = json.loads(ompplace(*words).stdout)
     assert [each["workers"] for each in result["trials"] if "far behind" in (each["error"] or "")] == [2]
     assert result["best"]["workers"] == 1
@@ -193,11 +202,12 @@ def test_a_trial_during_which_it_was_paused_does_not_count(start):
     tuner = start(
         *OMPPLACE, "tune", "--json", *METRIC, *FEW_PLANS, "--", *job(pauses), stderr=subprocess.DEVNULL
     )
-    wait_for(Path("runs").exists)
+    wait_for(lambda: Path("runs").exists() and runs())
     tuner.send_signal(signal.SIGTSTP)
     wait_for(lambda: psutil.Process(tuner.pid).status() == psutil.STATUS_STOPPED)
-    Path("gate").write_text("")
+    wait_for(lambda: psutil.Process(runs()[0][0]).status() == psutil.STATUS_STOPPED)
     tuner.send_signal(signal.SIGCONT)
+    Path("gate").write_text("")
     assert {*json.load(tuner.stdout)["baseline"]["scores"]} == {1}
 
 
@@ -213,7 +223,7 @@ def test_a_terminal_shows_progress_and_ctrl_c_prints_what_is_known(tmp_path):
     finally:
         shell.close()
     assert "the default plan" in shown and "It was stopped before a winner was confirmed" in shown
-    assert "Traceback" not in shown and not any(map(is_running, pids))
+    assert "may be cut short" in shown and "Traceback" not in shown and not any(map(is_running, pids))
 
 
 def test_installed_allocators_are_tried():
@@ -235,18 +245,63 @@ def test_only_runtimes_that_are_proved_safe_are_tried(native):
     assert all("--runtime" not in each["options"] for each in tried(native.python())["trials"])
 
 
-@pytest.mark.parametrize(
-    ("pattern", "output", "number"),
-    [
-        (r"tokens/s: ([0-9.]+)", "tokens/s: 1\ntokens/s: 2.5\ndone", 2.5),
-        (r"tokens/s: ([0-9.]+)", "tokens/s: 1,234.5", 1234.5),
-        (r"tokens/s: ([0-9.]+)", "tokens/s: 1.2e3.", 1200),
-        (r"tokens/s: (\S+)", "tokens/s: 7\ntokens/s: n/a", 7),
-        (r"[0-9.]+it/s", "3/10 [00:01, 4.50it/s]", 4.5),
-        (r"^(fast|slow): (\d+)$", "fast: 3\nslow: 4\n", 4),
-        (r"p99=\d+", "p99=12 ms", 12),
-        (r"tokens/s", "tokens/s: 1", None),
-    ],
-)
-def test_the_metric_is_the_last_number_matched(pattern, output, number):
-    assert last_number(compile_metric(pattern), output) == number
+def plainly(expression, *options, **keywords):
+    words = ["--json", *METRIC, *FEW_PLANS, "--spin", "auto", *options]
+    return ompplace("tune", *words, "--", *job(expression), **keywords)
+
+
+def test_one_copy_at_a_time_and_a_pool_gets_children():
+    result = json.loads(
+        plainly("run_a_pool() if len(open('runs').readlines()) == 1 else 1 + children").stdout
+    )
+    assert "--children 2" in " ".join(result["best"]["options"])
+    assert {workers for _, workers, _ in runs()} == {0, 1}
+
+
+def test_each_trial_reads_a_file_from_where_it_stood():
+    Path("input").write_text("skip 42")
+    with open("input", "rb", buffering=0) as file:
+        file.read(5)
+        result = json.loads(plainly("int(input())", "--copies", stdin=file).stdout)
+    assert {score / each["workers"] for each in result["trials"] for score in each["scores"]} == {42}
+
+
+@pytest.mark.parametrize("writer", ["echo 42", "until test -e runs; do sleep 0.01; done; echo 42; :>sent"])
+def test_a_pipe_with_data_is_refused(writer):
+    waits = "[time.sleep(0.01) for _ in iter(lambda: os.path.exists('sent'), True)] and 1 or 1"
+    words = [*OMPPLACE, "tune", *METRIC, "--", *job(waits)]
+    done = run("sh", "-c", f"({writer}) | {shlex.join(words)}", status=2)
+    assert "a pipe with data" in done.stderr and not done.stdout
+
+
+def test_the_last_run_is_a_whole_one():
+    writes = "(open('result', 'w'), workers and hang('stuck'), open('result', 'w').write('whole'))[-1]"
+    done = plainly(writes, "--budget", "2")
+    assert Path("result").read_text() == "whole" and "cut short" not in done.stderr
+    assert [workers for _, workers, _ in runs()] == [0, 1, 0]
+
+
+def test_a_number_that_turns_unreadable_or_changes_its_unit_ends_it():
+    assert "'score: 1,5'" in plainly("'1,5' if workers else 1", status=2).stderr
+    assert "unit has changed" in plainly("'1.2 s' if workers else '950 ms'", status=2).stderr
+
+
+def test_noise_takes_neither_disk_nor_memory():
+    noisy = (
+        "[sys.stderr.write('x' * (1 << 20)) for _ in range(200)] and os.fstat(2).st_size + 1 if alone else 1"
+    )
+    code = "import resource, subprocess, sys; subprocess.run(sys.argv[1:]); "
+    code += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)"
+    words = [*OMPPLACE, "tune", "--json", *METRIC, *FEW_PLANS, "--budget", "2", "--", *job(noisy)]
+    done = run(sys.executable, "-c", code, *words)
+    assert json.loads(done.stdout)["baseline"]["score"] == 1 and int(done.stderr.split()[-1]) < 150_000
+
+
+@pytest.mark.guest
+def test_copies_are_sized_by_their_trees_and_fit_a_cgroups_limit(cgroup):
+    """Each process is a fifth of the limit, so only the sum shows that two copies would not fit."""
+    group = cgroup(memory=400 << 20)
+    words = ["--json", "--copies", *METRIC, *FEW_PLANS, "--spin=auto", "--bind=threads", "--children=0"]
+    expression = "fill_memory(3, 70) if len(open('runs').readlines()) == 1 else 1 + workers"
+    ompplace("tune", *words, "--budget=40", "--", *job(expression), preexec_fn=group.join)
+    assert {workers for _, workers, _ in runs()} == {0, 1}

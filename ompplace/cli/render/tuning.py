@@ -36,13 +36,16 @@ class Progress:
 
     def __init__(self) -> None:
         self._is_shown = os.isatty(2) and os.environ.get("TERM") != "dumb"
+        self._line = ""
 
     def show(self, order: Order, done: int, left: float) -> None:
         if self._is_shown:
             minutes, seconds = divmod(max(0, round(left)), 60)
-            what = "confirming " * order.is_fresh + _name(order.candidate)
+            what = ("confirming " if order.is_fresh else "") + _name(order.candidate)
             line = f"trial {done + 1}, at most {minutes}:{seconds:02} left: {what}"
-            self._write(line[: (os.get_terminal_size(2).columns or WIDTH) - 1])
+            if line != self._line:
+                self._write(line[: (os.get_terminal_size(2).columns or WIDTH) - 1])
+            self._line = line
 
     def clear(self) -> None:
         if self._is_shown:
@@ -98,6 +101,7 @@ class Rendering:
             "baseline": trial(verdict.baseline),
             "significant": verdict.significant,
             "gain": verdict.gain,
+            "gain_interval": verdict.interval and list(verdict.interval),
             "complete": self._is_complete,
             "trials": list(map(trial, verdict.results)),
         }
@@ -123,9 +127,8 @@ class Rendering:
             score, candidate = each.score or 0, each.candidate
             bar = "#" * max(1, round(_BAR * score / top))
             spread = "" if each.spread is None else f"+-{each.spread:.0%}"
-            name = f"{candidate.workers} x {candidate.threads}, {_name(candidate)}" + " (a tie)" * self._ties(
-                each
-            )
+            tie = " (a tie)" if self._ties(each) else ""
+            name = f"{candidate.workers} x {candidate.threads}, {_name(candidate)}{tie}"
             rows.append(
                 [f"{score:.4g}" if score < 1e4 else f"{score:,.0f}", spread, bar, str(len(each.scores)), name]
             )
@@ -153,16 +156,20 @@ class Rendering:
                 paint(line, YELLOW) for line in wrapped(f"{_name(mishap.candidate)}: {mishap.problem}", "", 2)
             ]
             lines += [f"  | {printable(line)}" for line in mishap.stderr.splitlines()]
-        rest = len(mishaps) - _MOST_MISHAPS
-        return lines + [f"and {counted(rest, 'more plan')} that failed or fell behind; --json has all"] * (
-            rest > 0
-        )
+        if rest := len(mishaps[_MOST_MISHAPS:]):
+            lines.append(f"and {counted(rest, 'more plan')} that failed or fell behind; --json has all")
+        return lines
+
+    def _gain(self) -> str:
+        gain, interval = self._verdict.gain, self._verdict.interval
+        bounds = f" (between {interval[0]:.2f} and {interval[1]:.2f})" if interval else ""
+        return f"{gain:.2f} times as good as the command alone{bounds}"
 
     def _conclusion(self, paint: Painter) -> list[str]:
         verdict, challenger = self._verdict, self._verdict.challenger
         rounds = counted(verdict.rounds, "fresh round")
         if verdict.best is challenger:
-            text = f"The best plan was {verdict.gain:.2f} times as good as the command alone, in {rounds}. "
+            text = f"The best plan was {self._gain()}, in {rounds}. "
             text += "Use:" if verdict.significant else "That may still be noise, so no gain is claimed. Try:"
             return [*wrapped(text), "  " + paint(self._line(challenger.candidate), BOLD)]
         if challenger and verdict.rounds < LEAST_ROUNDS:
@@ -172,9 +179,9 @@ class Rendering:
         if challenger and verdict.gain:
             kind = "It is a tie, within the noise" if verdict.gain > 0.95 else "No plan is better"
             return wrapped(
-                f"{kind}: in {rounds}, {_name(challenger.candidate)} was {verdict.gain:.2f} times "
-                "as good as the command alone. Run the command as it is."
+                f"{kind}: in {rounds}, {_name(challenger.candidate)} was {self._gain()}. "
+                "Run the command as it is."
             )
         text = "No plan was measured to its end, so nothing is known to beat the command alone."
         is_short = self._is_complete and len(verdict.results) == 1
-        return wrapped(text + " Give it a larger --budget." * is_short)
+        return wrapped(f"{text} Give it a larger --budget." if is_short else text)
