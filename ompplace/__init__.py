@@ -7,11 +7,11 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # importing typing would cost more than the rest of a launch
 if TYPE_CHECKING:
-    from ompplace._check import check, fix
     from ompplace._check.report import Finding, Repair, Report
     from ompplace._cpuset import CpuSet
     from ompplace._devices import Device
     from ompplace._errors import Error, PlacementWarning, PlanError, PreloadError, TopologyError
+    from ompplace._inspection import check, fix
     from ompplace._launchers import Launcher
     from ompplace._manager import OMPProcessManager
     from ompplace._mask import parse_mask
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from ompplace._topology import Node, Topology
 
 _MODULES = {
-    "_check": ("check", "fix"),
     "_check.report": ("Finding", "Repair", "Report"),
     "_cpuset": ("CpuSet",),
     "_devices": ("Device",),
     "_errors": ("Error", "PlacementWarning", "PlanError", "PreloadError", "TopologyError"),
+    "_inspection": ("check", "fix"),
     "_launchers": ("Launcher",),
     "_manager": ("OMPProcessManager",),
     "_mask": ("parse_mask",),

@@ -13,6 +13,7 @@ cdef extern from "_platform.h" nogil:
     long op_get_mempolicy(int* mode, unsigned long* mask, size_t bits)
     int op_die_with_parent(int signal)
     int op_adopt_orphans()
+    long op_get_robust_list(int thread, size_t* head, size_t* size)
 
 cdef enum:
     MAX_NODES = 1024  # the most that a kernel can be built for
@@ -62,3 +63,10 @@ def die_with_parent(int signal):
 def adopt_orphans():
     """Become the parent of every descendant that loses its own."""
     check(op_adopt_orphans())
+
+
+def robust_list_of(int thread):
+    """Its address in that thread's process."""
+    cdef size_t head = 0, size = 0
+    check(op_get_robust_list(thread, &head, &size))
+    return head

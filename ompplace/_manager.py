@@ -200,11 +200,12 @@ class Manager:
     def verify(self, interval: float = 0.25) -> Report:
         """Hold the live workers that this manager started against their placements."""
         from ompplace._check import examine
+        from ompplace._inspection import readable
 
         live = self._roster.placements()
         if not live:
             raise Error("no worker of this manager is running; start one with popen, process or executor")
-        return examine(list(live), interval, live).report
+        return readable(examine(list(live), interval, live))
 
     def close(self) -> None:
         """Stop the remaining workers and their descendants, end the claim, leave the reserved cores."""

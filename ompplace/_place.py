@@ -10,7 +10,7 @@ from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError, warn
 from ompplace._launch.environment import users_variables
 from ompplace._launch.job import make_job
-from ompplace._launch.pools import limit_later_pools, limit_loaded_pools
+from ompplace._launch.pools import limit_later_pools, limit_loaded_pools, restart_advice
 from ompplace._mask import parse_mask
 from ompplace._options import Options, parse_options
 from ompplace._plan import Placement
@@ -97,11 +97,14 @@ def _machine_before(now: Topology, options: Options) -> Topology:
     return now._replace(allowed=earlier & now.online, has_memory_policy=had_policy == "1")
 
 
+def _is_there(placement: Placement) -> bool:
+    """Under `ompplace run` it may be, and its threads then stay pinned."""
+    return os.environ.get(protocol.CPUS) == str(placement.cpus) == str(CpuSet(os.sched_getaffinity(0)))
+
+
 def _move(placement: Placement, resets_policy: bool) -> list[str]:
     messages: list[str] = []
-    # Under `ompplace run` the process may be there already, and its threads then stay pinned.
-    is_there = os.environ.get(protocol.CPUS) == str(placement.cpus) == str(CpuSet(os.sched_getaffinity(0)))
-    if placement.bind != "none" and not is_there:
+    if placement.bind != "none" and not _is_there(placement):
         MovedThreads().move(placement.cpus)
     if placement.memory != "none" or resets_policy:
         set_policy(placement, messages.append)
@@ -109,8 +112,9 @@ def _move(placement: Placement, resets_policy: bool) -> list[str]:
 
 
 def _too_late(options: Options, placement: Placement) -> Iterator[str]:
-    restart = "start the program with `ompplace run` for that"
-    if options.bind in ("threads", "strict") and placement.bind != "none":
+    restart = f"for that, {restart_advice()}"
+    is_bound_already = _is_there(placement) and os.environ.get(protocol.BIND) == options.bind
+    if options.bind in ("threads", "strict") and placement.bind != "none" and not is_bound_already:
         yield f"bind={options.bind!r} comes too late, so the threads float inside the mask; {restart}"
     if options.runtime not in ("auto", "none"):
         yield f"runtime={options.runtime!r} comes too late, since nothing can be preloaded now; {restart}"

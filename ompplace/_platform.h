@@ -44,11 +44,13 @@ static inline int op_count_bits(uint64_t word)
 #define op_get_mempolicy(mode, mask, bits) syscall(SYS_get_mempolicy, mode, mask, (unsigned long)(bits), 0L, 0L)
 #define op_die_with_parent(signal) prctl(PR_SET_PDEATHSIG, (unsigned long)(signal))
 #define op_adopt_orphans() prctl(PR_SET_CHILD_SUBREAPER, 1UL)
+#define op_get_robust_list(thread, head, size) syscall(SYS_get_robust_list, thread, head, size)
 #else
 #define op_set_mempolicy(mode, mask, bits) (errno = ENOSYS, -1)
 #define op_get_mempolicy(mode, mask, bits) (errno = ENOSYS, -1)
 #define op_die_with_parent(signal) (errno = ENOSYS, -1)
 #define op_adopt_orphans() (errno = ENOSYS, -1)
+#define op_get_robust_list(thread, head, size) (errno = ENOSYS, -1)
 #endif
 
 #endif

@@ -22,8 +22,8 @@ LAYERS = [
     "_situation",
     "_programs",
     "_launch _check",
-    "_engines",
-    "_dispatch",
+    "_engines _render",
+    "_dispatch _inspection",
     "_manager _place _tune",
     "_vllm",
     "cli joblib ray vllm __init__ __main__",
@@ -46,7 +46,7 @@ IMPORTED_BY_RUN = """
     _situation _situation.grants _situation.launchers _situation.situation
     _launchers _machine _machine.cgroup _machine.host _machine.sysfs
     _planning _planning.divider _planning.draft _planning.memory _planning.planner _planning.shares
-    _planning.teams _process _process.binding
+    _planning.teams _process _process.binding _process.procfs _process.signals
     _runtime _runtime.choice _runtime.installation _runtime.loader _runtime.program _runtime.rule
     _runtime.survey cli cli._arguments cli._output cli._planning cli._run cli._verbs
 """

@@ -1,8 +1,9 @@
 """Works out better masks for the threads in a sample. It changes nothing."""
 
 import copy
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 
+from ompplace._check.levels import levels
 from ompplace._check.origins import origin_of, workers_of
 from ompplace._check.process import Process, Thread, cpus_of
 from ompplace._check.rules.contention import (
@@ -14,6 +15,7 @@ from ompplace._check.rules.contention import (
 )
 from ompplace._check.rules.drift import is_narrowed, is_off_its_plan
 from ompplace._check.sample import Sample
+from ompplace._check.zones import settled_threads, zone_of
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._planning.divider import Divider
@@ -32,14 +34,16 @@ class Cure:
         self._sample, self._cpus = sample, cpus
         self.processes = [each for each in processes if each.threads and not is_set_aside(each, sample)]
         self._masks: dict[int, CpuSet] = {}
-        self._pools: dict[Process, CpuSet] = {}
+        self._settled = set() if cpus else settled_threads(sample)
         self.areas: dict[Process, dict[CpuSet, CpuSet]] = {}  # for threads born meanwhile, by their mask
-        self.zones = {process: self._zone(process) for process in self.processes}
+        self.zones = {each: cpus & each.cpuset if cpus else zone_of(each, sample) for each in self.processes}
         for process in self.processes:
             self._enter_zone(process)
         self._spread(self.troubled())
         for process in self.processes:
             self._free_heirs(process)
+        if not cpus:
+            self._take_back_what_crowds()
 
     def moves(self, process: Process) -> dict[Thread, CpuSet]:
         return {each: self._mask(each) for each in process.threads if self._mask(each) != each.mask}
@@ -66,17 +70,6 @@ class Cure:
         for thread in threads:
             thread.mask = self._mask(thread)
         return threads
-
-    def _zone(self, process: Process) -> CpuSet:
-        top, cpuset = self._sample.lineage(process)[-1], process.cpuset
-        if top not in self._pools:
-            tree = self._sample.tree_of(top)
-            self._pools[top] = CpuSet().union(*(cpus_of(p.threads) | p.listed | p.planned for p in tree))
-        is_on_plan = cpus_of(process.threads) <= process.planned or is_off_its_plan(process, self._sample)
-        planned = (process.planned - process.reserved) & cpuset if is_on_plan else None
-        if process.has_hidden_plan:
-            planned = cpus_of(process.threads) | process.listed
-        return (self._cpus or planned or self._pools[top]) & cpuset
 
     def _give(self, process: Process, threads: list[Thread], area: CpuSet) -> None:
         for thread in threads:
@@ -112,47 +105,92 @@ class Cure:
         homes = [process.planned or process.listed, CpuSet().union(*pinned), CpuSet().union(*masks)]
         return [home & self.zones[process] for home in homes]
 
+    def _movers(self, process: Process) -> list[Thread]:
+        return [thread for thread in process.busy if thread not in self._settled]
+
     def _taken(self, troubled: list[Process]) -> CpuSet:
         """The cores of the busy threads that stay, and that cannot get out of the way."""
         sample, zone = self._sample, CpuSet().union(*(self.zones[process] for process in troubled))
-        masks = {self._mask(t) for p in sample.processes if p not in troubled for t in p.busy}
+        movers = {thread for process in troubled for thread in self._movers(process)}
+        masks = {self._mask(t) for p in sample.processes for t in p.busy if t not in movers}
         masks |= {neighbour.cpus for neighbour in sample.neighbours}
         return sample.whole_cores(CpuSet().union(*(mask for mask in masks if not zone <= mask)))
 
     def _spread(self, troubled: list[Process]) -> None:
-        sample, taken = self._sample, self._taken(troubled)
-        crowd = stacked_among([thread for process in troubled for thread in self._busy(process)])
-        homes = {}
-        for process in troubled:
-            fitting = (
-                h - taken for h in self._homes(process) if len(sample.cores(h - taken)) >= len(process.busy)
-            )
-            homes[process] = next(fitting, CpuSet())
-        rivals = []
+        """Each gets CPUs to itself. A core to which an idle thread is pinned is the last to be used."""
+        troubled = [process for process in troubled if self._movers(process)]
+        stuck: list[Process] = []
+        while more := [
+            p for p in troubled if len(self.zones[p] - self._taken(troubled)) < len(self._movers(p))
+        ]:
+            stuck += more
+            troubled = [process for process in troubled if process not in more]
+        taken = self._taken(troubled)
+        spoken_for = self._sample.whole_cores(cpus_of(list(self._settled)))
+        for group in _overlapping(troubled, self.zones):
+            attempts = product((taken | spoken_for, taken), (self._send_home, self._divide))
+            if not any(attempt(group, avoided) for avoided, attempt in attempts):
+                stuck += group
+        self._even_out(stuck)
+
+    def _send_home(self, group: list[Process], taken: CpuSet) -> bool:
+        """Returns whether each has a home that fits it, and that is no other's."""
+        sample, homes = self._sample, {}
+        for process in group:
+            size = len(self._movers(process))
+            fitting = [
+                home - taken for home in self._homes(process) if len(sample.cores(home - taken)) >= size
+            ]
+            if not fitting:
+                return False
+            homes[process] = fitting[0]
+        cores = [sample.cores(home) for home in homes.values()]
+        if sum(map(len, cores)) > len(set().union(*cores)):
+            return False
         for process, home in homes.items():
-            cores = sample.whole_cores(home)
-            if home and all(cores.isdisjoint(homes[other]) for other in troubled if other is not process):
-                self._unstack(process, home)
-                taken |= cores
-            else:
-                rivals.append(process)
-        if rivals and not self._divide(rivals, taken):
-            # There are too many threads, so the best that can be had is an even crowd.
-            for process in rivals:
-                zone, own = self.zones[process], cpus_of([t for t in crowd if t.pid == process.pid])
-                now = sum(thread.mask <= own for thread in crowd) / max(1, len(own))
-                even = sum(len(p.busy) for p in rivals if self.zones[p] & zone) / max(1, len(zone))
-                if zone and now > _WORTH_SPREADING * even:
-                    self._unstack(process, zone)
+            self._unstack(process, home)
+        return True
+
+    def _even_out(self, stuck: list[Process]) -> None:
+        """There are too many threads, so the best that can be had is an even crowd."""
+        crowd = stacked_among([thread for process in stuck for thread in self._busy(process)])
+        areas = {process: self.zones[process] - self._taken(stuck) for process in stuck}
+        for process, area in areas.items():
+            own = cpus_of([thread for thread in crowd if thread.pid == process.pid])
+            now = sum(thread.mask <= own for thread in crowd) / max(1, len(own))
+            even = sum(len(self._movers(other)) for other in stuck if areas[other] & area) / max(1, len(area))
+            if area and now > _WORTH_SPREADING * even:
+                self._unstack(process, area)
 
     def _unstack(self, process: Process, area: CpuSet) -> None:
         """Threads that are idle now may be the rest of the pile."""
-        masks = {self._mask(thread) for thread in process.busy}
+        masks = {self._mask(thread) for thread in self._movers(process)}
         self._give(process, [thread for thread in process.threads if self._mask(thread) in masks], area)
+
+    def _take_back_what_crowds(self) -> None:
+        """No busy thread may end up worse off, whoever's it is."""
+        busy = [thread for process in self._sample.processes for thread in process.busy]
+        theirs = [each.cpus for each in self._sample.neighbours for _ in each.running]
+        before = [*(thread.mask for thread in busy), *theirs]
+        found = levels(before)
+        while self._masks:
+            after = [*map(self._mask, busy), *theirs]
+            left = levels(after)
+            worse = CpuSet().union(
+                *(new for old, new in zip(before, after, strict=True) if left[new] > found[old])
+            )
+            culprits = [
+                p for p in self.processes if any(t.busy and m & worse for t, m in self.moves(p).items())
+            ]
+            if not worse:
+                return
+            for process in culprits[-1:] or self.processes:
+                for thread in process.threads:
+                    self._masks.pop(thread.tid, None)
 
     def _divide(self, rivals: list[Process], taken: CpuSet) -> bool:
         """Returns whether there is a CPU for each busy thread."""
-        sample, demands = self._sample, {process: len(process.busy) for process in rivals}
+        sample, demands = self._sample, {process: len(self._movers(process)) for process in rivals}
         # A pool's idle workers will be its next rivals.
         idle = {
             peer: demands[process]
@@ -166,7 +204,7 @@ class Cure:
                     if len(shares) == 1:
                         self._unstack(process, share)
                     else:
-                        self._give(process, process.threads, share)
+                        self._give(process, [t for t in process.threads if t not in self._settled], share)
                 return True
         return False
 
@@ -217,3 +255,12 @@ class Cure:
             for each, threads in heirs.items():
                 if area & self.zones[each]:
                     self._give(each, threads, area & self.zones[each])
+
+
+def _overlapping(processes: list[Process], zones: dict[Process, CpuSet]) -> list[list[Process]]:
+    groups: list[list[Process]] = []
+    for process in processes:
+        near = [group for group in groups if any(zones[other] & zones[process] for other in group)]
+        groups = [group for group in groups if group not in near]
+        groups.append([*(other for group in near for other in group), process])
+    return groups

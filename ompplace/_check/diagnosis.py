@@ -29,6 +29,7 @@ CODES = {
     "shared-cores": COUNT,
     "sibling-threads": COUNT,
     "busy-neighbour": COUNT,
+    "idle-spinning": None,
     "remote-memory": None,
     "team-across-nodes": None,
     "conflicting-variables": None,

@@ -78,7 +78,7 @@ def _for_workers(origin: Process, sample: Sample) -> dict[str, object] | None:
         return None
     if workers <= len(origin.planned or sample.reach(origin)):
         return {"children": workers}
-    return {"bind": "worker", "threads": 1}
+    return {"threads": 1}
 
 
 def _option_words(options: Mapping[str, object]) -> list[str]:

@@ -13,6 +13,7 @@ from ompplace._options import Options
 from ompplace._programs.known import KNOWN, Known
 
 READY, GIVEN_WAY, CANNOT = "ready", "given-way", "cannot"
+OPENMP, BLAS, PROGRAM = "OpenMP's", "OpenBLAS's", "the program's"  # whose a thread is
 # Why the loader has not loaded an entry of LD_PRELOAD.
 NO_FILE, PASSED_OVER, SPLIT = "no file", "passed over", "split"
 _STATES = {protocol.WATCHER_SPINS: READY, protocol.WATCHER_YIELDS: GIVEN_WAY, protocol.WATCHER_CANNOT: CANNOT}
@@ -31,6 +32,8 @@ class Thread:
     cpu: int = -1
     busy: bool = False
     is_runnable: bool = False  # when it was first read
+    starter: str = ""  # the file with its first function
+    kind: str = ""  # empty where that cannot be read
 
 
 @dataclass

@@ -23,6 +23,7 @@ _PLACEMENT_VARIABLES = {
     *protocol.BINDING_VARIABLES,
     *protocol.COUNT_VARIABLES,
     *protocol.WAITING_VARIABLES,
+    protocol.OPENBLAS_THREAD_TIMEOUT,
     *(protocol.RANK, protocol.WORKERS, protocol.CPUS, protocol.HOME, protocol.SPIN),
     *(
         protocol.CHILDREN,

@@ -32,12 +32,14 @@ def plan_cure(sample: Sample, cpus: CpuSet | None) -> tuple[Cure, list[str]]:
             )
         if cpus and zone != cpus:
             notes[cpuset] = f"the cpuset of {process} leaves only {brief(zone)} of --cpus"
-        is_stuck = len(zone) == 1 < len(cpuset) and not cpus and not cure.moves(process)
-        if is_stuck and (process in troubled or not (process.planned or process.has_hidden_plan)):
-            top = sample.lineage(process)[-1]
+        is_stuck = zone < sample.reach(process) and not cpus and not cure.moves(process)
+        is_single = len(zone) == 1 and not (process.planned or process.has_hidden_plan)
+        if is_stuck and (process in troubled or is_single):
+            top = [each for each in sample.lineage(process) if cure.zones.get(each) == zone][-1]
+            noun = "CPUs" if len(zone) > 1 else "CPU"
             notes.setdefault(
                 zone,
-                f"{top} has been given only CPU {zone}, as by taskset, so it stays there; "
+                f"{top} has been given only {noun} {brief(zone)}, as by taskset, so it stays there; "
                 f"to let it use more, add --cpus, as in --cpus {brief(sample.reach(process))}",
             )
     return cure, list(notes.values())

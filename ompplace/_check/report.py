@@ -122,6 +122,15 @@ class Report(Record):
     notes: tuple[str, ...]
     seconds: float
     jobs: tuple[JobReport, ...] = ()
+    text: str = ""  # as the command line prints it
+    _incidental = ("text",)
+
+    def __str__(self) -> str:
+        return self.text or repr(self)
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """For IPython and notebooks."""
+        printer.text(str(self))
 
     @property
     def ok(self) -> bool:

@@ -20,6 +20,7 @@ from ompplace._check.reading import (
 )
 from ompplace._check.rules.contention import rivals_of
 from ompplace._check.sample import Neighbour, Sample
+from ompplace._check.starters import read_starters
 from ompplace._cpuset import CpuSet
 from ompplace._errors import Error
 from ompplace._machine.sysfs import read_tree
@@ -65,6 +66,8 @@ def take_sample(pids: list[int] | None, interval: float, all_users: bool = False
         _settle_masks(process, sample)
     for process in sample.processes:
         _settle_masks(process, sample)
+        if process.busy:
+            read_starters(process, folder_of(process))
         stocked = [node.id for node in topology.nodes if node.memory] or [0]
         if len(stocked) > 1:
             read_memory(process)

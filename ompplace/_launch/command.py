@@ -41,12 +41,24 @@ def resolve(name: str, environ: Mapping[str, str]) -> str:
     else:
         path = find_executable(name, environ) if name else None
     if path is None:
-        raise CommandError(f"{name!r}: command not found; check its spelling and PATH", 127)
+        raise CommandError(f"{name!r:.200}: command not found; {_way_to_find(name, environ)}", 127)
     if os.path.isdir(path):
         raise CommandError(f"{name!r} is a folder, not a command", 126)
     if not os.access(path, os.X_OK):
         raise CommandError(f"{name!r}: permission denied; chmod +x it, or put its interpreter in front", 126)
     return path
+
+
+def _way_to_find(name: str, environ: Mapping[str, str]) -> str:
+    variable, equals, _ = name.partition("=")
+    first, *rest = name.split() or [""]
+    if equals and variable.isidentifier():
+        return f"to set {variable}, put that in front of `ompplace`, or put `env` in front of it"
+    if rest and find_executable(first, environ):
+        return "the whole command is one word, so drop its quotes, or put `sh -c` in front of it"
+    if name.endswith("\r"):
+        return "it ends in a carriage return, so save the script with Unix line ends"
+    return "check its spelling and PATH"
 
 
 def exec_failure(name: str, code: int) -> CommandError:
@@ -55,11 +67,11 @@ def exec_failure(name: str, code: int) -> CommandError:
     return CommandError(f"{name!r} cannot be run: {os.strerror(code)}", 126)
 
 
-def become(worker: Worker) -> NoReturn:
+def become(worker: Worker, ignores_sigpipe: bool) -> NoReturn:
     """Replace this process. Raises OSError."""
     # Python ignores these two, and an ignored signal stays ignored across exec.
-    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
-        _signal.signal(number, _signal.SIG_DFL)
+    _signal.signal(_signal.SIGPIPE, _signal.SIG_IGN if ignores_sigpipe else _signal.SIG_DFL)
+    _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
     env = {name: value for name, value in worker.env.items() if name}  # Python cannot pass on a nameless one.
     try:
         os.execve(worker.path, worker.argv, env)

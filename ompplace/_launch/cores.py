@@ -15,7 +15,7 @@ def listed_cores(topology: Topology, share: CpuSet) -> str:
         first = core._lowest()
         groups = nodes.setdefault(node_of.get(first, -1), {})
         groups.setdefault(l3_of.get(first, -1), []).append(",".join(map(str, core)))
-    return "/".join("|".join(map(" ".join, groups.values())) for groups in nodes.values())
+    return "/".join("+".join(map(":".join, groups.values())) for groups in nodes.values())
 
 
 def on_free_cores(topology: Topology, plan: Plan) -> Plan:

@@ -21,6 +21,12 @@ def limit_later_pools(placement: Placement) -> None:
             os.environ[name] = str(placement.threads)
 
 
+def restart_advice() -> str:
+    if protocol.role_in(os.environ) in protocol.PLANNED_ROLES:
+        return "move these options to the line that starts this program"
+    return "start the program with `ompplace run`"
+
+
 def limit_loaded_pools(placement: Placement) -> Iterator[str]:
     """Gives a message for each thing that is past changing."""
     from threadpoolctl import ThreadpoolController
@@ -31,7 +37,7 @@ def limit_loaded_pools(placement: Placement) -> Iterator[str]:
     pools.limit(limits=threads)
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(threads)
-    early = "call place() before the imports, or start the program with `ompplace run`"
+    early = f"call place() before the imports, or {restart_advice()}"
     if largest > threads and threading.active_count() > 1:
         yield f"OpenMP teams that other threads start, torch's apart, still have {largest} threads; {early}"
     for runtime in runtimes:

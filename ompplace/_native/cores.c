@@ -21,7 +21,7 @@ void read_cores(const char *text)
         if (*end != ',') {
             cores[core_count++] = core;
             core.start = core.end;
-            core.group[L3_GROUP] += *end != ' ';
+            core.group[L3_GROUP] += *end != ':';
             core.group[NODE] += *end == '/';
         }
         text = *end ? end + 1 : end;

@@ -2,7 +2,7 @@
 #pragma once
 #include "kernel.h"
 
-/* As in "0,8 1,9|2,10 3,11/4,12": a space ends a core, a bar an L3 group, and a slash a node. */
+/* As in "0,8:1,9+2,10:3,11/4,12": a colon ends a core, a plus an L3 group, and a slash a node. */
 void read_cores(const char *text);
 int count_cores(const Mask *pool);
 void add_siblings(Mask *cpus);

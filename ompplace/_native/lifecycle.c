@@ -160,6 +160,7 @@ bool start(void)
     if (!has_started) {
         KEEP_ERRNO;
         has_started = true;
+        strip_carriage_returns();
         if (read_state())
             find_role(value_in(environ, ROLE));
         if (state.role != AS_STRANGER) {

@@ -117,3 +117,18 @@ void set_own_variable(const char *name, const char *value)
     else
         add_entry(text);
 }
+
+void strip_carriage_returns(void)
+{
+    const char *cpus = value_in(environ, CPUS);
+    if (!cpus || !strchr(cpus, '\r'))
+        return;
+    for (char **entry = environ; *entry; entry++) {
+        size_t size = strlen(*entry);
+        char *copy = size && (*entry)[size - 1] == '\r' ? lasting_copy(*entry) : "";
+        if (*copy) {
+            copy[size - 1] = 0;
+            *entry = copy;
+        }
+    }
+}

@@ -17,4 +17,5 @@ bool is_one_of(const char *name, const char *const *names);
 /* Only before main and in a fresh fork, where no other thread reads. They call no malloc and take no lock. */
 void *lasting_memory(size_t size);
 char *lasting_copy(const char *text);
+void strip_carriage_returns(void); /* which a shell leaves on the values of an env file from Windows */
 void set_own_variable(const char *name, const char *value); /* NULL removes it. */

@@ -207,6 +207,12 @@ def blocked_call(folder: str) -> tuple[int, int] | None:
     return (int(words[0]), int(words[-1], 16)) if len(words) > 3 else None
 
 
+def memory(folder: str, address: int, size: int) -> bytes:
+    """Raises OSError."""
+    with open(f"/proc/{folder}/mem", "rb", buffering=0) as file:
+        return os.pread(file.fileno(), size, address)
+
+
 def sleeps_on_futex(folder: str) -> bool:
     return b"futex" in _read(f"{folder}/wchan")
 
@@ -231,6 +237,11 @@ def numa_maps(folder: str) -> list[str]:
 def path_in(folder: str, path: str) -> str:
     """A way to the file that a process knows by `path`. Its mount namespace may not be ours."""
     return f"/proc/{folder}/{'root' if path.startswith('/') else 'cwd/'}{path}"
+
+
+def path_of_descriptor(descriptor: int) -> str:
+    """A way to open its file anew, with an offset of its own."""
+    return f"/proc/self/fd/{descriptor}"
 
 
 def path_of_mapping(pid: int, addresses: str) -> str:

@@ -10,6 +10,7 @@ import threading
 from typing import IO
 
 from ompplace._errors import Error
+from ompplace._process import procfs
 
 _KEPT_BYTES = 1 << 20
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -19,7 +20,7 @@ def open_input() -> IO[bytes]:
     """Our own input from where it stands, if that is a file, and otherwise nothing."""
     if not stat.S_ISREG(_input_mode()):
         return open(os.devnull, "rb")
-    file = open("/proc/self/fd/0", "rb", buffering=0)  # noqa: SIM115
+    file = open(procfs.path_of_descriptor(0), "rb", buffering=0)  # noqa: SIM115
     file.seek(os.lseek(0, 0, os.SEEK_CUR))
     return file
 

@@ -6,9 +6,10 @@ from ompplace._check import examine
 from ompplace._check.examination import Examination
 from ompplace._errors import Error
 from ompplace._process import procfs
+from ompplace._render.report import render
+from ompplace._render.terminal import Painter
 from ompplace.cli._arguments import Arguments
-from ompplace.cli._output import Painter, emit, redraw
-from ompplace.cli.render.report import render
+from ompplace.cli._output import emit, redraw
 
 
 def main(arguments: Arguments) -> int:

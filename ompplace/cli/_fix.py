@@ -4,9 +4,10 @@ import json
 
 from ompplace._check import mend
 from ompplace._errors import Error
+from ompplace._render.report import render_repair
+from ompplace._render.terminal import Painter
 from ompplace.cli._arguments import Arguments
-from ompplace.cli._output import Painter, emit
-from ompplace.cli.render.report import render_repair
+from ompplace.cli._output import emit
 
 
 def main(arguments: Arguments) -> int:

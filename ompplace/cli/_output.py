@@ -1,13 +1,10 @@
-"""Messages for stderr, and colour and wrapping for stdout."""
+"""Messages for stderr, and results for stdout."""
 
 import os
 import sys
 
 from ompplace._text import printable
 
-WIDTH = 80
-BOLD, DIM, RED, GREEN, YELLOW = "1", "2", "1;31", "32", "33"
-COLOURS = ("1;36", "1;33", "1;32", "1;35", "1;34", "1;31")  # for telling workers or jobs apart
 _said: set[str] = set()
 
 
@@ -42,32 +39,3 @@ def redraw(text: str) -> None:
         lines[height - 3 : -1] = [f"({len(lines) - height + 2} more lines do not fit)"]
     home, clear_line, clear_below = "\x1b[H", "\x1b[K", "\x1b[J"
     emit(home + "\n".join(clear_line + line for line in lines) + clear_below)
-
-
-class Painter:
-    def __init__(self, descriptor: int = 1) -> None:
-        wanted = os.isatty(descriptor) and os.environ.get("TERM") != "dumb"
-        forced = os.environ.get("FORCE_COLOR", "0") not in ("", "0")
-        self.enabled = (wanted or forced) and not os.environ.get("NO_COLOR")
-
-    def __call__(self, text: str, style: str) -> str:
-        return f"\x1b[{style}m{text}\x1b[0m" if self.enabled and style else text
-
-
-def wrapped(text: str, first: str = "", indent: int | None = None, break_words: bool = True) -> list[str]:
-    """`text` after the prefix `first`, within the width."""
-    import textwrap
-
-    return textwrap.wrap(
-        printable(text),
-        WIDTH,
-        initial_indent=first,
-        subsequent_indent=" " * (len(first) if indent is None else indent),
-        break_on_hyphens=False,
-        break_long_words=break_words,
-    )
-
-
-def table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

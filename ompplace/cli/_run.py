@@ -8,6 +8,7 @@ from ompplace._dispatch import prepare_workers
 from ompplace._errors import Error
 from ompplace._launch.command import become, end_as_interrupted, exec_failure, resolve
 from ompplace._process.binding import Bound
+from ompplace._process.signals import was_sigpipe_ignored
 from ompplace.cli._output import say, warn
 from ompplace.cli._planning import given_environment, typed_job
 
@@ -41,7 +42,7 @@ def _run(arguments: Arguments) -> int:
     if len(workers) == 1 and not job.claim and not flags & {"tag", "check"} and sys.platform != "win32":
         with Bound(workers[0].placement, warn):
             try:
-                become(workers[0])
+                become(workers[0], was_sigpipe_ignored())
             except OSError as error:
                 raise exec_failure(workers[0].argv[0], error.errno or 0) from None
     if sys.platform != "linux":

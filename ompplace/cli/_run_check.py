@@ -9,8 +9,9 @@ from ompplace._check import examine
 from ompplace._check.readiness import wait_until_busy
 from ompplace._errors import Error
 from ompplace._plan import Plan
-from ompplace.cli._output import Painter, say
-from ompplace.cli.render.report import render
+from ompplace._render.report import render
+from ompplace._render.terminal import Painter
+from ompplace.cli._output import say
 
 
 class CheckWhenBusy:

@@ -12,14 +12,15 @@ from ompplace._launch.launch import Launch
 from ompplace._plan import Placement, Plan
 from ompplace._planning.visibility import visible_gpus
 from ompplace._process import locks
+from ompplace._render.cpu_map import Labels, draw, summary
+from ompplace._render.terminal import BOLD, COLOURS, DIM, GREEN, WIDTH, YELLOW, Painter, table, wrapped
 from ompplace._runtime.choice import Choice
 from ompplace._text import brief, counted, printable
 from ompplace._topology import Topology
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._env import variables_json
-from ompplace.cli._output import BOLD, COLOURS, DIM, GREEN, WIDTH, YELLOW, Painter, emit, table, warn, wrapped
+from ompplace.cli._output import emit, warn
 from ompplace.cli._planning import given_environment, typed_job
-from ompplace.cli.render.cpu_map import Labels, draw, summary
 from ompplace.cli.render.devices import device_labels, devices_json
 
 _LETTERS = string.digits + string.ascii_lowercase + string.ascii_uppercase
@@ -214,10 +215,10 @@ def _children(launch: Launch) -> str:
     if launch.options.inherit:
         return "are workers too, with the same mask, counts and preload"
     if launch.counts.mode == DIVIDED:
-        return "forks and programs get the worker's whole cores, and its counts"
+        return "forks and programs get whole cores, and the worker's counts"
     if launch.counts.mode == PLAIN and len(placement.cpus) > placement.threads:
-        return "forks and programs get the worker's whole cores, and the team's size as a default"
-    return "forks and programs get the worker's whole cores, and choose their own counts"
+        return "forks and programs get whole cores, and the team's size as a default"
+    return "forks and programs get whole cores, and choose their own counts"
 
 
 def _tail(path: str, room: int) -> str:

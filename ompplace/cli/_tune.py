@@ -10,6 +10,7 @@ from ompplace import _protocol as protocol
 from ompplace._errors import Error
 from ompplace._launch.command import end_as_interrupted, exit_status
 from ompplace._options import DECLARED
+from ompplace._render.terminal import Painter
 from ompplace._text import counted
 from ompplace._tune.footprint import usable_memory
 from ompplace._tune.front import ENDINGS, behind_a_front
@@ -18,7 +19,7 @@ from ompplace._tune.streams import refuse_piped_input
 from ompplace._tune.values import Goal
 from ompplace.cli import _reporting_errors
 from ompplace.cli._arguments import Arguments
-from ompplace.cli._output import Painter, emit, say, warn
+from ompplace.cli._output import emit, say, warn
 from ompplace.cli._planning import given_environment, given_options
 from ompplace.cli.render.tuning import Progress, Rendering
 

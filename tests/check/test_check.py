@@ -63,7 +63,10 @@ def test_the_cure_for_a_count_that_is_too_large_beats_the_variable(native, start
 
 def test_two_teams_of_a_placed_worker_are_not_one(native, start, provoke):
     command = [*OMPPLACE, "run", "--cpus", PAIR, native.python("gnu", "renamed"), BUSY, "threads", "gnu"]
-    assert "several teams of 2" in provoke("stacked-threads", start(*command, ready=2), ready=2).message
+    assert (
+        "2 threads of the program work at once"
+        in provoke("stacked-threads", start(*command, ready=2), ready=2).message
+    )
 
 
 def test_narrowed_runtime(native, start, provoke):

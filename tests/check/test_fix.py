@@ -70,9 +70,9 @@ def test_rival_workers(native, start):
 @pytest.mark.live
 def test_unequal_rivals_get_what_each_needs(native, start):
     need_cores(5)
-    line = f"taskset -c {CPUS[0]} {native.program()} spin"
+    line = f"OMP_PLACES='{{{CPUS[0]}}}' {native.program()} spin"
     script = start("taskset", "-c", CpuSet(FIRSTS[:5]), "sh", "-c", f"{line} 1 & {line} 4 & wait", ready=2)
-    cure("stacked-threads", script)
+    cure("pinned-main", script)
     small, large = sorted(map(cpus_of, psutil.Process(script.pid).children()), key=len)
     assert len(small) == 1 and large == CpuSet(FIRSTS[:5]) - small
 
@@ -108,6 +108,12 @@ def test_a_users_taskset_stands(native, start):
     assert "nothing to move" in text and "add --cpus" in " ".join(text.split())
     assert cpus_of(victim) == {CPUS[0]}
     cure("stacked-threads", victim, cpus=HOST.allowed)
+
+
+def test_a_taskset_stands_below_the_shell_that_is_named(native, start):
+    shell = start("sh", "-c", f"taskset -c {CPUS[0]} {native.program()} spin 2 & wait", ready=1)
+    repair = fix(shell.pid, interval=INTERVAL)
+    assert not repair.changes and "as by taskset" in repair.notes[0]
 
 
 def test_only_the_named_tree_is_touched(native, start, piled):

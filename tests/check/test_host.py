@@ -14,8 +14,8 @@ from support.samples import placed, process, sample
 from ompplace import Report, parse_mask
 from ompplace._check.examination import judge
 from ompplace._protocol import WATCHER_YIELDS
-from ompplace.cli._output import Painter
-from ompplace.cli.render.report import render
+from ompplace._render.report import render
+from ompplace._render.terminal import Painter
 
 AS_NOBODY = ["setpriv", "--reuid=65534", "--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
 

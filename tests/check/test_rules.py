@@ -50,8 +50,8 @@ FINDINGS = {
     "pinned-main": (lambda: [process(10, "0 1 2 3 ~0", variables=STRICT)], RUN),
     "sibling-threads!": (lambda: [process(10, "0,8 0,8")], "run --threads 2 -- YOUR_COMMAND"),
     "piled-teams!": (
-        lambda: [process(10, "~0-3 0 1 0 1", variables=STRICT | {"OMP_NUM_THREADS": 2})],
-        "run --threads 4 --bind worker -- YOUR_COMMAND",
+        lambda: [process(10, "~0-3 0p 1 0p 1", variables=STRICT | {"OMP_NUM_THREADS": 2})],
+        "run --threads 4 -- YOUR_COMMAND",
     ),
     "oversized-team!": (
         lambda: [placed(10, "0-1 1 0-1 0-1", "0-1", {"OMP_NUM_THREADS": 4})],
@@ -65,6 +65,7 @@ FINDINGS = {
         lambda: [process(10, "0-1 0-1"), process(20, "0-1 0-1")],
         "run --threads 2 -- YOUR_COMMAND",
     ),
+    "idle-spinning": (lambda: [process(10, "~0-15 0-15b 0-15b", ())], RUN),
     "plan-drift!": (lambda: [placed(10, "4-5 4-5", "0-1")], "taskset -a -p -c 0-1 10"),
     "team-across-nodes": (lambda: [process(10, "0 4")], "run --cpus 0-3,8-11 --threads 2 -- YOUR_COMMAND"),
     "remote-memory!": (
@@ -93,6 +94,30 @@ def test_each_finding_and_its_line(host, code):
 def test_a_busy_neighbour_and_the_way_out(host):
     taken = sample(host, placed(10, "0-1 1", "0-1"), neighbours=[neighbour(99, "0"), neighbour(98, "1")])
     assert verdict(taken) == [("busy-neighbour!", "fix --cpus 2-3,10-11 10")]
+
+
+@pytest.mark.parametrize(
+    ("masks", "more", "words", "line"),
+    [
+        ("~0-15" + " 0-15p 0-15" * 12, {}, "12 threads of the program work at once", "run --threads 1 --"),
+        ("0-15 " * 20, {}, "one team of 20", "run -- env OMP_THREAD_LIMIT=8"),
+        ("0-15" + " 0-15?" * 31, {}, "cannot tell", "run --"),
+        ("0-15" + " 0-15 0-15b" * 15, {}, "15 threads of OpenBLAS's own pool", "run --"),
+        ("~0-15" + " 0-15p 0-15b" * 12, {"runtimes": ()}, "OpenBLAS's own", "env OPENBLAS_NUM_THREADS=1"),
+        ("0 ~0-15b 0 0", {"runtimes": (LIBGOMP, WHEELS)}, "sched_setaffinity", "taskset -a -p -c 0-15 10"),
+        ("0 0", {}, "remove the taskset", "run --"),
+    ],
+)
+def test_the_blame_follows_the_evidence(machine, masks, more, words, line):
+    host = machine("cores 8 x 2 apart")
+    finding = judge(sample(host, process(10, masks, **more))).report.findings[0]
+    assert words in finding.message
+    assert finding.fix.rpartition("ompplace ")[2].removesuffix(" YOUR_COMMAND") == line
+
+
+def test_a_neighbour_does_not_displace_the_cure_for_a_jobs_own_fault(host):
+    piled = process(10, "0 ~1 0 0", (LIBGOMP, WHEELS), STRICT)
+    assert verdict(sample(host, piled, neighbours=[neighbour(99, "0")])) == [("narrowed-runtime!", RUN)]
 
 
 def test_a_quota_that_throttles(host):

@@ -234,8 +234,9 @@ def test_a_notebook_is_not_told_to_restart(native, start, tmp_path):
         run("sh", "-c", finding.fix)
         assert not faults(kernel)
         rival = start(native.program(), "spin", env=FULL, ready=1)  # Now no move can help.
-        line = findings(kernel, rival)["shared-cores"].fix
-        assert "ompplace.place(claim=" in line and "ipykernel" not in line
+        found = check([kernel.pid, rival.pid], interval=INTERVAL).findings
+        lines = {each.commands: each.fix for each in found if each.code == "shared-cores"}
+        assert "ompplace.place(threads=" in lines[()] and "run --threads" in lines[(rival.pid,)]
     finally:
         manager.shutdown_kernel(now=True)
 
@@ -245,7 +246,9 @@ def test_no_id_finds_what_is_busy_worst_first(native, start):
     bad = start("taskset", "-c", CPUS[1], native.program(), "spin", 8, ready=1)
     idle = start(native.program(), "idle", ready=1)
     report = json.loads(ompplace("check", "--json", status=1).stdout)
-    ours = [each["pids"] for each in report["findings"] if each["code"] == "stacked-threads"]
+    ours = [
+        each["pids"] for each in report["findings"] if each["code"] in ("stacked-threads", "oversized-team")
+    ]
     assert ours == [[bad.pid], [mild.pid]]
     assert idle.pid not in [process["pid"] for process in report["processes"]]
     assert bad.pid in [process.pid for process in check(all_busy=True).processes]

@@ -4,9 +4,10 @@ import subprocess
 import pytest
 from support.running import OMPPLACE, ompplace
 
-from ompplace import __version__
+from ompplace import Error, __version__
 from ompplace._options import parse_options
 from ompplace.cli import main
+from ompplace.cli._arguments import parse
 from ompplace.cli._verbs import VERBS
 
 
@@ -77,3 +78,26 @@ def test_any_letter_case_and_what_an_env_file_leaves():
     assert parse_options({"runtime": "GNU"}).runtime == "gnu"
     for text in ('"0"', "0\r", "'0'\r", "False"):
         assert "OMPPLACE_HOME" not in shown(OMPPLACE_HOME=text)["env"]
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("90", 90),
+        ("1e2", 100),
+        ("30s", 30),
+        ("5m", 300),
+        ("5 Min", 300),
+        ("1h30m", 5400),
+        (".5s\r", 0.5),
+        ("250ms", 0.25),
+    ],
+)
+def test_times_as_people_type_them(text, seconds):
+    assert parse("tune", ["--budget", text]).seconds("budget", 1, 0, 1e5) == seconds
+
+
+@pytest.mark.parametrize("text", ["5x", "1,5m", "m", "-5s", "nan", "1m30", "9" * 5000 + "s"])
+def test_what_is_no_time_is_refused(text):
+    with pytest.raises(Error, match="such as 30s"):
+        parse("tune", [f"--budget={text}"]).seconds("budget", 1, 0, 1e5)

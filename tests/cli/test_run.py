@@ -14,6 +14,7 @@ import pytest
 from support.running import HOST, OMPPLACE, is_running, ompplace, run, wait_for
 
 from ompplace import OMPProcessManager
+from ompplace._process.locks import claims
 
 pytestmark = pytest.mark.skipif(len(HOST.allowed) < 2, reason="needs 2 CPUs")
 RUN_TWO = [*OMPPLACE, "run", "-n", 2]
@@ -196,11 +197,49 @@ def test_a_writer_that_is_left_behind_gets_the_grace(tmp_path, status):
     assert ((tmp_path / "out").read_text(), done.stderr) == ("data\n", "")
 
 
-def test_what_outstays_the_grace_is_named():
-    script = "import subprocess; print(subprocess.Popen(['sleep', '600']).pid)"
-    done = ompplace("run", "--tag", "--grace", 0.1, sys.executable, "-c", script)
+def test_what_a_failure_leaves_behind_is_named_and_killed():
+    script = "import subprocess; print(subprocess.Popen(['sleep', '600']).pid); exit(3)"
+    done = ompplace("run", "--tag", "--grace", "100ms", sys.executable, "-c", script, status=3)
     pid = int(done.stdout.split()[1])
     assert f"process {pid} (sleep)" in done.stderr and "--grace" in done.stderr and not is_running(pid)
+
+
+@pytest.mark.parametrize(("option", "tag"), [("--claim=1", ""), ("--tag", "[0] ")])
+def test_what_outlives_the_bare_command_outlives_a_success(start, option, tag):
+    script = "exec 3<&0; (read word <&3; echo $word) & echo first"
+    words = [*OMPPLACE, "run", option, "--grace", 0.1, "sh", "-c", script]
+    launcher = start(*words, stdin=subprocess.PIPE, stderr=subprocess.PIPE)
+    assert launcher.wait(30) == 0 and not claims()
+    output, said = launcher.communicate("late\n", 30)
+    assert output == f"{tag}first\n{tag}late\n" and "leaving process" in said
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+def test_sigpipe_stays_ignored_if_a_script_ignores_it(tmp_path, workers, shell):
+    for trap in ("trap '' PIPE", ""):
+        (tmp_path / "job").write_text(f'#!/bin/{shell}\n{trap}\n"$@" grep SigIgn /proc/self/status\nexit\n')
+        (tmp_path / "job").chmod(0o755)
+        placed = run(tmp_path / "job", *OMPPLACE, "run", "-n", workers, "--").stdout
+        assert placed == run(tmp_path / "job").stdout * workers
+
+
+def test_sigpipe_stays_ignored_in_a_systemd_service(tmp_path):
+    (tmp_path / "systemd").symlink_to("/bin/sh")
+    words = [tmp_path / "systemd", "-c", 'trap "" PIPE; "$@" grep SigIgn /proc/self/status; exit', "-"]
+    assert run(*words, *OMPPLACE, "run", "--", env={"INVOCATION_ID": "a1"}).stdout == run(*words).stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "way_out"),
+    [
+        (["FOO=1", "true"], "put `env` in front"),
+        (["echo hello"], "drop its quotes"),
+        (["true\r"], "line ends"),
+    ],
+)
+def test_a_command_as_people_type_it_gets_the_real_mistake(words, way_out):
+    assert way_out in ompplace("run", "--", *words, status=127).stderr
 
 
 @pytest.mark.parametrize("workers", [1, 2])

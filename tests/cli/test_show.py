@@ -71,11 +71,11 @@ def test_every_real_machine_fits(reference, capsys):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ("", "forks and programs get the worker's whole cores, and choose their own counts"),
-        ("-n 2", "forks and programs get the worker's whole cores, and its counts"),
+        ("", "forks and programs get whole cores, and choose their own counts"),
+        ("-n 2", "forks and programs get whole cores, and the worker's counts"),
         (
             "--bind worker",
-            "forks and programs get the worker's whole cores, and the team's size as a default",
+            "forks and programs get whole cores, and the team's size as a default",
         ),
         ("--inherit", "are workers too, with the same mask, counts and preload"),
         ("--bind none -n 2", "inherit the worker's mask and all its variables"),

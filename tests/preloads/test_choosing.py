@@ -21,7 +21,7 @@ def chooser(native, tmp_path_factory):
 
 def test_cores_are_listed_by_node_and_l3_group(machine):
     listed = listed_cores(machine(SERVER), parse_mask("2-4,8,18-20,24"))
-    assert listed == "2,18 3,19|4,20/8,24"
+    assert listed == "2,18:3,19+4,20/8,24"
 
 
 @pytest.mark.parametrize(

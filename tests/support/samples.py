@@ -3,16 +3,26 @@
 from collections import Counter
 
 from ompplace import parse_mask
-from ompplace._check.process import Copy, Process, Runtimes, Thread
+from ompplace._check.process import BLAS, OPENMP, PROGRAM, Copy, Process, Runtimes, Thread
 from ompplace._check.sample import Neighbour, Sample
 
 LIBGOMP = "/usr/lib/libgomp.so.1"
 
 
 def process(pid, masks, runtimes=(LIBGOMP,), variables=None, **more):
-    """`masks` has a word for each thread, the main one first. A `~` in front marks an idle one."""
+    """`masks` has a word for each thread, the main one first. A `~` in front marks an idle one.
+
+    The others are OpenMP's, unless they end in `p` for the program's, `b` for OpenBLAS's, or `?` for unknown.
+    """
+    kinds = {"p": PROGRAM, "b": BLAS, "?": ""}
     threads = [
-        Thread(pid, pid + at, parse_mask(word.lstrip("~")), busy=not word.startswith("~"))
+        Thread(
+            pid,
+            pid + at,
+            parse_mask(word.strip("~pb?")),
+            busy=not word.startswith("~"),
+            kind=kinds.get(word[-1], OPENMP if at and runtimes else PROGRAM),
+        )
         for at, word in enumerate(masks.split())
     ]
     copies = [Copy(path, "gnu", "a package", is_in_use=True) for path in runtimes]

@@ -73,9 +73,9 @@ def on_siblings(processes: list[Process], sample: Sample) -> Diagnosis | None:
     )
 
 
-def floating_teams(process: Process, teams: int, sample: Sample) -> Fix:
+def smaller_teams(process: Process, teams: int, sample: Sample) -> Fix:
     threads = max(1, len(sample.cores(process.planned or sample.reach(process))) // teams)
-    return rerun({"bind": "worker", "threads": threads})
+    return rerun({"bind": None, "threads": threads})
 
 
 def fair_share(rivals: list[Process], jobs: int, sample: Sample) -> Fix:

@@ -6,7 +6,7 @@ from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, Fix, rerun
 from ompplace._check.lines import our_command
 from ompplace._check.origins import job_of, origin_of
 from ompplace._check.process import Process, cpus_of
-from ompplace._check.rules.contention import fair_share, is_set_aside
+from ompplace._check.rules.contention import fair_share, is_set_aside, stacked_among
 from ompplace._check.sample import Neighbour, Sample
 from ompplace._cpuset import CpuSet
 from ompplace._text import brief
@@ -23,7 +23,8 @@ def bystanders_in(sample: Sample) -> list[Process]:
 def judge_neighbours(sample: Sample) -> Iterator[Diagnosis]:
     neighbours = [*sample.neighbours, *map(_as_neighbour, bystanders_in(sample))]
     teams = [p for p in sample.processes if p.computes and p.busy and not is_set_aside(p, sample)]
-    for process in teams:
+    # Where a team's threads wait for each other, nothing shows what a neighbour adds to that.
+    for process in (each for each in teams if not stacked_among(each.busy)):
         # A team with room to spare is moved out of the way by the kernel.
         roomy = len(cpus_of(process.busy)) > len(process.busy)
         fixed = [thread for thread in process.busy if not roomy or len(sample.cores(thread.mask)) == 1]

@@ -9,9 +9,9 @@ from ompplace._check.rules.contention import (
     clusters,
     describe_stack,
     fair_share,
-    floating_teams,
     main_was_pinned,
     on_siblings,
+    smaller_teams,
     stacked_among,
 )
 from ompplace._check.rules.neighbours import bystanders_in
@@ -78,7 +78,7 @@ def _explain_rivalry(rivals: list[Process], evidence: str, severity: str, sample
         starter = commands[0] if len(commands) == 1 or not common else common
         if starter.binding and sum(len(process.busy) > 1 for process in rivals) > 1 and _are_piled(rivals):
             code = "piled-teams"
-        fix = floating_teams(starter, len(rivals), sample)
+        fix = smaller_teams(starter, len(rivals), sample)
     else:
         for process in rivals:
             kin = [each for each in rivals if job_of(each, sample) == job_of(process, sample)]

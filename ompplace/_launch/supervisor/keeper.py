@@ -1,4 +1,4 @@
-"""The workers' parent. It sleeps until one ends or the relay speaks, and leaves no descendant behind.
+"""The workers' parent. It sleeps until one ends or the relay speaks. Only a success leaves descendants.
 
 Both ways, what it and the relay say to each other is signal numbers, a byte each.
 """
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ompplace._launch.supervisor.tags import Tagger
 
 FROM_TERMINAL = 0x80  # added to a signal's number when the workers have had it already
+SUCCESS = 0  # The relay may end, although the keeper stays to pass on output.
 ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _MOMENT = 0.5  # seconds, for what needs next to none unless it is stuck
@@ -34,6 +35,11 @@ _MOMENT = 0.5  # seconds, for what needs next to none unless it is stuck
 
 def _time_out(number: int, frame: object) -> None:
     raise TimeoutError
+
+
+def _names(pids: list[int]) -> str:
+    names = ", ".join(f"process {pid} ({procfs.name(pid)})" for pid in pids[:3])
+    return f"{names} and {len(pids) - 3} more" if pids[3:] else names
 
 
 class Keeper:
@@ -82,7 +88,12 @@ class Keeper:
             self._obey(resend=True)
         while self._reap():
             self._sleep(self.deadline)
-            if self.deadline is not None and time.monotonic() >= self.deadline and not self._escalate():
+            if self.deadline is None or time.monotonic() < self.deadline:
+                continue
+            if not (self.stopping or self.status or self.ending):
+                self._leave_the_rest()
+                break
+            if not self._escalate():
                 break
         else:
             self._finish_output()
@@ -156,8 +167,19 @@ class Keeper:
                 if os.WIFEXITED(status) or os.WIFSIGNALED(status):
                     self._note_end(self.ranks.pop(pid), os.waitstatus_to_exitcode(status))
         if not self.ranks and self.deadline is None:  # What they have left behind may still be writing.
-            self.deadline = time.monotonic() + self.grace
+            self.deadline = time.monotonic() + (max(self.grace, _MOMENT) if self.tagger else self.grace)
         return True
+
+    def _leave_the_rest(self) -> None:
+        """They would outlive the bare command too. If their output is tagged, it must still be passed on."""
+        left = [each.pid for each in descendants_of([os.getpid()])]
+        if left and self.grace:
+            self.say(f"leaving {_names(left)} running after {self.grace:g} s; --grace 0 does not wait")
+        if self.tagger:
+            self._tell(SUCCESS, signal.SIGCHLD)
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            self.tagger.join()
 
     def _tell(self, number: int, bell: int) -> None:
         try:
@@ -247,10 +269,8 @@ class Keeper:
             ranks = ", ".join(map(str, self.ranks.values()))
             self.say(f"worker {ranks} did not stop within {self.grace:g} s; killing it")
         elif left:
-            names = [f"process {pid} ({procfs.name(pid)})" for pid in left[:3]]
-            more = f" and {len(left) - 3} more" if left[3:] else ""
             self.say(
-                f"killing {', '.join(names)}{more}, left behind by a worker and still running after "
+                f"killing {_names(left)}, left behind by a worker and still running after "
                 f"{self.grace:g} s; --grace gives more time"
             )
         self.has_named_victims = True

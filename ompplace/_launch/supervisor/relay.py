@@ -12,9 +12,10 @@ import sys
 
 from ompplace._errors import Error
 from ompplace._launch.command import exit_status
-from ompplace._launch.supervisor.keeper import ENDINGS, FROM_TERMINAL, STOPS, Keeper
+from ompplace._launch.supervisor.keeper import ENDINGS, FROM_TERMINAL, STOPS, SUCCESS, Keeper
 from ompplace._launch.supervisor.start import Inheritance, descriptors_needed
 from ompplace._linux import adopt_orphans
+from ompplace._process.signals import was_sigpipe_ignored
 from ompplace._text import counted
 
 TYPE_CHECKING = False
@@ -108,13 +109,14 @@ class _Relay:
             group=os.getpgrp() if self.terminal.exists else None,
             blocked=frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, self.awaited)),
             ignores_children=signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN,
+            ignores_sigpipe=was_sigpipe_ignored(),
         )
         for number in self.awaited & {signal.SIGINT, signal.SIGCHLD}:
             signal.signal(number, signal.SIG_DFL)
         return given
 
     def wait_for(self, keeper: int) -> int:
-        while True:
+        while SUCCESS not in self.heard:
             event = signal.sigwaitinfo(self.awaited)
             if event.si_signo == signal.SIGCHLD:
                 pid, status = os.waitpid(keeper, os.WNOHANG)
@@ -134,6 +136,7 @@ class _Relay:
                     os.write(self.to_keeper, bytes([event.si_signo | (FROM_TERMINAL if typed else 0)]))
                 except BrokenPipeError:
                     pass
+        return 0
 
     def _listen(self) -> bool:
         """Returns whether the keeper has said more."""

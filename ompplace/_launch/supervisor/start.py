@@ -24,6 +24,7 @@ class Inheritance(Record):
     group: int | None
     blocked: frozenset[int]
     ignores_children: bool
+    ignores_sigpipe: bool
 
 
 def descriptors_needed(workers: int, tag: bool) -> int:
@@ -66,7 +67,7 @@ def _start(worker: Worker, given: Inheritance, outputs: list[int]) -> int:
                 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
             signal.pthread_sigmask(signal.SIG_SETMASK, given.blocked)
             if os.getppid() == keeper:
-                become(worker)
+                become(worker, given.ignores_sigpipe)
         except OSError as error:
             os.write(report, bytes([error.errno or 255]))
         finally:

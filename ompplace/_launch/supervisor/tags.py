@@ -81,7 +81,11 @@ class Tagger:
         return end
 
     def start(self, on_change: Callable[[], object]) -> None:
-        threading.Thread(target=self._pump, args=(on_change,), daemon=True).start()
+        self._thread = threading.Thread(target=self._pump, args=(on_change,), daemon=True)
+        self._thread.start()
+
+    def join(self) -> None:
+        self._thread.join()
 
     def _pump(self, on_change: Callable[[], object]) -> None:
         poller, failed = select.poll(), set()

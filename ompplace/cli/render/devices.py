@@ -3,8 +3,8 @@
 from ompplace._devices import Device
 from ompplace._planning.nearness import node_of
 from ompplace._planning.visibility import Visible
+from ompplace._render.cpu_map import Labels
 from ompplace._topology import Topology
-from ompplace.cli.render.cpu_map import Labels
 
 
 def _numbers(device: Device, visible: Visible) -> list[int]:

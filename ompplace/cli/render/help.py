@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ompplace._options import Option
-from ompplace.cli._output import table, wrapped
+from ompplace._render.terminal import table, wrapped
 from ompplace.cli._verbs import VERBS
 
 _OVERVIEW = """\

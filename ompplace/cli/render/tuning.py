@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ompplace._render.terminal import BOLD, DIM, GREEN, WIDTH, YELLOW, Painter, table, wrapped
 from ompplace._text import counted, printable, shell_word
 from ompplace._tune.values import BEHIND, Candidate, Goal, Order
 from ompplace._tune.verdict import LEAST_ROUNDS, Result, Verdict, merit
-from ompplace.cli._output import BOLD, DIM, GREEN, WIDTH, YELLOW, Painter, table, wrapped
 
 _MOST_ROWS = 8
 _MOST_MISHAPS = 3

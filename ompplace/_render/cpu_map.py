@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 
 from ompplace._cpuset import CpuSet
+from ompplace._render.terminal import BOLD, DIM, WIDTH, Painter, wrapped
 from ompplace._text import brief, byte_size, counted
 from ompplace._topology import Topology
-from ompplace.cli._output import BOLD, DIM, WIDTH, Painter, wrapped
 
 Mark = Callable[[int], tuple[str, str]]  # a CPU's letter and its style
 Row = list[list[CpuSet]]  # cores, by L3 group

@@ -7,9 +7,9 @@ from ompplace._check.process import GIVEN_WAY
 from ompplace._check.report import JobReport
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
+from ompplace._render.cpu_map import draw, summary
+from ompplace._render.terminal import BOLD, COLOURS, DIM, RED, YELLOW, Painter, table
 from ompplace._text import brief, counted, printable, shortened
-from ompplace.cli._output import BOLD, COLOURS, DIM, RED, YELLOW, Painter, table
-from ompplace.cli.render.cpu_map import draw, summary
 
 _LEGEND = {
     "A": "A is a pinned job",

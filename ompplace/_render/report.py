@@ -10,10 +10,10 @@ from ompplace._check.report import Change, Finding, ProcessReport, Repair, Repor
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
 from ompplace._process import procfs
+from ompplace._render.cpu_map import draw
+from ompplace._render.host import host_blocks
+from ompplace._render.terminal import BOLD, DIM, GREEN, RED, WIDTH, YELLOW, Painter, table, wrapped
 from ompplace._text import brief, byte_size, counted, printable, shortened
-from ompplace.cli._output import BOLD, DIM, GREEN, RED, WIDTH, YELLOW, Painter, table, wrapped
-from ompplace.cli.render.cpu_map import draw
-from ompplace.cli.render.host import host_blocks
 
 _MOST_PROCESSES = 12
 _MOST_NAMED = 6
