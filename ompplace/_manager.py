@@ -208,7 +208,7 @@ class Manager:
         return readable(examine(list(live), interval, live))
 
     def close(self) -> None:
-        """Stop the remaining workers and their descendants, end the claim, leave the reserved cores."""
+        """Stop the workers and the processes below them, end the claim, leave the reserved cores."""
         self._roster.close()
         if self._job.claim:
             self._job.claim.release()

@@ -147,3 +147,11 @@ def test_a_refusal_changes_nothing(python):
         ["rank=", "no rank 2", "ompplace run", "--threads 9999"], messages, strict=True
     ):
         assert words in message
+
+
+def test_under_run_it_does_not_advise_starting_with_run():
+    code = "import ompplace; ompplace.place(bind='threads'); ompplace.place(spin='never')"
+    said = run(
+        sys.executable, "-m", "ompplace", "run", "--bind=threads", "--", sys.executable, "-c", code
+    ).stderr
+    assert "move these options" in said and "ompplace run" not in said and "bind='threads' comes" not in said

@@ -2,12 +2,14 @@
 
 import json
 import os
+import pickle
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import time
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -23,7 +25,7 @@ from support.running import (
     wait_for,
 )
 
-from ompplace import CpuSet, Error, OMPProcessManager, check
+from ompplace import CpuSet, Error, OMPProcessManager, check, fix
 
 pytestmark = [pytest.mark.alone, pytest.mark.slow]
 
@@ -67,6 +69,31 @@ def test_two_teams_of_a_placed_worker_are_not_one(native, start, provoke):
         "2 threads of the program work at once"
         in provoke("stacked-threads", start(*command, ready=2), ready=2).message
     )
+
+
+@pytest.mark.parametrize(
+    ("way", "code", "words"),
+    [
+        ("requests", "stacked-threads", "threads of the program work at once"),
+        ("joblib_threads", "stacked-threads", "2 threads of the program work at once"),
+        ("idle_blas", "idle-spinning", "spins between calls"),
+        ("own_mask", "pinned-main", "sched_setaffinity"),
+    ],
+)
+def test_the_blame_and_the_cure_in_real_libraries(start, provoke, way, code, words):
+    if not (find_spec("torch") and find_spec("sklearn")):
+        pytest.skip("needs torch and scikit-learn")
+    victim = start(sys.executable, PROGRAMS / "blamed.py", way, ready=1)
+    wait_for(lambda: code in findings(victim))
+    assert words in provoke(code, victim).message
+
+
+def test_a_report_shows_itself_in_a_notebook(native, start):
+    pretty = pytest.importorskip("IPython.lib.pretty").pretty
+    victim = start("taskset", "-c", CPUS[0], native.program(), "spin", 2, ready=1)
+    report, repair = check(victim.pid), fix(victim.pid, cpus=PAIR, dry_run=True)
+    assert "\nfault: stacked-threads\n" in pretty(report) and "would move 2 threads" in pretty(repair)
+    assert str(pickle.loads(pickle.dumps(report))) == pretty(report) and "\x1b" not in str(report)
 
 
 def test_narrowed_runtime(native, start, provoke):

@@ -65,7 +65,7 @@ FINDINGS = {
         lambda: [process(10, "0-1 0-1"), process(20, "0-1 0-1")],
         "run --threads 2 -- YOUR_COMMAND",
     ),
-    "idle-spinning": (lambda: [process(10, "~0-15 0-15b 0-15b", ())], RUN),
+    "idle-spinning!": (lambda: [process(10, "~0-15 0-15b 0-15b", ())], RUN),
     "plan-drift!": (lambda: [placed(10, "4-5 4-5", "0-1")], "taskset -a -p -c 0-1 10"),
     "team-across-nodes": (lambda: [process(10, "0 4")], "run --cpus 0-3,8-11 --threads 2 -- YOUR_COMMAND"),
     "remote-memory!": (

@@ -10,7 +10,7 @@ from ompplace._text import counted
 
 # Without the options that can bring a crowd about.
 AFRESH = dict.fromkeys(["bind", "threads", "inherit"])
-_SPINNING = 0.4  # of a CPU, beyond all that its callers have used
+_SPINNING = 0.6  # of a CPU, beyond all that its callers have used. One last call gives less.
 
 
 class Cause(Record):
@@ -95,4 +95,4 @@ def judge_idle_pool(process: Process) -> Diagnosis | None:
     fix = Fix(
         options={"spin": None}, variables={protocol.OPENBLAS_THREAD_TIMEOUT: None} if has_own_wait else {}
     )
-    return diagnose("idle-spinning", ADVICE, process, evidence, fix)
+    return diagnose("idle-spinning", FAULT, process, evidence, fix)
