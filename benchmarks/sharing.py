@@ -40,6 +40,6 @@ def run(settings: Settings) -> None:
         "--threads": [*RUN, f"--threads={count}", "--"],
         "env": [*RUN, "--", *by_hand],
     }
-    for job, times in race(recipes, TEAM_JOBS, copies=2).items():
+    for job, times in race(recipes, TEAM_JOBS, copies=2, rounds=21).items():
         for name in ("--threads", "env"):
             compare(f"{job}, {name} / the variable alone", times[name], times["alone"], at_most=1.05)

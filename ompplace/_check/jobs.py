@@ -6,7 +6,7 @@ from ompplace._check.report import JobReport
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
 
-PINNED, FLOATING, IDLE = "pinned", "floating", "idle"
+PINNED, FLOATING, IDLE, QUEUED = "pinned", "floating", "idle", "queued"
 
 
 def jobs_in(sample: Sample) -> tuple[JobReport, ...]:
@@ -14,7 +14,7 @@ def jobs_in(sample: Sample) -> tuple[JobReport, ...]:
     everyone = {each.pid: each for each in (*sample.others, *sample.processes)}
     members: dict[object, list[Process]] = {}
     for process in everyone.values():
-        if process.busy or process.pid in sample.claims:
+        if process.busy or process.pid in sample.queued or _claimant(process, sample):
             members.setdefault(_job_of(process, everyone, sample), []).append(process)
     in_order = sorted(members.values(), key=lambda group: min((each.started, each.pid) for each in group))
     return tuple(_describe(group, sample) for group in in_order)
@@ -25,6 +25,8 @@ def _claimant(process: Process, sample: Sample) -> int | None:
 
 
 def _job_of(process: Process, everyone: dict[int, Process], sample: Sample) -> object:
+    if process.pid in sample.queued:
+        return process.pid
     if claimant := _claimant(process, sample):
         return claimant
     if process.pid in sample.by_pid and (process.computes or process.is_planned):
@@ -37,6 +39,8 @@ def _job_of(process: Process, everyone: dict[int, Process], sample: Sample) -> o
 
 
 def _state(group: list[Process], busy: list[Thread], sample: Sample) -> str:
+    if group[0].pid in sample.queued:
+        return QUEUED
     if not busy:
         return IDLE
     if any(process.teams == GIVEN_WAY for process in group):
@@ -46,7 +50,8 @@ def _state(group: list[Process], busy: list[Thread], sample: Sample) -> str:
 
 def _describe(group: list[Process], sample: Sample) -> JobReport:
     busy = [thread for process in group for thread in process.busy]
-    first = max(group, key=lambda process: bool(process.busy))
+    # A claim's holder may be only the supervisor.
+    first = max(group, key=lambda process: (bool(process.busy), process.name != group[0].name))
     origin = origin_of(first, sample) if first.pid in sample.by_pid else first
     state, running = _state(group, busy, sample), CpuSet(thread.cpu for thread in busy)
     return JobReport(

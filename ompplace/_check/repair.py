@@ -33,7 +33,7 @@ def plan_cure(sample: Sample, cpus: CpuSet | None) -> tuple[Cure, list[str]]:
         if cpus and zone != cpus:
             notes[cpuset] = f"the cpuset of {process} leaves only {brief(zone)} of --cpus"
         is_stuck = zone < sample.reach(process) and not cpus and not cure.moves(process)
-        is_single = len(zone) == 1 and not (process.planned or process.has_hidden_plan)
+        is_single = len(zone) == 1 and not (zone == process.planned or process.has_hidden_plan)
         if is_stuck and (process in troubled or is_single):
             top = [each for each in sample.lineage(process) if cure.zones.get(each) == zone][-1]
             noun = "CPUs" if len(zone) > 1 else "CPU"

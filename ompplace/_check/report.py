@@ -86,7 +86,7 @@ class ProcessReport(Record):
 
 
 class JobReport(Record):
-    """One job of the host. `state` is "pinned", "floating", "given-way" or "idle".
+    """One job of the host. `state` is "pinned", "floating", "given-way", "idle" or "queued".
 
     Its busy `threads` are pinned to `cpus` or may run there, were last `running` on those CPUs, and spent the
     part `waiting` of their time in a queue.

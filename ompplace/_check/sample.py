@@ -32,6 +32,7 @@ class Sample:
     is_survey: bool = False  # The roots are whatever was busy, and nobody named them.
     others: list[Process] = field(default_factory=list)  # in a survey, outlines of what is not judged
     claims: dict[int, CpuSet] = field(default_factory=dict)  # in a survey, by process id
+    queued: set[int] = field(default_factory=set)  # in a survey, the processes that wait for a claim
     pinned: CpuSet = field(default_factory=CpuSet)  # in a survey, the cores that teams hold
     neighbours: list[Neighbour] = field(default_factory=list)
     cpu_load: dict[int, float] = field(default_factory=dict)

@@ -31,6 +31,7 @@ _LONG_TURN = 0.0005  # seconds on a CPU at a stretch; a poller needs a tenth of 
 _LEAST_LOAD = 0.05  # of a thread that works, unless a crowd leaves them all less
 _BUSY_PROCESS = 0.15  # of a CPU. In a long queue it gets less, but is seen waiting both times.
 _SURVEY_SECONDS = 0.2
+_TO_THE_COMMAND = 3  # processes from a claim's holder, past the supervisor's two
 _RETURN_SECONDS = 1.0  # A team is back this long after its rival has gone.
 
 
@@ -59,7 +60,11 @@ def take_sample(pids: list[int] | None, interval: float, all_users: bool = False
             sample.notes.append(f"process {pid} belongs to another user, and is left out")
     if sample.is_survey:
         sample.claims, sample.pinned = locks.claims(), locks.pinned()
-        others = {*busy, *sample.claims} & table.keys() - {process.pid for process in processes}
+        sample.queued = set(map(locks.pid_of, locks.waits()))
+        holders = [
+            pid for each in sample.claims for pid in with_descendants([each], children)[:_TO_THE_COMMAND]
+        ]
+        others = {*busy, *holders, *sample.queued} & table.keys() - {process.pid for process in processes}
         sample.others = [reader.outline(pid) for pid in sorted(others)]
     _measure(sample, processes, interval)
     for process in sample.others:

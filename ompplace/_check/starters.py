@@ -16,10 +16,10 @@ _SEARCHED_BYTES = 1024  # The address is 850 or so after the list.
 
 
 def read_starters(process: Process, folder: str) -> None:
-    """Where the system hides them, the threads' kinds stay empty."""
+    """Of the threads that have worked. Where the system hides them, their kinds stay empty."""
     ranges = sorted((*_bounds(addresses), path) for path, addresses in process.files.items())
     runtimes = {copy.path for copy in process.runtimes.copies}
-    for thread in process.threads:
+    for thread in (each for each in process.threads if each.load or each.busy):
         try:
             if thread.tid != process.pid:
                 memory = procfs.memory(folder, robust_list_of(thread.tid), _SEARCHED_BYTES)

@@ -12,18 +12,24 @@ def zone_of(process: Process, sample: Sample) -> CpuSet:
     """Where it may go."""
     if process.has_hidden_plan:
         return (cpus_of(process.threads) | process.listed) & process.cpuset
-    is_on_plan = cpus_of(process.threads) <= process.planned or is_off_its_plan(process, sample)
-    planned = (process.planned - process.reserved) & process.cpuset if is_on_plan else None
-    return planned or _given_to(process, sample) & process.cpuset
+    is_on_plan = _has_plan(process) and cpus_of(process.threads) <= process.planned
+    if is_on_plan or is_off_its_plan(process, sample):
+        return (process.planned - process.reserved) & process.cpuset or _given_to(process, sample)
+    return _given_to(process, sample)
+
+
+def _has_plan(process: Process) -> bool:
+    """A helper or a fork has the plan's variables too, and may have been given a part of its CPUs."""
+    return process.is_planned and not process.is_fork
 
 
 def _given_to(process: Process, sample: Sample) -> CpuSet:
     """Its own CPUs, and its parent's too unless something like taskset has chosen among those."""
     own, lineage = cpus_of(process.threads), sample.lineage(process)
-    named = own | process.listed | process.planned
+    named = (own | process.listed | (process.planned if _has_plan(process) else own)) & process.cpuset
     if len(lineage) == 1:
         return named
-    parents = _given_to(lineage[1], sample)
+    parents = _given_to(lineage[1], sample) & process.cpuset
     is_inherited = own == lineage[1].mask
     return named | parents if is_inherited or _is_narrowed_by_runtime(process, parents, sample) else named
 

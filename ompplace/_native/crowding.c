@@ -24,8 +24,8 @@ static const int64_t
     SHORTEST_REST = 80 * MS, LONGEST_REST = 640 * MS,
     REVIEW_INTERVAL = 150 * MS; /* of the places, against other jobs' pins and claims */
 
-/* Reading every CPU's load takes milliseconds on a large host, which an idle process should rarely spend. */
-enum { IDLE_REVIEWS_A_MEASUREMENT = 16 };
+/* Reading every CPU's load takes milliseconds on a large host, which an idle or a pinned team rarely spends. */
+enum { IDLE_REVIEWS_A_MEASUREMENT = 16, PINNED_REVIEWS_A_MEASUREMENT = 4 };
 
 enum { STACK_SIZE = 64 * 1024 };
 
@@ -85,8 +85,10 @@ static void tend_places(Reviews *reviews, bool is_idle)
     } else if (now >= reviews->next_time) {
         reviews->next_time = now + REVIEW_INTERVAL;
         review_places();
-        bool may_measure = !is_idle || reviews->count++ % IDLE_REVIEWS_A_MEASUREMENT == 0;
-        if ((reviews->is_measuring = pin_team_unless_it_roams() && may_measure))
+        unsigned count = reviews->count++;
+        bool seeks_cores = pin_team_unless_it_roams() && (!is_idle || count % IDLE_REVIEWS_A_MEASUREMENT == 0);
+        bool looks_around = !is_idle && count % PINNED_REVIEWS_A_MEASUREMENT == 0 && may_have_busy_siblings();
+        if ((reviews->is_measuring = seeks_cores || looks_around))
             start_measuring();
     }
 }

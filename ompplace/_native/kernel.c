@@ -71,10 +71,10 @@ OWN_FRAME bool has_mask(pid_t thread, const Mask *mask)
     return read_mask(thread, &current) && !memcmp(&current, mask, sizeof current);
 }
 
-OWN_FRAME bool may_use_all(const Mask *mask)
+OWN_FRAME bool may_use_all(pid_t thread, const Mask *mask)
 {
-    Mask common;
-    read_mask(0, &common);
+    Mask common = {0};
+    read_mask(thread, &common);
     CPU_AND_S(sizeof common, common.part, common.part, mask->part);
     return !memcmp(&common, mask, sizeof common);
 }

@@ -20,7 +20,7 @@ bool add_cpus(Mask *mask, const char *list); /* False if the list is empty or da
 bool read_mask(pid_t thread, Mask *mask);
 bool set_mask(pid_t thread, const Mask *mask);
 bool has_mask(pid_t thread, const Mask *mask);
-bool may_use_all(const Mask *mask);
+bool may_use_all(pid_t thread, const Mask *mask);
 int count_own_cpus(void);
 bool pin_to(pid_t thread, int cpu);
 bool is_pinned_to(pid_t thread, int cpu);

@@ -50,12 +50,14 @@ static bool move_to_share(void)
 {
     const Placement *placement = LOAD(state.placement);
     bool is_wider = memcmp(&placement->share, &placement->cpus, sizeof(Mask)) && state.role != AS_PARENT;
-    return is_wider && has_mask(0, &placement->cpus) && set_mask(0, &placement->share);
+    bool may_move = is_wider && !LOAD(state.is_sandboxed);
+    return may_move && has_mask(0, &placement->cpus) && set_mask(0, &placement->share);
 }
 
 static void leave_share(void)
 {
-    if (state.parentage == NO_PARENT && memcmp(&state.launch.share, &state.launch.cpus, sizeof(Mask)))
+    bool is_wider = memcmp(&state.launch.share, &state.launch.cpus, sizeof(Mask));
+    if (is_wider && state.parentage == NO_PARENT && !LOAD(state.is_sandboxed))
         move_threads(&state.launch.share, &state.launch.cpus);
 }
 
@@ -72,7 +74,7 @@ static void after_fork(void)
     if (is_in_doubt)
         state.parentage = UNKNOWN_PARENT;
     state.session = session;
-    if (is_parents_child && has_our_mask()) {
+    if (is_parents_child && !state.is_sandboxed && has_our_mask()) {
         forget_placement_in_fork();
         state.role = state.computes ? AS_WORKER : AS_WRAPPER;
         may_take_placement = true;
@@ -147,7 +149,7 @@ static void find_role(const char *given_role)
         if (state.computes)
             leave_share();
         /* One that is started from variables alone has no mask yet, and its first place is the mask. */
-        if (state.pins_threads && is_as_given(environ, OMP_PLACES) && may_use_all(&state.launch.cpus))
+        if (state.pins_threads && is_as_given(environ, OMP_PLACES) && may_use_all(0, &state.launch.cpus))
             set_mask(0, &state.launch.cpus);
     } else if (IS_ONE_OF(given_role, PARENT, UNDER_PARENT, UNDER_UNKNOWN_PARENT) && read_placements()) {
         start_under_parent(given_role);
@@ -287,7 +289,8 @@ Detour prepare_to_start(Successor *next, bool is_new_process)
     if (!is_our_launch(next->environment))
         return detour;
     next->role = role_of_successor(next->environment, is_new_process);
-    detour.has_left_placement = !same(next->role, HELPER) && LOAD(state.placement) != &state.launch;
+    detour.has_left_placement = !same(next->role, HELPER) && LOAD(state.placement) != &state.launch
+                                && !LOAD(state.is_sandboxed);
     if (detour.has_left_placement)
         enter(&state.launch);
     else if (is_new_process || getpid() != state.pid)
@@ -300,7 +303,7 @@ void end_detour(Detour detour)
     KEEP_ERRNO;
     if (detour.has_left_placement)
         enter(LOAD(state.placement));
-    if (detour.has_moved_to_share)
+    if (detour.has_moved_to_share && has_mask(0, &LOAD(state.placement)->share))
         set_mask(0, &LOAD(state.placement)->cpus);
     pin_again();
 }

@@ -6,6 +6,7 @@
  */
 #include "locks.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <link.h>
 #include <sys/auxv.h>
@@ -131,6 +132,10 @@ static Lock *lock_bytes(const char *path, Bytes bytes)
 static const char *chosen_file(void)
 {
     for (size_t index = 0; !LOAD(lock_file) && index < COUNT(candidates); index++) {
+        int file = open_file(candidates[index], O_RDONLY);
+        if (file < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
+            break; /* That may pass, and on the next file we would see nobody's locks. */
+        close_file(file);
         Lock *trial = lock_bytes(candidates[index], (Bytes){.offset = INT64_MAX - holder_of(this_thread())});
         if (trial) {
             unlock(trial);

@@ -66,6 +66,29 @@ bool are_places_claimed(void)
     return have_common_cpu(&whole, &unusable);
 }
 
+static void find_free_siblings(void)
+{
+    whole = places.cpus;
+    add_siblings(&whole);
+    CPU_XOR_S(sizeof whole, whole.part, whole.part, places.cpus.part);
+}
+
+bool have_places_free_siblings(void)
+{
+    find_free_siblings();
+    return count_cpus(&whole);
+}
+
+bool are_idle_cores_better(const Mask *busy)
+{
+    find_free_siblings();
+    CPU_AND_S(sizeof whole, whole.part, whole.part, busy->part);
+    if (!count_cpus(&whole))
+        return false;
+    find_unusable(busy);
+    return cores_in_pool() - count_cores(&unusable) >= count_cores(&whole);
+}
+
 static bool lock_places(int size)
 {
     whole = places.cpus;

@@ -64,7 +64,7 @@ bool floats_in(pid_t thread, const Placement *placement)
 bool has_our_mask(void)
 {
     return floats_in(0, LOAD(state.placement))
-           || (state.parentage != NO_PARENT && may_use_all(&state.launch.cpus));
+           || (state.parentage != NO_PARENT && may_use_all(0, &state.launch.cpus));
 }
 
 static void require(bool is_true)

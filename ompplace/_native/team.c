@@ -54,10 +54,10 @@ static bool is_to_float(const Member *member)
     return member->seat == NO_CPU || member->is_starting_child || (is_giving_way && can_give_way(member));
 }
 
-/* Whoever has moved the leader, be it the program or `fix`, may have chosen our very CPU for the member. */
+/* Whoever has confined the leader, be it the program or `fix`, may have chosen our very CPU for the member. */
 static bool has_moved_leader(const Member *member)
 {
-    return !floats_in(member->leaders_thread, state.placement);
+    return !may_use_all(member->leaders_thread, &state.placement->cpus);
 }
 
 static void unpin(const Member *member)
@@ -203,8 +203,9 @@ static void take_places_for(const Member *one, int size, const Mask *busy)
 static bool may_have_places(const Member *member)
 {
     bool is_free = !owner || owner == member->leader;
-    return is_free && member->may_pin && member->leader && !member->has_member_for_leader
-           && !has_moved_leader(member);
+    bool is_outermost = !member->is_nested && !member->has_member_for_leader;
+    return is_free && is_outermost && member->may_pin && member->leader
+           && floats_in(member->leaders_thread, state.placement);
 }
 
 /* Nobody should wait here while the host is measured, so where that is needed, it is left to the watcher. */
@@ -234,7 +235,7 @@ void pin_team_if_free(const Runtime *runtime)
             member->leaders_thread = this_thread();
             has_new_members = true;
         }
-        if (member->leader == &identity && member->may_pin)
+        if (member->leader == &identity && member->may_pin && !member->is_nested)
             one = member;
     }
     bool is_left_to_watcher = one && state.gives_way && is_to_be_watched(one) && !has_new_members;
@@ -264,15 +265,6 @@ bool pin_team_unless_it_roams(void)
     return may_find_cores;
 }
 
-void pin_team_beside(const Mask *busy)
-{
-    lock_state();
-    const Member *one = member_of_floating_team();
-    if (one)
-        take_places_for(one, places_needed(one->leader, NULL, 0), busy);
-    unlock_state();
-}
-
 static const Member *member_of_pinned_team(void)
 {
     EACH_MEMBER(member) {
@@ -280,6 +272,25 @@ static const Member *member_of_pinned_team(void)
             return member;
     }
     return NULL;
+}
+
+bool may_have_busy_siblings(void)
+{
+    lock_state();
+    bool result = owner && roams(places.count) && have_places_free_siblings();
+    unlock_state();
+    return result;
+}
+
+void pin_team_beside(const Mask *busy)
+{
+    lock_state();
+    const Member *one = member_of_floating_team();
+    if (owner && roams(places.count) && are_idle_cores_better(busy))
+        one = member_of_pinned_team();
+    if (one)
+        take_places_for(one, places_needed(one->leader, NULL, 0), busy);
+    unlock_state();
 }
 
 void review_places(void)
@@ -349,10 +360,14 @@ void remove_member(void *record)
     take_seat_away(leaver);
     leaver->runtime = NULL;
     /* A team that shrinks and grows again starts its new threads before the old ones have gone. */
+    bool has_owner_members = false;
     EACH_MEMBER(member) {
+        has_owner_members |= member->leader == owner;
         if (frees_a_seat)
             give_seat(member);
     }
+    if (owner && !has_owner_members)
+        give_up_places();
     unlock_state();
 }
 
@@ -479,7 +494,7 @@ static bool has_left_seat(const Member *member)
 void set_pinning(bool pins)
 {
     assert_locked();
-    if (pins != is_giving_way)
+    if (pins && !is_giving_way) /* Unpinning is tried again, since a leader may be confined for a moment. */
         return;
     /* Once the others float too, nothing would show that such a mask is the program's. */
     EACH_MEMBER(member) {

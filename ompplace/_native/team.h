@@ -28,6 +28,7 @@ void unpin_for_good(void);
 void review_places(void);      /* gives up those that a claim has taken, or that the team no longer needs */
 void drop_roaming_places(void); /* They were chosen by what was idle then. */
 bool pin_team_unless_it_roams(void); /* True if it does, and there may be cores for it. */
+bool may_have_busy_siblings(void);   /* which slow a roaming team without making it wait */
 void pin_team_beside(const Mask *busy);
 
 /* What a pinned thread starts must not inherit its one CPU. */

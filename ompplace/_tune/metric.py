@@ -8,11 +8,11 @@ from ompplace._record import Record
 
 _GROUPING = "_'\u2019\u00a0\u202f\u2009"
 # Digits, and whatever joins them to more digits.
-_FIGURE = re.compile(rf"(?:(?<![\w.])\.)?\d+(?:(?:[.,:hm{_GROUPING}]|\.?[eE][-+]?)\d+)*")
+_FIGURE = re.compile(rf"(?:(?<![\w.])\.)?\d+(?:(?:[.,:{_GROUPING}]| ?(?:h|m|min) ?|\.?[eE][-+]?)\d+)*")
 # "0,950" and "12,5" have a decimal comma, which could not be told from a thousands' comma in "1,234".
 _NUMBER = re.compile(rf"(?:[1-9]\d{{0,2}}(?:[,{_GROUPING}]\d{{3}})+|\d*)(?:\.\d*)?(?:[eE][-+]?\d+)?")
 _DURATIONS = (
-    re.compile(r"(?:(\d+)h)?(\d+)m(\d+(?:\.\d+)?)(?=s)"),
+    re.compile(r"(?:(\d+) ?h ?)?(\d+) ?m(?:in)? ?(\d+(?:\.\d+)?)(?= ?s)"),
     re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:\.\d+)?)(?![.,:]?\d)"),
 )
 _MINUS = re.compile(r"(?<![\w-])[-\u2212]")
@@ -41,7 +41,12 @@ def last_reading(metric: re.Pattern[str], text: str) -> Reading | None:
     """From the pattern's first group that has a number, or else the last in its whole match."""
     for match in reversed([*metric.finditer(text)]):
         for group in range(1, metric.groups + 1) or [0]:
-            if figures := [*_figures_at(match, group)]:
+            figures = [*_figures_at(match, group)]
+            if group and len(figures) > 1:
+                raise MetricError(
+                    f"--metric's group has several numbers in the line {_line_of(figures[0])!r}; narrow it to one"
+                )
+            if figures:
                 return _read(figures[-1])
     return None
 
@@ -62,9 +67,13 @@ def _figures_at(match: re.Match[str], group: int) -> Iterator[re.Match[str]]:
             yield figure
 
 
+def _line_of(figure: re.Match[str]) -> str:
+    text, start = figure.string, figure.start()
+    return (text[:start].rpartition("\n")[2][-60:] + text[start : start + 80].partition("\n")[0]).strip()
+
+
 def _read(figure: re.Match[str]) -> Reading:
-    text, (start, end) = figure.string, figure.span()
-    line = (text[:start].rpartition("\n")[2][-60:] + text[start : end + 60].partition("\n")[0]).strip()
+    text, (start, end), line = figure.string, figure.span(), _line_of(figure)
     for form in _DURATIONS:
         if (duration := form.match(text, start)) and duration.end() == end:
             hours, minutes, seconds = map(float, duration.groups("0"))

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import re
+import subprocess
 import sys
 
 import pytest
@@ -11,8 +12,9 @@ from support.machines import TWO_SOCKETS
 from support.running import CORES, OMPPLACE, need_cores, ompplace, run
 from support.samples import placed, process, sample
 
-from ompplace import Report, parse_mask
+from ompplace import Report, check, parse_mask
 from ompplace._check.examination import judge
+from ompplace._process.locks import claims
 from ompplace._protocol import WATCHER_YIELDS
 from ompplace._render.report import render
 from ompplace._render.terminal import Painter
@@ -66,6 +68,17 @@ def test_each_owner_gets_a_line_that_helps_alone(machine):
     assert lines[(20,)] == "run --threads 4 -- YOUR_COMMAND"
     text = " ".join(render(found, Painter()).split())
     assert text.count("fault: shared-cores") == 1 and "stop bob's process 20" in text
+
+
+def test_a_claim_has_its_commands_name_and_the_queue_is_listed(start):
+    holder = start(
+        *OMPPLACE, "run", "--claim", len(CORES), "sh", "-c", "echo ready; sleep 600; exit", ready=1
+    )
+    waiter = start(*OMPPLACE, "run", "--claim", 1, "--wait", "true", stderr=subprocess.PIPE)
+    assert "waiting" in waiter.stderr.readline()
+    jobs = check(all_busy=True, interval=0.02).jobs
+    assert [(job.name, job.claim) for job in jobs if job.claim] == [("sh", claims()[holder.pid])]
+    assert [job.pid for job in jobs if job.state == "queued"] == [waiter.pid]
 
 
 def test_all_takes_no_id():

@@ -115,6 +115,11 @@ def test_the_blame_follows_the_evidence(machine, masks, more, words, line):
     assert finding.fix.rpartition("ompplace ")[2].removesuffix(" YOUR_COMMAND") == line
 
 
+def test_a_taskset_under_run_is_named(host):
+    (finding,) = judge(sample(host, placed(10, "2 2", "0-3", {"OMPPLACE_ROLE": "helper"}))).report.findings
+    assert "only 1 place" in finding.message and "remove the taskset" in finding.message
+
+
 def test_a_neighbour_does_not_displace_the_cure_for_a_jobs_own_fault(host):
     piled = process(10, "0 ~1 0 0", (LIBGOMP, WHEELS), STRICT)
     assert verdict(sample(host, piled, neighbours=[neighbour(99, "0")])) == [("narrowed-runtime!", RUN)]
@@ -168,6 +173,9 @@ def test_a_line_keeps_the_launchs_options_but_for_those_that_it_replaces(host):
             lambda: [process(10, "0 ~1 ~2 0 0", variables=STRICT)], None, "0-3 1 2 0-3 0-3", id="pile"
         ),
         pytest.param(lambda: [process(10, "0 0")], None, "0 0", id="a taskset stands"),
+        pytest.param(
+            lambda: [placed(10, "2 2", "0-3", {"OMPPLACE_ROLE": "helper"})], None, "2 2", id="under run"
+        ),
         pytest.param(lambda: [process(10, "0 0")], "2-3", "2-3 2-3", id="--cpus"),
         pytest.param(lambda: [placed(10, "4 4", "0-1")], None, "0-1 1", id="back to the plan"),
     ],

@@ -148,6 +148,11 @@ threading.Thread(target=say).start()
     assert (done.stdout.splitlines(), done.stderr) == ([PINNED, FLOATING], "")
 
 
+def test_a_team_that_is_only_ever_nested_floats_since_nothing_watches_it(native):
+    env = {"OMP_NUM_THREADS": "1,2", "OMP_WAIT_POLICY": "passive"}
+    assert {*ompplace("run", "--", native.program("nests"), env=env).stdout.split()} == {"floats"}
+
+
 def test_nested_teams_pin_no_two_threads_to_one_cpu(native):
     env = {"OMP_NUM_THREADS": f"2,{max(2, PLACEMENT.threads // 2)}", "OMP_WAIT_POLICY": "passive"}
     nests = [
@@ -157,6 +162,33 @@ def test_nested_teams_pin_no_two_threads_to_one_cpu(native):
     for masks in nests:
         pinned = [mask for mask in masks if mask.isdecimal()]
         assert pinned and len(pinned) == len(set(pinned)) and len(masks) >= 4
+
+
+def test_the_places_are_free_once_the_runtime_has_ended_its_threads(worker):
+    code = """
+        import ctypes
+        library = load("gnu")
+        masks(library)
+        ctypes.CDLL(None).omp_pause_resource_all(2)
+        while len(os.listdir("/proc/self/task")) > 1:
+            time.sleep(0.01)
+        in_thread(lambda: say(masks(library)))
+    """
+    assert worker(code) == [[PINNED]]
+
+
+def test_a_mask_that_another_thread_sets_during_system_stands(worker):
+    cpu = max(PLACEMENT.cpus)
+    code = f"""
+        (started, start), (ended, end) = os.pipe(), os.pipe()
+        os.set_inheritable(start, True), os.set_inheritable(ended, True)
+        def narrow():
+            os.read(started, 1), os.sched_setaffinity(os.getpid(), [{cpu}]), os.write(end, b"\\n")
+        threading.Thread(target=narrow).start()
+        os.system(f"echo >&{{start}}; read line <&{{ended}}")
+        say(*os.sched_getaffinity(0))
+    """
+    assert worker(code) == [[cpu]]
 
 
 def test_a_team_inside_a_librarys_constructor(worker, native):

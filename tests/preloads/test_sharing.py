@@ -87,10 +87,11 @@ def test_containers_that_cannot_see_each_others_locks_do_not_stay_piled(job):
 
 
 @pytest.mark.gives_way
-def test_a_small_team_leaves_a_core_that_a_stranger_takes(job, native):
+@pytest.mark.parametrize("cpu_of", [max, min], ids=["a sibling", "its CPU"])
+def test_a_small_team_leaves_a_core_that_a_stranger_takes(job, native, cpu_of):
     team = job("--threads", 2, "--", how="spin")
     before = wait_for(lambda: pins_of(team))
-    with rival_on(min(before), native.plain_program("spinner")):
+    with rival_on(cpu_of(before), native.plain_program("spinner")):
         wait_for(lambda: pins_of(team) - before)
 
 

@@ -280,9 +280,21 @@ static int forbid_beside_a_team(void)
     return forbid_before_a_team();
 }
 
+static int succeed(void)
+{
+    return 0;
+}
+
+static int forbid_before_a_fork(void)
+{
+    forbid_and_sleep();
+    return in_fork(succeed);
+}
+
 static int seccomp(void)
 {
-    return in_fork(be_strict) + in_fork(forbid_before_a_team) + in_fork(forbid_beside_a_team);
+    return in_fork(be_strict) + in_fork(forbid_before_a_team) + in_fork(forbid_beside_a_team)
+           + forbid_before_a_fork();
 }
 
 /* The kernel allows this only to a process with one thread. */

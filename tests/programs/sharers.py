@@ -120,7 +120,7 @@ def troubles(jobs):
         (cpu,) = thread.mask
         if any(cpu in cpus for holder, cpus in claims.items() if holder != thread.job):
             yield "pinned to a claimed core", thread.job
-        if thread.is_busy and has_idle_core and busy_on[cpu] > 1:
+        if thread.is_busy and has_idle_core and sum(busy_on[each] for each in CORE_OF[cpu]) > 1:
             yield "confined to a busy core", thread.job
 
 

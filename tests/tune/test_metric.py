@@ -48,6 +48,8 @@ def test_or_a_refusal_that_quotes_the_line(text):
     [
         (r"([0-9.]+)s", "real\t1m2.5s", 62.5),
         (r"took ([0-9.]+)", "took 1h0m2s", 3602),
+        (r"took ([0-9.]+)", "took 1min 3s", 63),
+        (r"took (.*)", "took 1 h 2 m 3 s", 3723),
         (r"tokens/s: ([0-9.]+)", "tokens/s: 1.2e3.", 1200),
         (r"tokens/s: (\S+)", "tokens/s: 7\ntokens/s: n/a", 7),
         (r"[0-9.]+it/s", "3/10 [00:01, 4.50it/s]", 4.5),
@@ -62,6 +64,12 @@ def test_or_a_refusal_that_quotes_the_line(text):
 )
 def test_which_number(pattern, output, number):
     assert read(pattern, output).value == number
+
+
+@pytest.mark.parametrize("text", ["1 234.5", "2 minutes 10 seconds"])
+def test_a_group_with_several_numbers_is_refused(text):
+    with pytest.raises(MetricError, match=f"'took {text}'"):
+        read("took (.*)", f"took {text}")
 
 
 def test_a_match_without_a_number():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ompplace import _protocol as protocol
 from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, diagnose, move, rerun
-from ompplace._check.process import BLAS, Process, Thread, cpus_of
+from ompplace._check.process import Process, Thread, cpus_of
 from ompplace._check.rules.contention import (
     describe_stack,
     is_set_aside,
@@ -53,7 +53,7 @@ def _rival_copies(process: Process, sample: Sample) -> str | None:
 
 def _has_pinned_team(process: Process, sample: Sample) -> bool:
     """Whether the main thread's pin is a runtime's doing, or that of code which pins a whole team."""
-    others = [thread for thread in process.threads if thread.mask != process.mask and thread.kind != BLAS]
+    others = [thread for thread in process.threads if thread.mask != process.mask]
     return bool(process.binding) or any(len(sample.cores(thread.mask)) == 1 for thread in others)
 
 
@@ -70,7 +70,8 @@ def _explain_stack(process: Process, stacked: list[Thread], sample: Sample) -> D
         cause = Cause(words="", severity=FAULT if has_room else ADVICE, fix=move(process.pid, reach))
     parts = [cause.words] if cause.words else []
     is_confined = {thread.mask for thread in process.threads} == {cpus} and cpus != reach
-    if is_confined and not (cause.fix.line or process.binding or process.planned):
+    is_ours = process.is_planned or cpus in (process.planned, process.share)
+    if is_confined and not (cause.fix.line or process.binding or is_ours):
         parts.append(
             "the whole process has only this mask, so remove the taskset or the call that has set it"
         )

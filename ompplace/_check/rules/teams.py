@@ -55,7 +55,7 @@ def _calmer_blas(process: Process, callers: int) -> Fix:
 
 
 def _too_many_members(process: Process, members: list[Thread], sample: Sample) -> Cause:
-    places = len(process.planned or cpus_of(process.busy))
+    places = len(cpus_of(process.busy))
     limit = len(process.planned or sample.cores(sample.reach(process)))
     size = len(members) + 1
     if len({thread.starter for thread in members}) > 1:
