@@ -44,7 +44,7 @@ def last_reading(metric: re.Pattern[str], text: str) -> Reading | None:
             figures = [*_figures_at(match, group)]
             if group and len(figures) > 1:
                 raise MetricError(
-                    f"--metric's group has several numbers in the line {_line_of(figures[0])!r}; narrow it to one"
+                    f"--metric's group has several numbers in {_line_of(figures[0])!r}; narrow it to one"
                 )
             if figures:
                 return _read(figures[-1])
