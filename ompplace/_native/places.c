@@ -83,10 +83,7 @@ bool are_idle_cores_better(const Mask *busy)
 {
     find_free_siblings();
     CPU_AND_S(sizeof whole, whole.part, whole.part, busy->part);
-    if (!count_cpus(&whole))
-        return false;
-    find_unusable(busy);
-    return cores_in_pool() - count_cores(&unusable) >= count_cores(&whole);
+    return count_cpus(&whole) && count_cores(busy) < cores_in_pool();
 }
 
 static bool lock_places(int size)

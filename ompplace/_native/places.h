@@ -21,7 +21,7 @@ bool has_unknown_work(int own_threads); /* on the host, beyond those and other j
 bool take_places(int size, int leaders_cpu, const Mask *own, const Mask *busy);
 bool are_places_claimed(void);
 bool have_places_free_siblings(void);
-bool are_idle_cores_better(const Mask *busy); /* There is one for each place that has a busy sibling. */
+bool are_idle_cores_better(const Mask *busy); /* There is one, and a place has a busy sibling. */
 void drop_places(void);
 void hold_strict_places(void);
 void forget_places_in_fork(void);

@@ -19,7 +19,7 @@ from ompplace import Topology, _protocol
 from ompplace._process import locks, procfs
 
 USERS = (60001, 60002)
-PATIENCE, MOST_JOBS, MOST_BUSY = 120, 6, 8
+PATIENCE, MOST_JOBS, MOST_BUSY = 30, 6, 8
 HOST = Topology.read()
 CORE_OF = {cpu: core for core in HOST.cores for cpu in core}
 steps, spinner, *programs = sys.argv[1:]
@@ -120,7 +120,9 @@ def troubles(jobs):
         (cpu,) = thread.mask
         if any(cpu in cpus for holder, cpus in claims.items() if holder != thread.job):
             yield "pinned to a claimed core", thread.job
-        if thread.is_busy and has_idle_core and sum(busy_on[each] for each in CORE_OF[cpu]) > 1:
+        # A claim has asked to stay on its cores.
+        near = [cpu] if thread.job in claims else CORE_OF[cpu]
+        if thread.is_busy and has_idle_core and sum(busy_on[each] for each in near) > 1:
             yield "confined to a busy core", thread.job
 
 
