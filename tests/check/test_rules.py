@@ -184,3 +184,14 @@ def test_cures(host, make, cpus, expected):
     taken = sample(host, *make())
     moves = Cure(taken, taken.processes, cpus and parse_mask(cpus)).moves(taken.processes[0])
     assert " ".join(str(moves.get(each, each.mask)) for each in taken.processes[0].threads) == expected
+
+
+@pytest.mark.parametrize("server", ["0-1", "~0-1"], ids=["a busy server", "an idle server"])
+def test_an_engine_that_polls_on_its_workers_cores_gets_one_of_its_own(machine, server):
+    taken = sample(
+        machine("cores 2 x 1 apart"),
+        process(100, server, runtimes=()),
+        process(200, "0-1", runtimes=(), parent=100, title="VLLM::EngineCore"),
+        process(300, "0 1", parent=200, title="VLLM::Worker"),
+    )
+    assert verdict(taken) == [("shared-cores!", "run --reserve 1 -- YOUR_COMMAND")]

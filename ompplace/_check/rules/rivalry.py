@@ -71,9 +71,10 @@ def _explain_rivalry(rivals: list[Process], evidence: str, severity: str, sample
         code, fix = "pinned-main", rerun({"bind": None})
         evidence += f": they inherited the mask of the main thread of {common}, which is pinned there"
     elif len(commands) == 1 and is_engine(commands[0], sample):
-        has_room = len(workers_of(commands[0], sample)) < len(sample.cores(sample.reach(commands[0])))
-        has_none = commands[0].options.reserve == 0 or not commands[0].is_planned
-        fix = rerun({"reserve": 1} if has_room and has_none else {})
+        workers = workers_of(commands[0], sample)
+        has_room = len(workers) < len(sample.cores(sample.reach(commands[0])))
+        lacks_a_core = not commands[0].options.reserve and any(each in workers for each in rivals)
+        fix = rerun({"reserve": 1} if has_room and lacks_a_core else {})
     elif len(commands) == 1 or (common and common.binding and common.uses_openmp):
         starter = commands[0] if len(commands) == 1 or not common else common
         if starter.binding and sum(len(process.busy) > 1 for process in rivals) > 1 and _are_piled(rivals):
