@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ompplace._engines.commands import engine_of, includes_vllm
-from ompplace._launch.command import Worker, resolve
+from ompplace._launch.command import Worker, resolve, with_rank
 from ompplace._launch.environment import changed, users_variables
 from ompplace._launch.job import Job, make_job
 from ompplace._launch.launch import Launch
@@ -70,7 +70,7 @@ def prepare_workers(
         warnings.append("the command gets {rank} as it stands; to have it replaced, add --substitute")
     launches: dict[tuple[str, ...], Launch] = {}
     for rank in (placement.rank for placement in job.plan):
-        argv = [word.replace("{rank}", str(rank)) for word in command] if substitute else command
+        argv = with_rank(command, rank) if substitute else command
         path, key = resolve(argv[0], environ), tuple(argv)
         if key not in launches:
             launch = launches[key] = prepare(job, argv, environ)

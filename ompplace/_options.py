@@ -7,7 +7,7 @@ import os
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._mask import parse_mask
-from ompplace._protocol import ALLOCATORS, FAMILIES
+from ompplace._protocol import ALLOCATORS, DISABLE, FAMILIES
 from ompplace._record import Record
 from ompplace._text import brief, either, unquoted
 
@@ -123,6 +123,11 @@ def _allocator(flag: str, value: Any) -> str | None:
 def is_off(text: str) -> bool:
     """For a variable that switches something off."""
     return unquoted(text).lower() in _NO and bool(unquoted(text))
+
+
+def is_disabled(environ: Mapping[str, str]) -> bool:
+    """Any value counts that does not say no, so that a typo cannot keep ompplace on."""
+    return unquoted(environ.get(DISABLE, "")).lower() not in _NO
 
 
 def truth(name: str, value: Any) -> bool:

@@ -21,6 +21,7 @@ CHILD = "OMPPLACE_CHILD"
 CHILDREN = "OMPPLACE_CHILDREN"
 VLLM = "OMPPLACE_VLLM"
 DEBUG_FILE = "OMPPLACE_DEBUG"
+DISABLE = "OMPPLACE_DISABLE"
 
 # Our internal variables, which docs/architecture.md explains.
 ROLE = "OMPPLACE_ROLE"

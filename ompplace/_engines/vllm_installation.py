@@ -3,7 +3,7 @@
 import os
 
 from ompplace import _protocol as protocol
-from ompplace._options import is_off
+from ompplace._options import is_disabled, is_off
 from ompplace._record import Record
 from ompplace._runtime.installation import Installation, distribution_name
 from ompplace._runtime.program import Program
@@ -29,7 +29,7 @@ class VllmInstallation(Record):
 
 def find_vllm(program: Program) -> VllmInstallation:
     environ, obstacle, remedy = program.environ, "", ""
-    if is_off(environ.get(protocol.VLLM, "")):
+    if is_off(environ.get(protocol.VLLM, "")) or is_disabled(environ):
         return VllmInstallation(is_switched_off=True)
     if program.kind != "python" or program.is_indirect:
         return VllmInstallation(

@@ -32,6 +32,10 @@ class Worker(Record):
     env: dict[str, str]
 
 
+def with_rank(command: list[str], rank: int) -> list[str]:
+    return [word.replace("{rank}", str(rank)) for word in command]
+
+
 def resolve(name: str, environ: Mapping[str, str]) -> str:
     """The file to run. Checked before any worker starts, so that none has to be stopped for it."""
     if os.name == "nt":

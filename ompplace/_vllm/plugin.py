@@ -21,7 +21,7 @@ from ompplace._launch.environment import Changes, users_variables
 from ompplace._launch.pools import limit_loaded_pools
 from ompplace._launch.shared_environ import installed, write
 from ompplace._linux import get_memory_policy, set_memory_policy
-from ompplace._options import truth
+from ompplace._options import is_disabled, truth
 from ompplace._plan import Plan
 from ompplace._process.binding import set_mask
 from ompplace._process.threads import MovedThreads
@@ -51,7 +51,7 @@ def plug_in(switch: str) -> None:
     _is_plugged_in = True
     server = os.environ.get(protocol.VLLM_SERVER)
     try:
-        is_on = truth(protocol.VLLM, switch)
+        is_on = not is_disabled(os.environ) and truth(protocol.VLLM, switch)
     except Error:
         is_on = False
         if not server:

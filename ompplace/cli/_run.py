@@ -6,7 +6,8 @@ import sys
 
 from ompplace._dispatch import prepare_workers
 from ompplace._errors import Error
-from ompplace._launch.command import become, end_as_interrupted, exec_failure, resolve
+from ompplace._launch.command import Worker, become, end_as_interrupted, exec_failure, resolve
+from ompplace._options import is_disabled
 from ompplace._process.binding import Bound
 from ompplace._process.signals import was_sigpipe_ignored
 from ompplace.cli._output import say, warn
@@ -35,11 +36,25 @@ def _run(arguments: Arguments) -> int:
     environ = given_environment()
     if "substitute" not in flags:
         resolve(command[0], environ)  # before any wait for a claim
+    if is_disabled(environ):
+        from ompplace.cli._run_disabled import unplaced_workers
+
+        return _start(unplaced_workers(arguments, environ), grace, "tag" in flags)
     job = typed_job(arguments, environ, hold_claim=True, report=say)
     workers, warnings = prepare_workers(job, command, environ, "substitute" in flags)
     for message in warnings:
         warn(message)
-    if len(workers) == 1 and not job.claim and not flags & {"tag", "check"} and sys.platform != "win32":
+    if "check" not in flags:
+        return _start(workers, grace, "tag" in flags, holds_claim=bool(job.claim))
+    from ompplace._launch.supervisor.relay import supervise
+    from ompplace.cli._run_check import CheckWhenBusy
+
+    with CheckWhenBusy(job.plan) as checker:
+        return supervise(workers, grace, "tag" in flags, say, warn, checker.start)
+
+
+def _start(workers: list[Worker], grace: float, tags: bool, holds_claim: bool = False) -> int:
+    if len(workers) == 1 and not holds_claim and not tags and sys.platform != "win32":
         with Bound(workers[0].placement, warn):
             try:
                 become(workers[0], was_sigpipe_ignored())
@@ -51,9 +66,4 @@ def _run(arguments: Arguments) -> int:
         return supervise_plainly(workers, grace, say)
     from ompplace._launch.supervisor.relay import supervise
 
-    if "check" not in flags:
-        return supervise(workers, grace, "tag" in flags, say, warn)
-    from ompplace.cli._run_check import CheckWhenBusy
-
-    with CheckWhenBusy(job.plan) as checker:
-        return supervise(workers, grace, "tag" in flags, say, warn, checker.start)
+    return supervise(workers, grace, tags, say, warn)

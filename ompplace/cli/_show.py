@@ -9,9 +9,11 @@ from ompplace._launch.command import resolve
 from ompplace._launch.counts import DIVIDED, PLAIN
 from ompplace._launch.job import Job
 from ompplace._launch.launch import Launch
+from ompplace._options import is_disabled
 from ompplace._plan import Placement, Plan
 from ompplace._planning.visibility import visible_gpus
 from ompplace._process import locks
+from ompplace._protocol import DISABLE
 from ompplace._render.cpu_map import Labels, draw, summary
 from ompplace._render.terminal import BOLD, COLOURS, DIM, GREEN, WIDTH, YELLOW, Painter, table, wrapped
 from ompplace._runtime.choice import Choice
@@ -79,6 +81,8 @@ def main(arguments: Arguments) -> int:
         emit("\n\n".join("\n".join(block) for block in blocks))
     for message in launch.warnings:
         warn(message)
+    if is_disabled(environ):
+        warn(f"{DISABLE} is set, so `run` would apply none of this")
     return 0
 
 

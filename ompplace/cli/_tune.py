@@ -9,7 +9,7 @@ import time
 from ompplace import _protocol as protocol
 from ompplace._errors import Error
 from ompplace._launch.command import end_as_interrupted, exit_status
-from ompplace._options import DECLARED
+from ompplace._options import DECLARED, is_disabled
 from ompplace._render.terminal import Painter
 from ompplace._text import counted
 from ompplace._tune.footprint import usable_memory
@@ -46,6 +46,8 @@ def main(arguments: Arguments) -> int:
         raise Error("tune needs Linux")
     if "from" in arguments.values:
         raise Error("tune cannot obey --from; give the lists with --map")
+    if is_disabled(os.environ):
+        raise Error(f"{protocol.DISABLE} is set, so no plan would apply; unset it")
     code = behind_a_front(lambda: _reporting_errors(lambda: _tune(arguments)))
     return end_as_interrupted() if code == exit_status(-signal.SIGINT) else exit_status(code)
 

@@ -175,6 +175,12 @@ def test_what_it_cannot_place_is_left_to_vllm_with_a_warning(serve, variables, t
     assert message.format(cpu) in ours.log
 
 
+@pytest.mark.parametrize("options", [[], None], ids=["under run", "by the plugin's variable"])
+def test_disabled_it_binds_as_it_does_alone(serve, options):
+    ours = serve(options, env={"OMPPLACE_DISABLE": "1", "OMPPLACE_VLLM": "1"})
+    assert ours.workers == serve(None).workers and "ompplace" not in ours.log
+
+
 def test_without_the_hook_vllms_binding_stays_whole(serve, site):
     site.command.write_text(
         site.command.read_text().replace(
