@@ -34,6 +34,7 @@ class Option(Record):
     short: str = ""
     default: Any = None
     convert: Convert | None = None
+    words: tuple[str, ...] = ()  # values that a shell can offer
     integrations: tuple[str, ...] = ()  # those that take it as a keyword
     needs_run: bool = False  # it means nothing to a verb that starts no worker
 
@@ -157,7 +158,7 @@ def _choice(flag: str, words: str, suffix: str = "", **more: Any) -> Any:
             raise PlanError(f"{flag} {value!r:.40}: use one of {', '.join(choices)}")
         return str(word)
 
-    return _valued(flag, flag[2].upper(), convert, either(choices) + suffix, **more)
+    return _valued(flag, flag[2].upper(), convert, either(choices) + suffix, words=tuple(choices), **more)
 
 
 _POOLS = (JOBLIB, RAY)
@@ -170,7 +171,7 @@ class Options(Record):
         "--workers", "N", _number(1), "workers on this host (1, or one per domain of --strategy)", short="-n"
     )
     children: int | None = _valued(
-        "--children", "N", _number(0), "workers that the command starts by itself (read from it)"
+        "--children", "N", _number(0), "processes that the command starts, as in a pool (read from it)"
     )
     rank: int | None = _valued("--rank", "I", _number(0), "only worker I (all, or the launcher's local rank)")
     strategy: str | None = _choice(
@@ -181,6 +182,7 @@ class Options(Record):
         "N|all",
         _number(1, {"all": ALL_SIBLINGS}),
         "threads a core (1; up to 4 on POWER)",
+        words=("all",),
         integrations=_POOLS,
     )
     cpus: CpuSet | None = _valued(
@@ -194,6 +196,7 @@ class Options(Record):
         "N|keep",
         _number(1, {KEEP: KEEP}),
         "team size (the whole share); keep sets no count",
+        words=(KEEP,),
         integrations=_POOLS,
     )
     l3: str = _choice(
@@ -205,7 +208,11 @@ class Options(Record):
     )
     kind: str = _choice("--kind", "all performance efficiency", " cores", default="all", integrations=_POOLS)
     near: tuple[str, ...] | None = _valued(
-        "--near", "DEV,...", _devices, "gpu (each rank's own), or a list of cuda:N, gpu:N or eth0"
+        "--near",
+        "DEV,...",
+        _devices,
+        "gpu (each rank's own), or a list of cuda:N, gpu:N or eth0",
+        words=(EACH_GPU,),
     )
     bind: str = _choice("--bind", "auto threads strict worker none", default="auto", integrations=_POOLS)
     spin: str | None = _choice(
@@ -217,11 +224,17 @@ class Options(Record):
         "R",
         _runtime,
         f"the preload: auto, {', '.join(FAMILIES)}, a path or none",
+        words=("auto", *FAMILIES, "none"),
         default="auto",
         integrations=_POOLS,
     )
     allocator: str | None = _valued(
-        "--allocator", "A", _allocator, f"also preload {', '.join(ALLOCATORS)} or a path", integrations=_POOLS
+        "--allocator",
+        "A",
+        _allocator,
+        f"also preload {', '.join(ALLOCATORS)} or a path",
+        words=tuple(ALLOCATORS),
+        integrations=_POOLS,
     )
     claim: int | None = _valued("--claim", "N", _number(1), "take N cores that no other ompplace job holds")
     wait: bool = _switch("--wait", "with --claim, wait for free cores", needs_run=True)

@@ -3,6 +3,9 @@
 from ompplace._options import DECLARED, Option
 from ompplace._record import Record
 
+SHELLS = ("bash", "zsh", "fish")
+COMMAND, PIDS, FILE, SHELL = "command", "pids", "file", "shell"  # what a verb's operands are
+
 
 class Verb(Record):
     """`options` are its own. One that `plans` takes the plan options too, and a command."""
@@ -12,6 +15,7 @@ class Verb(Record):
     description: str
     options: tuple[Option, ...]
     examples: tuple[str, ...]
+    operands: str = COMMAND
     plans: bool = False
     starts_workers: bool = False
 
@@ -25,7 +29,9 @@ class Verb(Record):
         return {option.flag: option for option in (*self.options, *self.plan_options)}
 
 
-_FROM = Option(flag="--from", value="ENGINE", help="obey the variables of vllm or sglang")
+_FROM = Option(
+    flag="--from", value="ENGINE", help="obey the variables of vllm or sglang", words=("vllm", "sglang")
+)
 _JSON = Option(flag="--json", help="print JSON")
 _SUBSTITUTE = Option(flag="--substitute", help="replace {rank} in the command with the worker's rank")
 _SYSROOT = Option(
@@ -74,7 +80,12 @@ VERBS = {
         description="Prints one worker's variables, with a preload that is safe for COMMAND or for "
         "this Python, and its taskset list.",
         options=(
-            Option(flag="--format", value="F", help="sh (to eval), file (NAME=value lines) or json"),
+            Option(
+                flag="--format",
+                value="F",
+                help="sh (to eval), file (NAME=value lines) or json",
+                words=("sh", "file", "json"),
+            ),
             _JSON._replace(help="the same as --format json"),
             _SYSROOT,
         ),
@@ -97,6 +108,7 @@ VERBS = {
             Option(flag="--interval", value="SECONDS", help="length of the sample (0.25; 1 with --watch)"),
         ),
         examples=("ompplace check", "ompplace check $$", "ompplace check --watch $(pgrep -f vllm)"),
+        operands=PIDS,
     ),
     "fix": Verb(
         summary="move the threads of live processes, with no restart",
@@ -110,6 +122,7 @@ VERBS = {
             Option(flag="--interval", value="SECONDS", help="length of each sample (0.25)"),
         ),
         examples=("ompplace fix --dry-run $$", "ompplace fix $(pgrep -of 'vllm serve')"),
+        operands=PIDS,
     ),
     "tune": Verb(
         summary="measure which plan suits a command best",
@@ -142,5 +155,15 @@ VERBS = {
         "host name or user data in it.",
         options=(_SYSROOT._replace(help="capture the machine in this archive or folder instead"),),
         examples=("ompplace capture machine.tar.gz", "ompplace show --sysroot machine.tar.gz -n 2"),
+        operands=FILE,
+    ),
+    "completion": Verb(
+        summary="print a script that completes these commands in a shell",
+        usage="|".join(SHELLS),
+        description='In ~/.bashrc, put eval "$(ompplace completion bash)". In ~/.zshrc, put the same for zsh '
+        "after compinit. In fish's config.fish, put ompplace completion fish | source.",
+        options=(),
+        examples=("ompplace completion bash > ompplace.bash",),
+        operands=SHELL,
     ),
 }

@@ -41,8 +41,8 @@ def help_text(name: str | None) -> str:
     blocks = [
         f"usage: ompplace {name} {verb.usage}",
         "\n".join(wrapped(verb.description)),
-        _listing(verb.options),
+        _listing(verb.options) if verb.options else "",
     ]
     if verb.plans:
         blocks.append(f"plan options:\n{_listing(verb.plan_options)}")
-    return "\n\n".join([*blocks, f"examples:\n{_indented(verb.examples)}"])
+    return "\n\n".join([*filter(None, blocks), f"examples:\n{_indented(verb.examples)}"])
