@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import ompplace
-from benchmarks.measure import Settings
+from benchmarks.measure import Settings, machine
 
 SUITES = (
     "topology",
@@ -31,18 +31,16 @@ SUITES = (
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default"
-    )
-    parser.add_argument("--launches", type=int, default=2, help="fresh sets of workers for `work` (2)")
+    choices = f"all, or any of {', '.join(SUITES)}"
+    parser.add_argument("suites", nargs="*", metavar="SUITE", default=["work"], help=f"{choices} (work)")
     parser.add_argument(
         "--only", default="", help="in the long suites, only the parts with this in their name"
     )
-    parser.add_argument("--chart", type=Path, help="draw the results of `work` in this SVG file")
+    parser.add_argument("--chart", type=Path, help="the SVG file for `work` (work.svg) or `crowding`")
     parser.add_argument("--against", type=Path, help="also compare with the release built in this clone")
     arguments = parser.parse_args()
-    for name in set(arguments.suites) - set(SUITES):
-        parser.error(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
+    for name in set(arguments.suites) - {"all", *SUITES}:
+        parser.error(f"there is no suite {name!r}; choose {choices}")
     for name in [
         name for name in os.environ if name.startswith(("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_"))
     ]:
@@ -50,17 +48,11 @@ def main() -> None:
     compileall.compile_dir(Path(ompplace.__file__).parent, quiet=2)  # as pip does when it installs
     if arguments.against:
         compileall.compile_dir(arguments.against / "ompplace", quiet=2)
-    topology = ompplace.Topology.read()
-    print(
-        f"{len(topology.allowed)} CPUs, {len(topology.cores)} cores, NUMA nodes: {len(topology.nodes)}.",
-        end=" ",
-    )
+    print(machine())
     print("A ratio is a median over interleaved rounds, with its quartiles in brackets.")
     with tempfile.TemporaryDirectory() as folder:
-        settings = Settings(
-            Path(folder), arguments.launches, arguments.only, arguments.chart, arguments.against
-        )
-        for name in arguments.suites or SUITES:
+        settings = Settings(Path(folder), arguments.only, arguments.chart, arguments.against)
+        for name in SUITES if "all" in arguments.suites else arguments.suites:
             print(f"\n{name}", flush=True)
             importlib.import_module(f"benchmarks.{name}").run(settings)
 

@@ -10,7 +10,8 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measure import Settings, compare, has, interleave, report, skipped
+from benchmarks import chart
+from benchmarks.measure import Settings, compare, has, interleave, machine, report, skipped
 from benchmarks.recipes import busy_process, own_locks
 from ompplace import OMPProcessManager
 
@@ -71,15 +72,27 @@ def race(
             }
 
 
-def _rivals(copies: int, pool: str = "") -> None:
+def _rivals(copies: int, pool: str = "") -> dict[str, dict[str, list[float]]]:
     recipes = {"by hand": _by_hand(max(2, copies)), "nothing": [], "run": [*RUN, "--"]}
     if copies == 2:  # what full teams get that never spin
         recipes["passive"] = ["env", "OMP_WAIT_POLICY=passive"]
-    for job, times in race(recipes, TEAM_JOBS, copies, pool).items():
+    results = race(recipes, TEAM_JOBS, copies, pool)
+    for job, times in results.items():
         compare(f"{job}: speed against by hand", times["by hand"], times["run"], at_least=0.7)
         compare("  with nothing set", times["by hand"], times["nothing"])
         if "passive" in times:
             compare("  with OMP_WAIT_POLICY=passive", times["by hand"], times["passive"])
+    return results
+
+
+def _two_copies(target: Path | None) -> None:
+    def speed(times: dict[str, list[float]], recipe: str) -> float:
+        return statistics.median(a / b for a, b in zip(times["by hand"], times[recipe], strict=True))
+
+    speeds = {job: (speed(times, "nothing"), speed(times, "run")) for job, times in _rivals(2).items()}
+    if target:
+        heading = "Two jobs on one machine. 100% is their speed with thread counts divided by hand."
+        target.write_text(chart.bars(speeds, heading, machine()))
 
 
 def _trials_in_threads() -> None:
@@ -132,22 +145,20 @@ def _openblas() -> None:
         compare(f"{job}: against nothing", times["run"], times["nothing"])
 
 
-PARTS = {
-    "two copies": partial(_rivals, 2),
-    "four copies": partial(_rivals, 4),
-    "a spawned pool": partial(_rivals, 1, "spawn"),
-    "a pool of forks": partial(_rivals, 1, "fork"),
-    "trials in threads": _trials_in_threads,
-    "beside a busy process": _beside_a_busy_process,
-    "an idle machine": _idle_machine,
-    "OpenBLAS": _openblas,
-}
-
-
 def run(settings: Settings) -> None:
     if not has("torch", "sklearn"):
         return skipped("crowding", "torch and scikit-learn")
-    for name, part in PARTS.items():
+    parts = {
+        "two copies": partial(_two_copies, settings.chart),
+        "four copies": partial(_rivals, 4),
+        "a spawned pool": partial(_rivals, 1, "spawn"),
+        "a pool of forks": partial(_rivals, 1, "fork"),
+        "trials in threads": _trials_in_threads,
+        "beside a busy process": _beside_a_busy_process,
+        "an idle machine": _idle_machine,
+        "OpenBLAS": _openblas,
+    }
+    for name, part in parts.items():
         if settings.only in name:
             print(f" {name}", flush=True)
             part()

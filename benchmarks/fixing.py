@@ -11,7 +11,7 @@ from ompplace import OMPProcessManager, fix
 
 JOBS = ("torch matmul", "small ops", "first token", "next token")
 # Under strict places, scikit-learn's runtime pins the main thread before torch's has started.
-RECIPES = {"piled": "strict", "fixed": "strict", "well started": "ompplace"}
+RECIPES = {"piled": "strict places", "fixed": "strict places", "well started": "ompplace"}
 ROUNDS = 25
 
 

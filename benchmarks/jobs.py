@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 
 SECONDS = 0.1  # short, so that the recipes of a round meet the same state of a shared host
-# The same for every recipe. A bigger machine gets bigger jobs.
-SCALE = max(1, (os.cpu_count() or 1) // 4)
+# The same for every recipe. A bigger machine gets bigger jobs, as far as four workers fit into 4 GB.
+SCALE = min(8, max(1, (os.cpu_count() or 1) // 4))
 
 
 def make_transformer() -> tuple[Callable[[], object], Callable[[], object]]:
@@ -47,7 +47,6 @@ def make_jobs() -> dict[str, Callable[[], object]]:
     import numpy
     import torch
     from sklearn.ensemble import HistGradientBoostingRegressor
-    from sklearn.model_selection import cross_val_score
 
     side = round(768 * SCALE ** (1 / 3))
     rng = numpy.random.default_rng(0)
@@ -65,7 +64,6 @@ def make_jobs() -> dict[str, Callable[[], object]]:
         "small ops": small_operations,
         "boosting": lambda: model.fit(x, y),
         "numpy matmul": lambda: matrix @ matrix,
-        "joblib pool": lambda: cross_val_score(model, x, y, cv=2, n_jobs=2),
         "first token": first_token,
         "next token": next_token,
     }

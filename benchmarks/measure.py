@@ -1,6 +1,7 @@
 """Interleaved timing, and ratios with their spread."""
 
 import ctypes
+import platform
 import random
 import statistics
 import subprocess
@@ -10,16 +11,28 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+import ompplace
+
 Timer = Callable[[], float]  # does the work, and gives its seconds
 
 
 @dataclass
 class Settings:
     folder: Path
-    launches: int
     only: str
     chart: Path | None
     against: Path | None
+
+
+def machine() -> str:
+    topology = ompplace.Topology.read()
+    counts = {"CPUs": topology.allowed, "cores": topology.cores, "nodes": topology.nodes}
+    shape = ", ".join(f"{name}: {len(each)}" for name, each in counts.items())
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    kernel = platform.release().partition("-")[0]
+    processor = models[0] if models else platform.machine()
+    return f"{processor}; {shape}; Linux {kernel}; ompplace {ompplace.__version__}"
 
 
 def timed(work: Callable[[], object], repeats: int = 1) -> Timer:

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -15,8 +14,8 @@ from pathlib import Path
 from ompplace import OMPProcessManager
 from ompplace._process.descendants import stop_trees
 
-PEERS = ("nothing", *["numactl"] * bool(shutil.which("numactl")), "strict", "strict+preload", "vLLM's")
-OURS = {"ompplace": [], "--bind worker": ["--bind", "worker"], "--no-home": ["--no-home"]}
+PEERS = ("nothing set", "mask and count", "strict places", "vLLM's recipe")
+OURS = {"ompplace": [], "--no-home": ["--no-home"]}
 _lock_spaces = itertools.count(os.getpid() * 16)
 
 
@@ -33,25 +32,18 @@ def _torchs_libgomp() -> str:
 def _recipe(name: str, workers: int, rank: int) -> tuple[list[str], dict[str, str]]:
     """The words before the command, and the variables. Every recipe gets the same CPUs."""
     if name in OURS:
-        return [
-            sys.executable,
-            "-m",
-            "ompplace",
-            "run",
-            f"-n{workers}",
-            f"--rank={rank}",
-            *OURS[name],
-            "--",
-        ], {}
+        share = [f"-n{workers}", f"--rank={rank}"] if workers > 1 else []
+        return [sys.executable, "-m", "ompplace", "run", *share, *OURS[name], "--"], {}
     cpus = OMPProcessManager(workers).plan[rank].team
-    if name in ("nothing", "numactl"):
-        return ["numactl", f"--physcpubind={cpus}"] * (name == "numactl"), {}
-    variables = {"OMP_NUM_THREADS": str(len(cpus))}
-    if name == "vLLM's":
-        variables["GOMP_CPU_AFFINITY"] = " ".join(map(str, cpus))
-    else:
-        variables |= {"OMP_PLACES": cpus.places(), "OMP_PROC_BIND": "close"}
-    return [], variables if name == "strict" else {**variables, "LD_PRELOAD": _torchs_libgomp()}
+    count, preload = {"OMP_NUM_THREADS": str(len(cpus))}, {"LD_PRELOAD": _torchs_libgomp()}
+    strict = {**count, "OMP_PLACES": cpus.places(), "OMP_PROC_BIND": "close"}
+    return {
+        "nothing set": ([], {}),
+        "mask and count": (["taskset", "--cpu-list", str(cpus)], count),
+        "strict places": ([], strict),
+        "strict+preload": ([], {**strict, **preload}),
+        "vLLM's recipe": ([], {**count, **preload, "GOMP_CPU_AFFINITY": " ".join(map(str, cpus))}),
+    }[name]
 
 
 class Crew:

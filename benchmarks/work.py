@@ -1,89 +1,100 @@
-"""Real jobs under every recipe: one worker, several, and one beside a busy process, in both import orders."""
+"""Real jobs under ompplace and under what people do instead, in both import orders.
+
+Only ompplace's workers and one peer's are alive at a time, which bounds the memory.
+"""
 
 import statistics
+import time
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
-from benchmarks.chart import draw
-from benchmarks.measure import Settings, compare, duration, has, interleave, skipped
+import psutil
+
+from benchmarks import chart
+from benchmarks.measure import Settings, has, interleave, machine, report, skipped
 from benchmarks.recipes import PEERS, Crew, busy_process
-from ompplace import OMPProcessManager, Topology
+from ompplace import OMPProcessManager
 
-JOBS = ("torch matmul", "small ops", "boosting", "numpy matmul", "joblib pool", "first token", "next token")
-RECIPES = (*PEERS, "ompplace", "--bind worker")
+JOBS = ("torch matmul", "small ops", "boosting", "numpy matmul", "first token", "next token")
+SITUATIONS = {"one job": (1, False), "two jobs": (2, False), "beside a busy process": (1, True)}
 ORDERS = {"torch first": "torch", "sklearn first": "sklearn.ensemble"}
-ROUNDS = 7
+# A cell has as many rounds as fit its time, so that a peer which crawls cannot stretch the run.
+CELL_SECONDS, FEWEST_ROUNDS = 3.2, 3
 TARGET = 1.1
+MOST_GB, MOST_MINUTES = 4, 15
 
-Cell = dict[str, list[float]]  # each recipe's seconds, a round each
+Table = dict[str, dict[str, float]]  # for each job and peer, ompplace's speed as a multiple of the peer's
 
 
 def _slowest_worker(crew: Crew, job: str) -> float:
     return max(statistics.mean(times) for times in crew.run(job))
 
 
-def _measure(workers: int, beside_busy: bool, first_import: str, cells: dict[str, Cell]) -> None:
-    with ExitStack() as stack:
-        crews = {recipe: stack.enter_context(Crew(recipe, workers, first_import)) for recipe in RECIPES}
-        if beside_busy:
-            stack.enter_context(busy_process())
-        for job, cell in cells.items():
-            timers = {recipe: partial(_slowest_worker, crew, job) for recipe, crew in crews.items()}
-            for recipe, times in interleave(timers, ROUNDS).items():
-                cell.setdefault(recipe, []).extend(times)
+def _gain(ours: Crew, theirs: Crew, job: str) -> float:
+    timers = {"ours": partial(_slowest_worker, ours, job), "theirs": partial(_slowest_worker, theirs, job)}
+    interleave(timers, 1, warm_up=False)  # to warm up
+    gains, end = [], time.monotonic() + CELL_SECONDS
+    while len(gains) < FEWEST_ROUNDS or time.monotonic() < end:
+        timers = dict(reversed(timers.items()))
+        seconds = {name: timer() for name, timer in timers.items()}
+        gains.append(seconds["theirs"] / seconds["ours"])
+    return statistics.median(gains)
 
 
-def _by_round(above: list[float], below: list[float]) -> list[float]:
-    return [a / b for a, b in zip(above, below, strict=True)]
+def _gigabytes_in_use() -> float:
+    us = psutil.Process()
+    return sum(process.memory_full_info().pss for process in (us, *us.children())) / 1e9
 
 
-def _best_peer(cell: Cell) -> str:
-    typical = [statistics.median(times) for times in zip(*cell.values(), strict=True)]
-    return min(PEERS, key=lambda peer: statistics.median(_by_round(cell[peer], typical)))
-
-
-def _print(title: str, cells: dict[str, Cell]) -> dict[str, dict[str, float]]:
-    print(f"\n  {title}: time / the best peer's")
-    print(f"  {'':<13}{'best':>8}" + "".join(f"{recipe:>{max(9, len(recipe) + 2)}}" for recipe in RECIPES))
-    table = {}
-    for job, cell in cells.items():
-        best = _best_peer(cell)
-        rounds = {recipe: _by_round(cell[recipe], cell[best]) for recipe in RECIPES}
-        table[job] = ratios = {recipe: statistics.median(rounds[recipe]) for recipe in RECIPES}
-        low, _, high = statistics.quantiles(rounds["ompplace"], n=4)
-        row = "".join(f"{ratios[recipe]:>{max(9, len(recipe) + 2)}.2f}" for recipe in RECIPES)
-        note = f"   ompplace [{low:.2f}, {high:.2f}]" + " MISSED" * (ratios["ompplace"] > TARGET)
-        print(f"  {job:<13}{duration(statistics.median(cell[best])):>8}{row}{note}", flush=True)
+def _measure(situation: str, order: str, jobs: list[str], memory: list[float]) -> Table:
+    workers, beside_busy = SITUATIONS[situation]
+    table: Table = {job: {} for job in jobs}
+    with Crew("ompplace", workers, ORDERS[order]) as ours:
+        for peer in PEERS:
+            with Crew(peer, workers, ORDERS[order]) as theirs, ExitStack() as rivals:
+                if beside_busy:
+                    rivals.enter_context(busy_process())
+                for job in jobs:
+                    table[job][peer] = _gain(ours, theirs, job)
+                    memory.append(_gigabytes_in_use())
     return table
 
 
+def _print(title: str, table: Table) -> None:
+    print(f"\n  {title:<38}" + "".join(f"{peer:>16}" for peer in PEERS))
+    for job, gains in table.items():
+        row = "".join(f"{gain:>16.2f}" for gain in gains.values())
+        print(f"  {job:<38}{row}" + "  MISSED" * (min(gains.values()) < 1 / TARGET), flush=True)
+
+
+def _summarize(rows: list[dict[str, float]]) -> None:
+    print()
+    for peer in PEERS:
+        gains = [row[peer] for row in rows]
+        mean = statistics.geometric_mean(gains)
+        report(f"against {peer}", f"geometric mean {mean:.2f}, from {min(gains):.2f} to {max(gains):.2f}")
+    within = sum(min(row.values()) >= 1 / TARGET for row in rows)
+    report(f"within {TARGET} times the best peer's time", f"{within} of {len(rows)} rows")
+
+
 def run(settings: Settings) -> None:
-    cores = OMPProcessManager(smt=1).plan[0].threads
-    if not has("torch", "sklearn") or cores < 2:
+    if not has("torch", "sklearn") or OMPProcessManager(smt=1).plan[0].threads < 2:
         return skipped("all of it", "torch, scikit-learn and two cores")
-    several = max(2, sum(bool(node.cpus) for node in Topology.read().nodes))
-    situations = {
-        "one worker": (1, False),
-        f"{several} workers": (several, False),
-        "busy neighbour": (1, True),
-    }
-    tables = {}
-    for situation, (workers, beside_busy) in situations.items():
-        for order, first_import in ORDERS.items():
+    print("  Each figure is ompplace's speed as a multiple of the peer's, so more is better.")
+    tables, memory, begun = {}, [], time.monotonic()
+    for situation in SITUATIONS:
+        for order in ORDERS:
             title = f"{situation}, {order}"
-            cells: dict[str, Cell] = {job: {} for job in JOBS if settings.only in f"{title}, {job}"}
-            for _ in range(settings.launches if cells else 0):
-                _measure(workers, beside_busy, first_import, cells)
-            if cells:
-                tables[title] = _print(title, cells)
-            if situation == "one worker" and "joblib pool" in cells:
-                pool = cells["joblib pool"]
-                compare("joblib pool, ompplace / nothing set", pool["ompplace"], pool["nothing"], at_most=1.2)
-    rows = [ratios for table in tables.values() for ratios in table.values()]
-    print(f"\n  of {len(rows)} cells, within {TARGET} times the best peer (geometric mean, worst):")
-    for recipe in RECIPES if rows else ():
-        ratios = [row[recipe] for row in rows]
-        within = sum(ratio <= TARGET for ratio in ratios)
-        print(f"  {recipe:<16}{within:>3} ({statistics.geometric_mean(ratios):.2f}, {max(ratios):.2f})")
-    if settings.chart and rows:
-        settings.chart.write_text(draw(tables, RECIPES))
+            if jobs := [job for job in JOBS if settings.only in f"{title}, {job}"]:
+                tables[title] = _measure(situation, order, jobs, memory)
+                _print(title, tables[title])
+    if not tables:
+        return skipped("all of it", f"a job or a situation with {settings.only!r} in its name")
+    _summarize([row for table in tables.values() for row in table.values()])
+    minutes = (time.monotonic() - begun) / 60
+    report("memory", f"{max(memory):.1f} GB at most", max(memory), at_most=MOST_GB)
+    report("time", f"{minutes:.1f} minutes", minutes, at_most=MOST_MINUTES)
+    target = settings.chart or Path("work.svg")
+    target.write_text(chart.panels(tables, TARGET, machine()))
+    print(f"\n  The chart is in {target}.")

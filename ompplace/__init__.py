@@ -3,7 +3,7 @@
 Importing this package changes nothing and loads nothing: each name is imported on first use.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # importing typing would cost more than the rest of a launch
 if TYPE_CHECKING:
