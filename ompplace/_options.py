@@ -168,10 +168,10 @@ class Options(Record):
     """The options, checked and in one form, whether typed or passed. None stands for one not given."""
 
     workers: int | None = _valued(
-        "--workers", "N", _number(1), "workers on this host (1, or one per domain of --strategy)", short="-n"
+        "--workers", "N", _number(1), "copies of the command (1, or one a domain of --strategy)", short="-n"
     )
     children: int | None = _valued(
-        "--children", "N", _number(0), "processes that the command starts, as in a pool (read from it)"
+        "--children", "N", _number(0), "size of the command's own pool (read from a known command)"
     )
     rank: int | None = _valued("--rank", "I", _number(0), "only worker I (all, or the launcher's local rank)")
     strategy: str | None = _choice(
@@ -236,14 +236,21 @@ class Options(Record):
         words=tuple(ALLOCATORS),
         integrations=_POOLS,
     )
-    claim: int | None = _valued("--claim", "N", _number(1), "take N cores that no other ompplace job holds")
+    claim: int | None = _valued(
+        "--claim", "CORES", _number(1), "take this many cores, which no other job has claimed"
+    )
     wait: bool = _switch("--wait", "with --claim, wait for free cores", needs_run=True)
     home: bool = _switch("--no-home", "do not keep the first thread on its home CPU", default=True)
-    inherit: bool = _switch("--inherit", "make the worker's children workers too, with its preload")
+    inherit: bool = _switch("--inherit", "give the worker's preload and pins to what it starts")
 
     # What messages call the map and the number of workers, which need not come from those flags.
     map_source: str = "--map"
     workers_source: str = "-n"
+
+    @property
+    def noun(self) -> str:
+        """What messages call each process that is planned for."""
+        return "child" if self.workers_source == "--children" else "worker"
 
     @property
     def keeps_counts(self) -> bool:

@@ -14,10 +14,14 @@ def unquoted(text: str) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+    return f"{number:,} {noun if number == 1 else plural(noun)}"
 
 
-def either(words: list[str]) -> str:
+def plural(noun: str) -> str:
+    return noun + ("ren" if noun == "child" else "es" if noun.endswith("s") else "s")
+
+
+def either(words: list[str] | tuple[str, ...]) -> str:
     return f"{', '.join(words[:-1])} or {words[-1]}"
 
 

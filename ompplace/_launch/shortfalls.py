@@ -25,7 +25,7 @@ def pinning_shortfalls(choice: Choice, bind: str, may_list_places: bool, is_pare
             "the mask; for a program with one team, --bind threads pins it"
         )
     elif is_parent:
-        yield f"{choice.reason}, so its workers get their counts, but all share the same CPUs"
+        yield f"{choice.reason}, so its children get their counts, but all share the same CPUs"
     elif bind in ("threads", "strict"):
         yield f"{choice.reason}, so any further team or child gets the same places"
 
@@ -46,7 +46,7 @@ def places_shortfalls(
     have_same_mask = children > 1 or (plan.workers > 1 and not situation.masks)
     if plan[0].bind == "none" and binding and have_same_mask and situation.topology.can_pin:
         yield (
-            f"under --bind none your {' and '.join(binding)} puts all {plan.workers * children} workers "
+            f"under --bind none your {' and '.join(binding)} puts all {plan.workers * children} processes "
             "on the same places; unset it, or drop --bind none"
         )
 

@@ -37,25 +37,43 @@ static int stop_at_address(struct dl_phdr_info *listing, size_t size, void *data
     return contains(search->object, search->address);
 }
 
+#ifdef __GLIBC__
+/* From glibc 2.35. It is declared here, and weak, so that a wheel which is built on an older one still uses it. */
+typedef struct {
+    unsigned long long flags;
+    const void *start, *end;
+    struct link_map *map;
+    unsigned long long rest[16];
+} Mapping;
+int find_mapping(const void *, Mapping *) __asm__("_dl_find_object") __attribute__((weak, visibility("default")));
+
+static struct link_map *loaded_file(const void *address, const ElfW(Ehdr) **header)
+{
+    Mapping mapping;
+    Dl_info symbol;
+    if (find_mapping) { /* Unlike dladdr, it does not wait for another thread's dlopen. */
+        if (find_mapping(address, &mapping))
+            return NULL;
+        *header = mapping.start;
+    } else {
+        if (!dladdr1(address, &symbol, (void **)&mapping.map, RTLD_DL_LINKMAP))
+            return NULL;
+        *header = symbol.dli_fbase;
+    }
+    return mapping.map;
+}
+#endif
+
 bool find_object(const void *address, Object *object)
 {
 #ifdef __GLIBC__
     /* A fork inherits dl_iterate_phdr's lock, held, if another thread was loading a library. So from glibc
      * 2.36 the segments come from dlinfo, and before that from the file's header if they are beside it. */
     enum { REQUEST_SEGMENTS = 11 };
-#if __GLIBC_PREREQ(2, 35) /* This one does not wait for another thread's dlopen. */
-    struct dl_find_object found;
-    if (_dl_find_object((void *)address, &found))
+    const ElfW(Ehdr) *header;
+    struct link_map *map = loaded_file(address, &header);
+    if (!map)
         return false;
-    struct link_map *map = found.dlfo_link_map;
-    const ElfW(Ehdr) *header = found.dlfo_map_start;
-#else
-    Dl_info found;
-    struct link_map *map;
-    if (!dladdr1(address, &found, (void **)&map, RTLD_DL_LINKMAP))
-        return false;
-    const ElfW(Ehdr) *header = found.dli_fbase;
-#endif
     struct dl_phdr_info listing = {.dlpi_addr = map->l_addr, .dlpi_name = map->l_name};
     int count = dlinfo(map, REQUEST_SEGMENTS, &listing.dlpi_phdr);
     if (count <= 0) {

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # These are about one team, so they are decided again for the workers' teams.
 _LIMITS = (Reason.QUOTA, Reason.GRANT)
 _TEAM_REASONS = (Reason.SIBLING, Reason.EQUAL, Reason.THREADS, *_LIMITS)
-_NOT_STRICT = "a program's own workers cannot be bound as strict, so they are bound as threads"
+_NOT_STRICT = "children cannot be bound as strict, so they are bound as threads"
 
 
 def with_children(topology: Topology, options: Options, plan: Plan, count: int) -> Plan:
@@ -76,7 +76,7 @@ def _divide(topology: Topology, options: Options, placement: Placement, commands
     share = placement.share
     if count > len(share):
         raise PlanError(
-            f"--children {count}: each worker needs a CPU, but the command has only "
+            f"--children {count}: each child needs a CPU, but the command has only "
             f"{counted(len(share), 'CPU')} ({brief(share)}); use --children {len(share)} or fewer"
         )
     quota = topology.quota

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._plan import Reason
-from ompplace._text import brief, counted
+from ompplace._text import brief, counted, plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -72,7 +72,9 @@ def _divided(draft: Draft, zones: Sequence[CpuSet]) -> tuple[list[CpuSet], CpuSe
         shares = divider.divide_domains(domains, options.workers or len(domains))
     if zones or len(shares) > draft.table.count(draft.pool):
         _warn_of_shared_cores(
-            draft, shares, f"use fewer workers ({options.workers_source}) to give each a core of its own"
+            draft,
+            shares,
+            f"use fewer {plural(options.noun)} ({options.workers_source}) to give each a core of its own",
         )
     return shares, reserved
 
@@ -81,6 +83,6 @@ def _warn_of_shared_cores(draft: Draft, shares: Sequence[CpuSet], advice: str) -
     cores = draft.table.count(CpuSet().union(*shares))
     if sum(map(draft.table.count, shares)) > cores:
         draft.warnings.append(
-            f"{counted(len(shares), 'worker')} on {counted(cores, 'core')}: some share a core, "
+            f"{counted(len(shares), draft.options.noun)} on {counted(cores, 'core')}: some share a core, "
             f"as SMT siblings; {advice}"
         )

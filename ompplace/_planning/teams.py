@@ -7,7 +7,7 @@ from ompplace._errors import PlanError
 from ompplace._options import ALL_SIBLINGS, Options
 from ompplace._plan import Reason
 from ompplace._planning.draft import Draft
-from ompplace._text import brief
+from ompplace._text import brief, counted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def _allow_siblings(draft: Draft, threads: int, shares: list[CpuSet], sizes: lis
         rank = room.index(min(room))
         hint = ", or raise --smt" if len(shares[rank]) > room[rank] else ""
         raise PlanError(
-            f"--threads {threads}: worker {rank} has room for only {room[rank]} on CPUs "
+            f"--threads {threads}: {draft.options.noun} {rank} has room for only {room[rank]} on CPUs "
             f"{brief(shares[rank])}; use --threads {room[rank]} or fewer{hint}"
         )
     draft.warnings.append(f"--threads {threads} puts several threads on a core; --smt all confirms that")
@@ -96,7 +96,8 @@ def _final_sizes(draft: Draft, sizes: list[int]) -> tuple[list[int], Why]:
             sizes, why = _level_down(sizes, budget), beyond_quota(draft.topology)
             if len(sizes) > budget:
                 draft.warnings.append(
-                    f"{len(sizes)} workers are more than {quota} can run; lower {options.workers_source}"
+                    f"{counted(len(sizes), options.noun)} are more than {quota} can run; "
+                    f"lower {options.workers_source}"
                 )
     return [min(sizes)] * len(sizes) if options.equal else sizes, why
 

@@ -105,8 +105,12 @@ def _mark(rank: int) -> tuple[str, str]:
     return _LETTERS[rank % len(_LETTERS)], COLOURS[rank % len(COLOURS)]
 
 
+def _noun(plan: Plan) -> str:
+    return "child" if plan[0].children else "worker"
+
+
 def _named_workers(plan: Plan) -> list[tuple[int, str, Placement]]:
-    """Each worker's number on the map, and its name. With several parents that is COMMAND.WORKER."""
+    """Each worker's number on the map, and its name. With several parents that is WORKER.CHILD."""
     if not plan[0].children:
         return [(each.rank, str(each.rank), each) for each in plan]
     return [
@@ -137,13 +141,14 @@ def _map(
     marks.update({cpu: _mark(number) for number, _, each in workers for cpu in each.team - claimed - pinned})
     shown = {letter for letter, _ in marks.values()}
     number, name, _ = workers[0]
-    legend = [f"{_mark(number)[0]} runs a thread of worker {name}{', and so on' if workers[1:] else ''}"]
+    more = ", and so on" if workers[1:] else ""
+    legend = [f"{_mark(number)[0]} runs a thread of {_noun(plan)} {name}{more}"]
     legend += [f"{letter} {meaning}" for letter, _, meaning, _ in kinds if letter in shown]
     return draw(topology, marks.__getitem__, legend, paint, devices)
 
 
 def _workers(plan: Plan, keeps_counts: bool, paint: Painter) -> list[str]:
-    rows = [["worker", "threads", "bind", "memory", "CPUs"]]
+    rows = [[_noun(plan), "threads", "bind", "memory", "CPUs"]]
     workers = _named_workers(plan)
     for number, name, each in workers[:_MOST_ROWS]:
         if name != _mark(number)[0]:
@@ -197,9 +202,9 @@ def _known(launch: Launch) -> list[str]:
     if launch.server:
         return [launch.server]
     if options.children:
-        return [f"{row.name}, which starts {counted(options.children, 'worker')}"]
+        return [f"{row.name}, which starts {counted(options.children, 'child')}"]
     if row.flags and options.children is None and launch.plan[0].bind != "threads":
-        return [f"{row.name}, undivided; to place its workers, give their number with --children"]
+        return [f"{row.name}, undivided; to place its children, give their number with --children"]
     if options.keeps_counts:
         return [f"{row.name}, which keeps its own thread count"]
     return [
@@ -215,9 +220,9 @@ def _children(launch: Launch) -> str:
         return "inherit the worker's mask and all its variables"
     if launch.options.children:
         fate = "each takes a placement above" if placement.children else "they float"
-        return f"the command is a parent of {counted(launch.options.children, 'worker')}; {fate}"
+        return f"the command is a parent of {counted(launch.options.children, 'child')}; {fate}"
     if launch.options.inherit:
-        return "are workers too, with the same mask, counts and preload"
+        return "get the worker's mask, counts, preload and pins"
     if launch.counts.mode == DIVIDED:
         return "forks and programs get whole cores, and the worker's counts"
     if launch.counts.mode == PLAIN and len(placement.cpus) > placement.threads:

@@ -188,7 +188,7 @@ def test_keep_sets_no_count_and_leaves_the_users(plan):
 
 def test_show_names_the_row_and_draws_the_workers(tree, programs):
     text = ompplace("show", "--sysroot", tree(TWO_SOCKETS), "-n", 2, "gunicorn", "-w2", env=programs).stdout
-    assert "gunicorn, which starts 2 workers" in text and "\n1.1 (3) " in text
+    assert "gunicorn, which starts 2 children" in text and "\n1.1 (3) " in text
     done = ompplace("show", "gunicorn", "-c", "settings.py", env=programs)
     assert "gunicorn, undivided" in done.stdout and not done.stderr
 
