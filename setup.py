@@ -40,8 +40,9 @@ class BuildExt(build_ext):
         super().build_extensions()
 
 
-# The sanitizer build asks for level 0, which compiles in a third of the time.
-flags = [] if sys.platform == "win32" else [f"-O{os.environ.get('OMPPLACE_OPTIMIZE', '2')}", "-g0"]
+# Level 0 is for debuggers and sanitizers, and compiles in a third of the time.
+level = os.environ.get("OMPPLACE_OPTIMIZE", "2")
+flags = [] if sys.platform == "win32" else [f"-O{level}", "-g0"]
 extensions = cythonize(
     [
         Extension(
@@ -75,7 +76,7 @@ if sys.platform == "linux":
                 *([f"-Wl,--version-script={NATIVE}/regions.map"] if "regions.c" in sources else []),
             ],
             libraries=["dl", "pthread"],
-            extra_compile_args=[*flags, "-fvisibility=hidden", "-Wall", "-Wextra"],
+            extra_compile_args=[*flags, *(["-g"] if level == "0" else []), "-fvisibility=hidden", "-Wall", "-Wextra"],
         )
         for name, sources in PRELOADS.items()
     ]

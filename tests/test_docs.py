@@ -9,13 +9,15 @@ from pathlib import Path
 
 import pytest
 from support.machines import TWO_SOCKETS
-from support.running import HOST, ROOT, need_cores, run
+from support.running import HOST, OMPPLACE, ROOT, need_cores, run
 
+from ompplace import __version__
 from ompplace.cli import main
 from ompplace.cli._verbs import VERBS
 from ompplace.cli.render.help import help_text
 
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PATHS = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+PAGES = {name: path.read_text() for name, path in PATHS.items()}
 BLOCK = re.compile(r"(?:<!-- (.*) -->\n)?```(sh|python)\n((?s:.*?))```")
 EXAMPLES = [
     pytest.param(note.removeprefix("needs: "), language, code, id=f"{page}-{number}")
@@ -80,6 +82,21 @@ def test_the_readmes_map_is_what_show_draws(tree, capsys):
     assert capsys.readouterr().out.partition("\nlimits")[0] in PAGES["README.md"]
 
 
+@pytest.mark.guest
+def test_the_page_on_run_has_what_its_example_prints():
+    if list(map(str, HOST.cores)) != ["0-1", "2-3", "4-5", "6-7"]:
+        pytest.skip("needs four cores of two CPUs")
+    for prefix in ([], [*OMPPLACE, "run", "--"]):
+        lines = run(*prefix, sys.executable, ROOT / "examples/report.py").stdout.splitlines()
+        # The last two depend on the installed runtimes, and on the tests' own --spin always.
+        assert len(lines) == 6 and "\n".join(lines[:4]) in PAGES["run.md"]
+
+
+def test_releases_are_named_by_version():
+    assert f"## {__version__}\n" in PAGES["CHANGELOG.md"]
+    assert set(re.findall(r"ompplace-([\d.]+)-cp", "".join(PAGES.values()))) == {__version__}
+
+
 def test_every_option_and_finding_is_documented():
     options = {flag for verb in VERBS.values() for flag in verb.by_flag}
     assert {option for option in options if f"`{option}" not in PAGES["command-line.md"]} == set()
@@ -94,7 +111,7 @@ def test_every_option_and_finding_is_documented():
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
         for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", text)):
-            path = (ROOT if page == "README.md" else ROOT / "docs") / (target or page)
+            path = PATHS[page].parent / (target or page)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert not anchor or anchor in [
                 re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings
