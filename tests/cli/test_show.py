@@ -77,7 +77,7 @@ def test_every_real_machine_fits(reference, capsys):
             "--bind worker",
             "forks and programs get whole cores, and the team's size as a default",
         ),
-        ("--inherit", "are workers too, with the same mask, counts and preload"),
+        ("--inherit", "get the worker's mask, counts, preload and pins"),
         ("--bind none -n 2", "inherit the worker's mask and all its variables"),
     ],
 )

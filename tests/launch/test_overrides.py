@@ -70,5 +70,5 @@ def test_a_limit_stays_unless_threads_are_asked_for(native, limit):
 
 
 def test_the_users_places_for_several_unbound_workers():
-    assert "all 2 workers on the same places" in warning("-n", 2, "--bind", "none", OMP_PLACES="cores")
+    assert "all 2 processes on the same places" in warning("-n", 2, "--bind", "none", OMP_PLACES="cores")
     assert not warning("--bind", "none", OMP_PLACES="cores") and not warning("-n", 2, "--bind", "none")
