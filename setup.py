@@ -76,7 +76,13 @@ if sys.platform == "linux":
                 *([f"-Wl,--version-script={NATIVE}/regions.map"] if "regions.c" in sources else []),
             ],
             libraries=["dl", "pthread"],
-            extra_compile_args=[*flags, *(["-g"] if level == "0" else []), "-fvisibility=hidden", "-Wall", "-Wextra"],
+            extra_compile_args=[
+                *flags,
+                *(["-g"] if level == "0" else []),
+                "-fvisibility=hidden",
+                "-Wall",
+                "-Wextra",
+            ],
         )
         for name, sources in PRELOADS.items()
     ]

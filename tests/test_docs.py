@@ -20,7 +20,13 @@ PATHS = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("doc
 PAGES = {name: path.read_text() for name, path in PATHS.items()}
 BLOCK = re.compile(r"(?:<!-- (.*) -->\n)?```(sh|python)\n((?s:.*?))```")
 EXAMPLES = [
-    pytest.param(note.removeprefix("needs: "), language, code, id=f"{page}-{number}")
+    pytest.param(
+        note.removeprefix("needs: "),
+        language,
+        code,
+        id=f"{page}-{number}",
+        marks=[pytest.mark.slow] if note else [],
+    )
     for page, text in PAGES.items()
     for number, (note, language, code) in enumerate(BLOCK.findall(text))
     if not note.startswith("not run")

@@ -73,6 +73,7 @@ def test_errors_nesting_and_memmaps_as_with_loky():
     assert placed == outcomes()
 
 
+@pytest.mark.slow
 def test_grid_search():
     pytest.importorskip("sklearn")
     from sklearn.datasets import make_classification

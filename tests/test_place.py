@@ -58,6 +58,7 @@ def test_every_thread_moves_and_it_can_be_called_again(python, native):
     ]
 
 
+@pytest.mark.slow
 def test_the_counts_of_real_libraries(python):
     pytest.importorskip("torch"), pytest.importorskip("sklearn")
     code = """

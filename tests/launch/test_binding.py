@@ -159,7 +159,10 @@ class TestHome:
         need_cores(2)
 
     def moves(self, program, *options, **keywords):
-        return json.loads(ompplace("run", "--threads", 2, *options, "--", program, **keywords).stdout)
+        # On just two cores, since a smaller team would make its home wherever its leader is.
+        return json.loads(
+            ompplace("run", "--cpus", CORES[0] | CORES[1], *options, "--", program, **keywords).stdout
+        )
 
     def test_acts_only_for_the_pinned_teams_outermost_regions(self, native):
         expected = dict.fromkeys(self.REGIONS.split(), 2) | {"alone": 0, "own_mask": 0}

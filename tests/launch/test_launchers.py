@@ -112,6 +112,7 @@ def test_a_rank_keeps_a_mask_of_its_own(native):
     assert cores_by_rank(done.stdout, 2) == [{CORES[-1]}, {CORES[0]}]
 
 
+@pytest.mark.slow
 def test_torchrun(native):
     need_cores(2)
     done = run(*torchrun(2), *OMPPLACE, "run", native.program())

@@ -187,10 +187,12 @@ def test_pytest(setting, tmp_path):
     code = "import json, os, served\ndef test():\n"
     code += "    json.dump(served.report(), open(f'{os.getpid()}.json', 'w'))\n"
     (tmp_path / "test_it.py").write_text(code)
-    run(*RUN, sys.executable, "-m", "pytest", "-n", 2, "--dist", "each", **setting)
+    own_folder = f"--basetemp={tmp_path}/base"  # or it would spend its time deleting those of earlier runs
+    run(*RUN, sys.executable, "-m", "pytest", own_folder, "-n", 2, "--dist", "each", **setting)
     assert_placed([json.loads(path.read_text()) for path in tmp_path.glob("*.json")])
 
 
+@pytest.mark.slow
 def test_dask_worker(start, setting, tmp_path):
     need("distributed")
     code = """
@@ -210,6 +212,7 @@ with distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="
     assert_placed(json_lines(scheduler.stdout.read()))
 
 
+@pytest.mark.slow
 def test_dasks_local_cluster(setting):
     need("distributed")
     code = """

@@ -91,8 +91,11 @@ def judge_idle_pool(process: Process) -> Diagnosis | None:
         f"OpenBLAS's pool keeps {counted(len(pool), 'CPU')} busy, while the threads that could call it work "
         f"{callers:.0%} of the time: it spins between calls"
     )
-    has_own_wait = protocol.OPENBLAS_THREAD_TIMEOUT in process.variables
-    fix = Fix(
-        options={"spin": None}, variables={protocol.OPENBLAS_THREAD_TIMEOUT: None} if has_own_wait else {}
+    # Either of these would keep `run` from shortening the wait.
+    in_the_way = (
+        [protocol.OPENBLAS_THREAD_TIMEOUT] if protocol.OPENBLAS_THREAD_TIMEOUT in process.variables else []
     )
+    if process.variables.get(protocol.SPIN, "").strip().lower() == protocol.SPIN_ALWAYS:
+        in_the_way.append(protocol.SPIN)
+    fix = Fix(options={"spin": None}, variables=dict.fromkeys(in_the_way))
     return diagnose("idle-spinning", FAULT, process, evidence, fix)
