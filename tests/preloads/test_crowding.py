@@ -116,7 +116,7 @@ def test_real_copies_of_libgomp(team, rival, on_real_libgomp, source):
 @pytest.mark.parametrize("how", ["fork", "helper"])
 def test_forks_and_helpers(team, rival, how, family):
     """Their parent's team holds the places, so they float."""
-    child = team(family, how=how)
+    child = team(family, how=how, options=["--cpus", PLACEMENT.cpus])  # Idle siblings would make room for it.
     assert child.pid != child.process.pid
     assert_gives_way_and_comes_back(child, rival, calm=State("spins", "floats"))
 

@@ -138,7 +138,8 @@ def compare(native, grow, tmp_path):
             if "m" in script and has_libomp:
                 return  # These runtimes give every thread the mask of the one that started them.
             threads = threads_in_session(session)
-            assert all(mask == {max(placement.cpus)} for is_own, mask in threads if is_own), script
+            last_cpus = [{max(placement.cpus)}, {max(placement.share)}]  # A fork has the siblings too.
+            assert all(mask in last_cpus for is_own, mask in threads if is_own), script
             others = [mask for is_own, mask in threads if not is_own]
             assert all(mask in (placement.cpus, placement.share) or len(mask) == 1 for mask in others), script
             counts = Counter(min(mask) for mask in others if len(mask) == 1)

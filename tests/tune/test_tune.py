@@ -157,7 +157,6 @@ def test_a_missing_command_has_the_shells_status():
     assert "no-such-job" in ompplace("tune", "--", "no-such-job", status=127).stderr
 
 
-@pytest.mark.live
 def test_nothing_is_left_running():
     tune("leave_a_daemon()", "--bind", "threads", "--threads", "1")
     daemons = Path("daemons").read_text().split()
