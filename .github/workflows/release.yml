@@ -46,8 +46,9 @@ jobs:
         run: |
           pip install --no-index --no-deps --only-binary :all: --find-links dist ompplace
           pip install 'ompplace[test]'
-      # Not `python -m pytest`, which would import the checkout in place of the wheel.
-      - run: pytest -n 2 -m 'not slow'
+      # From inside the checkout, Python would import that in place of the wheel.
+      - run: pytest -n 2 -m 'not slow' "$GITHUB_WORKSPACE/tests"
+        working-directory: ${{ runner.temp }}
 
   attach:
     if: github.ref_type == 'tag'
