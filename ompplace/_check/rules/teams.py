@@ -6,7 +6,7 @@ from ompplace._check.process import BLAS, OPENMP, PROGRAM, Process, Thread, cpus
 from ompplace._check.rules.contention import smaller_teams
 from ompplace._check.sample import Sample
 from ompplace._record import Record
-from ompplace._text import counted
+from ompplace._text import counted, unquoted
 
 # Without the options that can bring a crowd about.
 AFRESH = dict.fromkeys(["bind", "threads", "inherit"])
@@ -92,10 +92,10 @@ def judge_idle_pool(process: Process) -> Diagnosis | None:
         f"{callers:.0%} of the time: it spins between calls"
     )
     # Either of these would keep `run` from shortening the wait.
-    in_the_way = (
-        [protocol.OPENBLAS_THREAD_TIMEOUT] if protocol.OPENBLAS_THREAD_TIMEOUT in process.variables else []
-    )
-    if process.variables.get(protocol.SPIN, "").strip().lower() == protocol.SPIN_ALWAYS:
-        in_the_way.append(protocol.SPIN)
-    fix = Fix(options={"spin": None}, variables=dict.fromkeys(in_the_way))
+    unset: dict[str, None] = {}
+    if protocol.OPENBLAS_THREAD_TIMEOUT in process.variables:
+        unset[protocol.OPENBLAS_THREAD_TIMEOUT] = None
+    if unquoted(process.variables.get(protocol.SPIN, "")).lower() == protocol.SPIN_ALWAYS:
+        unset[protocol.SPIN] = None
+    fix = Fix(options={"spin": None}, variables=unset)
     return diagnose("idle-spinning", FAULT, process, evidence, fix)
