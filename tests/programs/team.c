@@ -75,11 +75,19 @@ void team_spin(int threads)
 
 enum { WAITS = 12 };
 
-/* Lasts a thirtieth of libgomp's usual spin on any processor, but at most a millisecond in an emulator. */
+#ifdef __x86_64__
+/* In an emulator each pause can give another CPU milliseconds. A leader that worked alone for a hundred of them
+ * would rightly pass for uncrowded. */
+enum { TURNS_A_READING = 4 };
+#else
+enum { TURNS_A_READING = 100 }; /* A turn without a pause is far shorter than a reading of the clock. */
+#endif
+
+/* Lasts a small part of libgomp's usual spin on any processor, and about a millisecond in an emulator. */
 static void work_briefly(void)
 {
     double end = omp_get_wtime() + 0.001;
-    for (volatile int turn = 1; turn <= 10000 && (turn % 100 || omp_get_wtime() < end); turn++)
+    for (volatile int turn = 1; turn <= 10000 && (turn % TURNS_A_READING || omp_get_wtime() < end); turn++)
         relax();
 }
 
