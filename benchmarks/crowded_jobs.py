@@ -83,6 +83,35 @@ def joblib_trials() -> Job:
     return lambda: joblib.Parallel(2, backend="threading")(fit() for _ in range(6))
 
 
+class Pictures(torch.utils.data.Dataset):
+    """Each costs its loader a little work, as an augmentation does."""
+
+    small = torch.rand(1800, 1, 1, 8, 8)
+
+    def __len__(self) -> int:
+        return len(self.small)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        picture = torch.nn.functional.interpolate(self.small[index], size=32, mode="bicubic")[0]
+        return picture + 0.05 * torch.randn_like(picture), index % 10
+
+
+def training() -> Job:
+    """An epoch of a small network, whose two loaders now and then crowd its team."""
+    nn = torch.nn
+    layers = [nn.Conv2d(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten()]
+    network = nn.Sequential(*layers, nn.Linear(32 * 13 * 13, 10))
+    optimiser = torch.optim.Adam(network.parameters())
+
+    def epoch() -> None:
+        for pictures, labels in torch.utils.data.DataLoader(Pictures(), 32, num_workers=2):
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(network(pictures), labels).backward()
+            optimiser.step()
+
+    return epoch
+
+
 JOBS = {
     "boosting": boosting,
     "encoder": encoder,
@@ -94,6 +123,7 @@ JOBS = {
     "L-BFGS with torch": lbfgs,
     "Optuna": optuna_trials,
     "joblib": joblib_trials,
+    "DataLoader": training,
 }
 
 

@@ -5,8 +5,8 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -47,7 +47,7 @@ def race(
     jobs: Iterable[str],
     copies: int = 1,
     pool: str = "",
-    has_rival: bool = False,
+    rival: Callable[[], AbstractContextManager[None]] = nullcontext,
     rounds: int = ROUNDS,
 ) -> dict[str, dict[str, list[float]]]:
     """Each job's times under each recipe, which is the words before the command."""
@@ -63,7 +63,7 @@ def race(
             ]
             for process in crews[name]:
                 process.stdout.readline()
-        with busy_process() if has_rival else nullcontext():
+        with rival():
             return {
                 job: interleave(
                     {name: partial(_seconds_a_run, crew, job) for name, crew in crews.items()}, rounds
@@ -111,13 +111,24 @@ def _beside_a_busy_process() -> None:
         "GOMP_SPINCOUNT=1000": ["env", "GOMP_SPINCOUNT=1000"],
         "run --spin always": [*RUN, "--spin", "always", "--"],
     }
-    for job, times in race(recipes, TEAM_JOBS, has_rival=True).items():
+    for job, times in race(recipes, TEAM_JOBS, rival=busy_process).items():
         one, ours = times.pop("one thread"), times.pop("run")
         compare(f"{job}: speed against one thread", one, ours, at_least=0.57)
         for name, theirs in times.items():
             compare(f"  {name}", one, theirs)
         best = min(times, key=lambda name: statistics.median(times[name]))
         compare("  speed against the best of those", times[best], ours, at_least=1)
+
+
+def _light_crowding() -> None:
+    recipes = {"nothing": [], "run": [*RUN, "--"]}
+    for work, pause in ((3, 7), (30, 70), (100, 200)):
+        rival = partial(busy_process, work / 1000, pause / 1000)
+        for job, times in race(recipes, TEAM_JOBS, rival=rival).items():
+            title = f"{job}, {work} ms in {work + pause}: against nothing"
+            compare(title, times["run"], times["nothing"], at_most=1.03)
+    (times,) = race(recipes, ["DataLoader"], rounds=25).values()
+    compare("a DataLoader: time against alone", times["run"], times["nothing"], at_most=1.03)
 
 
 def _idle_machine() -> None:
@@ -155,6 +166,7 @@ def run(settings: Settings) -> None:
         "a pool of forks": partial(_rivals, 1, "fork"),
         "trials in threads": _trials_in_threads,
         "beside a busy process": _beside_a_busy_process,
+        "light crowding": _light_crowding,
         "an idle machine": _idle_machine,
         "OpenBLAS": _openblas,
     }

@@ -85,9 +85,22 @@ def _ends(process: subprocess.Popen[str]) -> bool:
         return False
 
 
+_BURSTS = """
+import sys, time
+work, pause = map(float, sys.argv[1:])
+while True:
+    end = time.process_time() + work
+    while time.process_time() < end:
+        pass
+    time.sleep(pause)
+"""
+
+
 @contextmanager
-def busy_process() -> Iterator[None]:
-    with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as process:
+def busy_process(work: float = 1, pause: float = 0) -> Iterator[None]:
+    """It pauses for `pause` seconds after each `work` seconds on a CPU."""
+    in_bursts = [sys.executable, "-S", "-c", _BURSTS, str(work), str(pause)]
+    with subprocess.Popen(in_bursts if pause else ["sh", "-c", "while :; do :; done"]) as process:
         try:
             yield
         finally:

@@ -1,6 +1,6 @@
-/* Threads that sleep between regions always wait a little as they wake, so their figures cannot tell whether
- * a rival is still there. A team that has given way therefore rests, and then tries spinning, still unpinned.
- * Only a trial that passes brings the pins back. */
+/* A crowded team is first only unpinned, and then runs as it would without us. That is its trial. Sleeping
+ * between regions can make a team ten times as slow, so it rests only if a trial shows heavy crowding. Threads
+ * that sleep always wait a little as they wake, so only another trial can tell that the rival has gone. */
 #include "crowding.h"
 #include "delays.h"
 #include "host.h"
@@ -18,10 +18,13 @@ static const int64_t
     CROWDED_BACKLOG = 15 * MS,
     LOOK_INTERVAL = 30 * MS, IDLE_LOOK_INTERVAL = 80 * MS,
     IDLE_WORK = MS, /* of the whole process, in one interval */
-    /* A trial that fails wastes CPU time, so it is cut short. It must outlast a quota's period of 100 ms. */
+    /* A trial must outlast a quota's period of 100 ms. */
     TRIAL_BACKLOG = 8 * MS, TRIAL_INTERVAL = 10 * MS, TRIAL_LENGTH = 200 * MS,
-    /* Each rest is at least twice the one before. The longest and a trial together stay under a second. */
-    SHORTEST_REST = 80 * MS, LONGEST_REST = 640 * MS,
+    /* A rival builds this one in 90 ms. After a shorter burst, a rest would only begin when it was over. */
+    HEAVY_BACKLOG = 14 * MS,
+    /* Rests double while trials end early. The longest and a trial together stay under a second. */
+    SHORTEST_REST = 40 * MS, LONGEST_REST = 640 * MS,
+    RESTING_BACKLOG = MS, /* in a shortest rest; with more, the rival seems to be there still */
     REVIEW_INTERVAL = 150 * MS; /* of the places, against other jobs' pins and claims */
 
 /* Reading every CPU's load takes milliseconds on a large host, which an idle or a pinned team rarely spends. */
@@ -52,18 +55,13 @@ static void show(const char *name)
         prctl(PR_SET_NAME, shown = name);
 }
 
-static void give_way(bool gives_way)
-{
-    lock_state();
-    set_spinning(!gives_way);
-    set_pinning(!gives_way);
-    unlock_state();
-}
+typedef enum { PINNED, FLOATING, SLEEPING } Manner;
 
-static void let_teams_spin(void)
+static void set_teams(Manner manner)
 {
     lock_state();
-    set_spinning(true);
+    set_spinning(manner != SLEEPING);
+    set_pinning(manner == PINNED);
     unlock_state();
 }
 
@@ -97,7 +95,7 @@ static bool wait_for_crowding(void)
 {
     int64_t interval = LOOK_INTERVAL, worked = time_on(CLOCK_PROCESS_CPUTIME_ID);
     Reviews reviews = {0};
-    restart_delays();
+    restart_delays((Backlog){0});
     while (true) {
         show(has_team_that_spins_regardless() ? WATCHER_CANNOT : WATCHER_SPINS);
         if (!sleep_for(interval))
@@ -105,7 +103,7 @@ static bool wait_for_crowding(void)
         int64_t before = worked;
         worked = time_on(CLOCK_PROCESS_CPUTIME_ID);
         interval = worked - before < IDLE_WORK ? IDLE_LOOK_INTERVAL : LOOK_INTERVAL;
-        if (interval == LOOK_INTERVAL && read_delays() >= CROWDED_BACKLOG)
+        if (interval == LOOK_INTERVAL && read_delays().light >= CROWDED_BACKLOG)
             return true;
         tend_places(&reviews, interval == IDLE_LOOK_INTERVAL);
     }
@@ -114,34 +112,53 @@ static bool wait_for_crowding(void)
 /* While the threads wait even without spinning, a trial is all but sure to fail. */
 static void rest_for(int64_t least)
 {
+    set_teams(SLEEPING);
     for (int64_t rested = SHORTEST_REST; rested <= LONGEST_REST; rested += SHORTEST_REST) {
         review_places();
-        restart_delays();
-        if (!sleep_for(SHORTEST_REST) || (rested >= least && read_delays() < TRIAL_BACKLOG))
+        restart_delays((Backlog){0});
+        if (!sleep_for(SHORTEST_REST) || (rested >= least && read_delays().light < RESTING_BACKLOG))
             return;
     }
 }
 
-static bool passes_trial(void)
+typedef enum { CLEAR, LIGHT, HEAVY } Crowding;
+
+/* Spinning in a heavy crowd wastes CPU time. So where one is likely, a trial starts halfway to its end. */
+static Crowding run_trial(bool is_heavy_likely)
 {
     int64_t end = time_on(CLOCK_MONOTONIC) + TRIAL_LENGTH;
-    restart_delays();
-    while (time_on(CLOCK_MONOTONIC) < end)
-        if (!sleep_for(TRIAL_INTERVAL) || read_delays() >= TRIAL_BACKLOG)
-            return false;
-    return true;
+    Crowding crowding = CLEAR;
+    set_teams(FLOATING);
+    review_places();
+    restart_delays((Backlog){.heavy = is_heavy_likely ? HEAVY_BACKLOG / 2 : 0});
+    while (time_on(CLOCK_MONOTONIC) < end && sleep_for(is_heavy_likely ? TRIAL_INTERVAL : LOOK_INTERVAL)) {
+        Backlog backlog = read_delays();
+        if (backlog.heavy >= HEAVY_BACKLOG)
+            return HEAVY;
+        if (backlog.light >= TRIAL_BACKLOG)
+            crowding = LIGHT;
+    }
+    return crowding;
 }
 
 static bool give_way_until_clear(void)
 {
+    int64_t rest = SHORTEST_REST;
+    bool is_heavy_likely = true;
     debug("its teams are crowded, and give way");
     show(WATCHER_YIELDS);
-    for (int64_t rest = SHORTEST_REST; !LOAD(is_dismissed); rest = rest < LONGEST_REST ? 2 * rest : rest) {
-        give_way(true);
-        rest_for(rest);
-        let_teams_spin();
-        if (!LOAD(is_dismissed) && passes_trial())
-            return true;
+    while (!LOAD(is_dismissed)) {
+        int64_t begun = time_on(CLOCK_MONOTONIC);
+        Crowding crowding = run_trial(is_heavy_likely);
+        if (crowding == CLEAR)
+            return !LOAD(is_dismissed);
+        if (time_on(CLOCK_MONOTONIC) - begun >= TRIAL_LENGTH / 2) /* This crowd comes and goes. */
+            rest = SHORTEST_REST;
+        is_heavy_likely = crowding == HEAVY;
+        if (crowding == HEAVY) {
+            rest_for(rest);
+            rest = rest < LONGEST_REST ? 2 * rest : rest;
+        }
     }
     return false;
 }
@@ -153,9 +170,9 @@ static void *watch(void *unused)
         while (wait_for_crowding() && give_way_until_clear()) {
             debug("its teams are no longer crowded");
             drop_roaming_places();
-            give_way(false);
+            set_teams(PINNED);
         }
-        give_way(false);
+        set_teams(PINNED);
     } else {
         debug("cannot see its threads wait, so its teams never give way");
         show(WATCHER_CANNOT);
@@ -262,5 +279,5 @@ void forget_watcher_in_fork(void)
     watchers_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     has_watcher = false;
     if (count_runtimes())
-        give_way(false);
+        set_teams(PINNED);
 }

@@ -3,14 +3,15 @@
 
 #include <fcntl.h>
 
-/* A thread may wait for one part in this many. With a rival on its CPU it waits for a third or more, and for
- * the kernel's own threads far less. */
-enum { TOLERATED_PART = 10 };
+/* The percentages of its time for which a thread may wait. The kernel's own threads take far less than the
+ * first. A rival that wants a whole CPU takes half, and below about 40, spinning was faster than sleeping. */
+enum { LIGHT_PERCENT = 10, HEAVY_PERCENT = 35 };
 
 typedef struct {
     pid_t thread; /* 0 in a free slot */
     int file;
-    int64_t waited, backlog;
+    int64_t waited;
+    Backlog backlog;
 } Gauge;
 
 static Gauge gauges[MOST_TEAM_THREADS];
@@ -60,11 +61,23 @@ bool open_delays(void)
     return is_counted;
 }
 
-int64_t read_delays(void)
+static int64_t larger(int64_t one, int64_t other)
+{
+    return one > other ? one : other;
+}
+
+static Backlog grown(Backlog backlog, int64_t waited, int64_t elapsed)
+{
+    return (Backlog){.light = larger(0, backlog.light + waited - elapsed * LIGHT_PERCENT / 100),
+                     .heavy = larger(0, backlog.heavy + waited - elapsed * HEAVY_PERCENT / 100)};
+}
+
+Backlog read_delays(void)
 {
     static pid_t threads[MOST_TEAM_THREADS];
     int count = list_threads_that_can_give_way(threads);
-    int64_t now = time_on(CLOCK_MONOTONIC), elapsed = now - last_reading, worst = 0;
+    int64_t now = time_on(CLOCK_MONOTONIC), elapsed = now - last_reading;
+    Backlog worst = {0};
     last_reading = now;
     while (gauge_count < count)
         gauges[gauge_count++] = (Gauge){.file = -1};
@@ -76,17 +89,17 @@ int64_t read_delays(void)
         int64_t waited;
         if (!(gauge->thread = threads[index]) || !read_waiting(gauge, &waited))
             continue;
-        int64_t backlog = is_new ? 0 : gauge->backlog + waited - gauge->waited - elapsed / TOLERATED_PART;
+        gauge->backlog = is_new ? (Backlog){0} : grown(gauge->backlog, waited - gauge->waited, elapsed);
         gauge->waited = waited;
-        gauge->backlog = backlog > 0 ? backlog : 0;
-        worst = backlog > worst ? backlog : worst;
+        worst.light = larger(worst.light, gauge->backlog.light);
+        worst.heavy = larger(worst.heavy, gauge->backlog.heavy);
     }
     return worst;
 }
 
-void restart_delays(void)
+void restart_delays(Backlog backlog)
 {
     read_delays();
     for (int index = 0; index < gauge_count; index++)
-        gauges[index].backlog = 0;
+        gauges[index].backlog = backlog;
 }

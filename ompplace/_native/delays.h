@@ -2,7 +2,11 @@
 #pragma once
 #include "kernel.h"
 
+/* A thread's waiting grows both, and the passing of time wears them down: `heavy` much faster than `light`. */
+typedef struct {
+    int64_t light, heavy;
+} Backlog;
+
 bool open_delays(void); /* False if the kernel gives no such figures. */
-void restart_delays(void);
-/* The worst backlog: a thread's waiting grows its own, and the passing of time wears that down. */
-int64_t read_delays(void);
+void restart_delays(Backlog backlog);
+Backlog read_delays(void); /* the worst of each kind */

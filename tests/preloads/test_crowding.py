@@ -9,7 +9,7 @@ from functools import partial
 
 import psutil
 import pytest
-from support.crowds import GIVEN_WAY, READY, State, Team, rival_on, threads_of
+from support.crowds import GIVEN_WAY, READY, UNPINNED, State, Team, rival_on, threads_of
 from support.running import BY_A_SHELL, OMPPLACE, PROGRAMS, need_cores, ompplace, wait_for
 
 from ompplace import OMPProcessManager, _protocol
@@ -76,6 +76,22 @@ def test_a_team_gives_way_without_flapping_and_comes_back(team, rival):
 
 
 @slow
+@pytest.mark.parametrize("family", ["gnu", "llvm"])
+def test_a_lightly_crowded_team_is_only_unpinned(native, team, rival, family):
+    """Sleeping would cost it more than the rival does."""
+    one = team(family)
+    one.becomes(READY)
+    with rival_on(SEAT, native.plain_program("bursts")):
+        one.becomes(UNPINNED)
+        assert usual(one.looks(seconds=2)) == UNPINNED
+        with rival():
+            one.becomes(GIVEN_WAY)
+        one.becomes(UNPINNED)
+        assert usual(one.looks(seconds=2)) == UNPINNED
+    one.becomes(READY)
+
+
+@slow
 @pytest.mark.parametrize("through", [(), BY_A_SHELL], ids=["preloaded", "behind a shell"])
 @pytest.mark.parametrize("family", ["renamed", "llvm", "intel"])
 def test_every_runtime(team, rival, family, through):
@@ -118,7 +134,7 @@ def test_forks_and_helpers(team, rival, how, family):
     """Their parent's team holds the places, so they float."""
     child = team(family, how=how, options=["--cpus", PLACEMENT.cpus])  # Idle siblings would make room for it.
     assert child.pid != child.process.pid
-    assert_gives_way_and_comes_back(child, rival, calm=State("spins", "floats"))
+    assert_gives_way_and_comes_back(child, rival, calm=UNPINNED)
 
 
 @live
