@@ -77,7 +77,7 @@ def random_script(rng, depth=0, ends=False):
 
 
 def threads_in_session(session):
-    """Whether each thread has its own mask, and its mask. A shell's job leaves the tree, not the session."""
+    """The masks that each thread has chosen and has. A shell's job leaves the tree, not the session."""
     found = []
     for pid in [int(name) for name in os.listdir("/proc") if name.isdecimal()]:
         try:
@@ -86,7 +86,8 @@ def threads_in_session(session):
                 # The watcher inherits the mask of the thread that starts it, but not its name.
                 is_watcher = any(name.strip() in _protocol.WATCHER_NAMES for name in names)
                 if not is_watcher and b"\nState:\tZ" not in (task / "status").read_bytes():
-                    found.append(("own\n" in names, CpuSet(os.sched_getaffinity(int(task.name)))))
+                    chosen = {int(name.split()[1]) for name in names if name.startswith("own ")}
+                    found.append((chosen, CpuSet(os.sched_getaffinity(int(task.name)))))
         except (ProcessLookupError, FileNotFoundError):
             pass
     return found
@@ -138,9 +139,8 @@ def compare(native, grow, tmp_path):
             if "m" in script and has_libomp:
                 return  # These runtimes give every thread the mask of the one that started them.
             threads = threads_in_session(session)
-            last_cpus = [{max(placement.cpus)}, {max(placement.share)}]  # A fork has the siblings too.
-            assert all(mask in last_cpus for is_own, mask in threads if is_own), script
-            others = [mask for is_own, mask in threads if not is_own]
+            assert all(mask == chosen for chosen, mask in threads if chosen), script
+            others = [mask for chosen, mask in threads if not chosen]
             assert all(mask in (placement.cpus, placement.share) or len(mask) == 1 for mask in others), script
             counts = Counter(min(mask) for mask in others if len(mask) == 1)
             assert max(counts.values(), default=0) <= 1, f"{script}: {counts}"

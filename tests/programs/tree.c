@@ -4,7 +4,7 @@
  *   f(...)   fork          t(...)  start a thread    s(...)  posix_spawn      h(...)  start it by a shell
  *   e(...)   exec          i(...)  fork inside a region of library 0; the child starts by exec
  *   g(...)   fork in a signal handler        c(...)  run it in a thread with a cancel pending, and wait
- *   m        take the last CPU as this thread's mask, and the name "own"
+ *   m        take the last CPU as this thread's mask, and a name such as "own 7"
  *   w        wait for the thread or process that was started last
  *   z        print "done", and sleep until stdin closes
  */
@@ -61,13 +61,15 @@ static void take_own_mask(void)
 {
     cpu_set_t mask;
     int last = CPU_SETSIZE;
+    char name[16];
     sched_getaffinity(0, sizeof mask, &mask);
     while (!CPU_ISSET(--last, &mask))
         ;
     CPU_ZERO(&mask);
     CPU_SET(last, &mask);
     sched_setaffinity(0, sizeof mask, &mask);
-    prctl(PR_SET_NAME, "own");
+    snprintf(name, sizeof name, "own %d", last);
+    prctl(PR_SET_NAME, name);
 }
 
 static void say(const char *format, double value)
