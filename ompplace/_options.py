@@ -330,4 +330,4 @@ def _refuse_contradictions(options: Options) -> None:
     if options.inherit and options.children:
         raise PlanError("--inherit gives all children the same places, and --children each its own; drop one")
     if options.wait and not options.claim:
-        raise PlanError("--wait waits for the cores of a claim; add --claim N")
+        raise PlanError("--wait waits for the cores of a claim; add --claim CORES")

@@ -55,7 +55,7 @@ def main(arguments: Arguments) -> int:
     if "json" in arguments.flags and style != "json":
         raise Error(f"--json and --format {style} contradict each other; drop one")
     if "claim" in arguments.values:
-        raise Error("a claim would end as soon as env does; use `ompplace run --claim N -- COMMAND`")
+        raise Error("a claim would end as soon as env does; use `ompplace run --claim CORES -- COMMAND`")
     environ = given_environment()
     if arguments.operands:
         resolve(arguments.operands[0], environ)
