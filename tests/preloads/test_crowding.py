@@ -285,13 +285,20 @@ def test_check_shows_the_state_and_the_rival(team, rival):
         (process,) = json.loads(ompplace("check", "--json", one.pid, status=None).stdout)["processes"]
         return process["teams"], process["rivals"]
 
+    def has_given_way_to(process):
+        state, rivals = checked()
+        return state == "given-way" and process in rivals
+
+    def says(*phrases):
+        text = " ".join(ompplace("check", one.pid, status=None).stdout.split())
+        return all(phrase in text for phrase in phrases)
+
     one = team("gnu")
     with rival() as spinner:
         one.becomes(GIVEN_WAY)
-        state, rivals = checked()
-        assert state == "given-way" and {"pid": spinner.pid, "name": "spinner"} in rivals
-        text = " ".join(ompplace("check", one.pid, status=None).stdout.split())
-        assert "have given way to" in text and f"process {spinner.pid} (spinner)" in text
+        # In an emulator, the start of check can stall the team, which then comes back for a moment.
+        wait_for(lambda: has_given_way_to({"pid": spinner.pid, "name": "spinner"}))
+        wait_for(lambda: says("have given way to", f"process {spinner.pid} (spinner)"))
     one.becomes(READY)
     wait_for(lambda: checked() == ("ready", []))
 
