@@ -10,7 +10,7 @@ from functools import partial
 import psutil
 import pytest
 from support.crowds import GIVEN_WAY, READY, UNPINNED, State, Team, rival_on, threads_of
-from support.running import BY_A_SHELL, OMPPLACE, PROGRAMS, need_cores, ompplace, wait_for
+from support.running import BY_A_SHELL, IN_GUEST, OMPPLACE, PATIENCE, PROGRAMS, need_cores, ompplace, wait_for
 
 from ompplace import OMPProcessManager, _protocol
 
@@ -297,8 +297,9 @@ def test_check_shows_the_state_and_the_rival(team, rival):
     with rival() as spinner:
         one.becomes(GIVEN_WAY)
         # In an emulator, the start of check can stall the team, which then comes back for a moment.
-        wait_for(lambda: has_given_way_to({"pid": spinner.pid, "name": "spinner"}))
-        wait_for(lambda: says("have given way to", f"process {spinner.pid} (spinner)"))
+        seconds = PATIENCE if IN_GUEST else 0
+        wait_for(lambda: has_given_way_to({"pid": spinner.pid, "name": "spinner"}), seconds)
+        wait_for(lambda: says("have given way to", f"process {spinner.pid} (spinner)"), seconds)
     one.becomes(READY)
     wait_for(lambda: checked() == ("ready", []))
 

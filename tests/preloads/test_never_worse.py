@@ -139,7 +139,8 @@ def compare(native, grow, tmp_path):
             if "m" in script and has_libomp:
                 return  # These runtimes give every thread the mask of the one that started them.
             threads = threads_in_session(session)
-            assert all(mask == chosen for chosen, mask in threads if chosen), script
+            last_cpus = [{max(placement.cpus)}, {max(placement.share)}]  # A fork has the siblings too.
+            assert all(mask == chosen and mask in last_cpus for chosen, mask in threads if chosen), script
             others = [mask for chosen, mask in threads if not chosen]
             assert all(mask in (placement.cpus, placement.share) or len(mask) == 1 for mask in others), script
             counts = Counter(min(mask) for mask in others if len(mask) == 1)
