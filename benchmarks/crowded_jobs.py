@@ -86,7 +86,8 @@ def joblib_trials() -> Job:
 class Pictures(torch.utils.data.Dataset):
     """Each costs its loader a little work, as an augmentation does."""
 
-    small = torch.rand(1800, 1, 1, 8, 8)
+    def __init__(self) -> None:
+        self.small = torch.rand(1800, 1, 1, 8, 8)
 
     def __len__(self) -> int:
         return len(self.small)
@@ -101,10 +102,10 @@ def training() -> Job:
     nn = torch.nn
     layers = [nn.Conv2d(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten()]
     network = nn.Sequential(*layers, nn.Linear(32 * 13 * 13, 10))
-    optimiser = torch.optim.Adam(network.parameters())
+    optimiser, dataset = torch.optim.Adam(network.parameters()), Pictures()
 
     def epoch() -> None:
-        for pictures, labels in torch.utils.data.DataLoader(Pictures(), 32, num_workers=2):
+        for pictures, labels in torch.utils.data.DataLoader(dataset, 32, num_workers=2):
             optimiser.zero_grad()
             nn.functional.cross_entropy(network(pictures), labels).backward()
             optimiser.step()
