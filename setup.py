@@ -15,22 +15,20 @@ PROTOCOL = runpy.run_path("ompplace/_protocol.py")
 NATIVE = Path("ompplace/_native")
 LOCK_FILES = ("common.h", "kernel.c", "kernel.h", "locks.c", "locks.h")
 LOCK_SOURCES = [f"{NATIVE}/{name}" for name in LOCK_FILES]
-WORKER_SOURCES = sorted({path.name for path in NATIVE.glob("*.c")} - {"regions.c"})
-SOURCES = {PROTOCOL["WORKER_LIBRARY"]: WORKER_SOURCES, PROTOCOL["REGIONS_LIBRARY"]: ["regions.c"]}
-PRELOADS = {name.removesuffix(".so"): sources for name, sources in SOURCES.items()}
+PRELOAD = PROTOCOL["WORKER_LIBRARY"].removesuffix(".so")
 
 
 class BuildExt(build_ext):
-    """Builds the preloads as plain shared libraries: any program loads them, not only Python."""
+    """Builds the preload as a plain shared library: any program loads it, not only Python."""
 
     def get_ext_filename(self, fullname: str) -> str:
         parts = fullname.split(".")
-        if parts[-1] in PRELOADS:
+        if parts[-1] == PRELOAD:
             return os.path.join(*parts) + ".so"
         return super().get_ext_filename(fullname)
 
     def get_libraries(self, ext: Extension) -> list[str]:
-        return ext.libraries if ext.name.split(".")[-1] in PRELOADS else super().get_libraries(ext)
+        return ext.libraries if ext.name.split(".")[-1] == PRELOAD else super().get_libraries(ext)
 
     def build_extensions(self) -> None:
         self.parallel = self.parallel or os.cpu_count()  # an editable install drops it from `options`
@@ -64,16 +62,15 @@ extensions = cythonize(
 )
 if sys.platform == "linux":
     subprocess.run([sys.executable, "ompplace/_native/write_header.py", "build/protocol"], check=True)
-    extensions += [
+    extensions.append(
         Extension(
-            f"ompplace.{name}",
-            [f"ompplace/_native/{source}" for source in sources],
+            f"ompplace.{PRELOAD}",
+            sorted(map(str, NATIVE.glob("*.c"))),
             include_dirs=["build/protocol"],
-            depends=["ompplace/_protocol.py", *map(str, [*NATIVE.glob("*.h"), *NATIVE.glob("*.map")])],
+            depends=["ompplace/_protocol.py", *map(str, NATIVE.glob("*.h"))],
             extra_link_args=[
-                f"-Wl,-soname,{name}.so",
+                f"-Wl,-soname,{PRELOAD}.so",
                 "-Wl,-z,now",  # Binding a symbol late takes kilobytes of stack, which may be a signal's.
-                *([f"-Wl,--version-script={NATIVE}/regions.map"] if "regions.c" in sources else []),
             ],
             libraries=["dl", "pthread"],
             extra_compile_args=[
@@ -84,7 +81,6 @@ if sys.platform == "linux":
                 "-Wextra",
             ],
         )
-        for name, sources in PRELOADS.items()
-    ]
+    )
 
 setup(ext_modules=extensions, cmdclass={"build_ext": BuildExt})

@@ -28,14 +28,19 @@ cdef enum:
     PT_DYNAMIC = 2
     PT_INTERP = 3
     DT_NEEDED = 1
+    DT_PLTRELSZ = 2
     DT_HASH = 4
     DT_STRTAB = 5
     DT_SYMTAB = 6
+    DT_RELA = 7
+    DT_RELASZ = 8
     DT_SONAME = 14
     DT_RPATH = 15
+    DT_JMPREL = 23
     DT_RUNPATH = 29
     DT_GNU_HASH = 0x6ffffef5
     DT_VERSYM = 0x6ffffff0
+    DT_RELACOUNT = 0x6ffffff9
     DT_VERDEF = 0x6ffffffc
     DT_VERNEED = 0x6ffffffe
 
@@ -59,10 +64,18 @@ cdef class Elf:
 
     def symbols(self, bint defined):
         """The OpenMP symbols that the file defines, or else needs, each with its version or None."""
+        return self.opened().symbols(defined)
+
+    def slots(self):
+        """Each OpenMP function that the file needs, and how far from the file's start the loader puts its
+        address. Only in 64-bit files."""
+        return self.opened().slots()
+
+    cdef Image opened(self):
         cdef Image image = Image(self.path)
         if not image.parse(Elf.__new__(Elf)):
             raise ValueError("it changed while it was being read")
-        return image.symbols(defined)
+        return image
 
 
 def read_elf(str path):
@@ -81,6 +94,7 @@ cdef class Image:
     cdef bint big_endian
     cdef uint64_t window_start, window_size
     cdef uint64_t strings, symbol_table, versym, sysv_hash, gnu_hash
+    cdef uint64_t calls, calls_size, relocations, relocations_size, relative_count
     cdef int machine
     cdef dict version_names
     cdef Segment segments[MAX_SEGMENTS]
@@ -203,6 +217,16 @@ cdef class Image:
                 self.sysv_hash = value
             elif tag == DT_GNU_HASH:
                 self.gnu_hash = value
+            elif tag == DT_JMPREL:
+                self.calls = value
+            elif tag == DT_PLTRELSZ:
+                self.calls_size = value
+            elif tag == DT_RELA:
+                self.relocations = value
+            elif tag == DT_RELASZ:
+                self.relocations_size = value
+            elif tag == DT_RELACOUNT:
+                self.relative_count = value
             elif tag == DT_VERDEF:
                 definitions = value
             elif tag == DT_VERNEED:
@@ -299,7 +323,8 @@ cdef class Image:
                     strncmp(start, b"omp_", size) and strncmp(start, b"kmp_", size) and
                     strncmp(start, b"__km", size))
 
-    cdef set symbols(self, bint defined):
+    cdef list openmp_symbols(self, bint defined):
+        """Each one's index and name."""
         cdef uint64_t index, name, entry, table, size = 0, count = self.symbol_count(defined)
         cdef list named = []
         if count > MAX_SYMBOLS:
@@ -324,6 +349,28 @@ cdef class Image:
                         named.append((entry & 0xffffffffU, text))
         finally:
             free(candidates)
+        return named
+
+    cdef list slots(self):
+        cdef uint64_t table, size, entry, index, step = 24  # an Elf64_Rela: the slot, the symbol, an addend
+        cdef uint64_t start = self.segments[0].address - self.segments[0].offset
+        cdef uint64_t unnamed = min(self.relative_count, self.relocations_size // step) * step
+        cdef dict names = dict(self.openmp_symbols(False)) if self.word == 8 else {}
+        cdef uint64_t last = max(names, default=0)
+        cdef list found = []
+        for table, size in ((self.calls, self.calls_size),
+                            (self.relocations + unnamed, self.relocations_size - unnamed)):
+            entry = self.locate(table) if size and names else 0
+            for _ in range(size // step if names else 0):
+                index = self.number(entry + 8, 8) >> 32
+                if index <= last and index in names:
+                    found.append((names[index], self.number(entry, 8) - start))
+                entry += step
+        return found
+
+    cdef set symbols(self, bint defined):
+        cdef uint64_t table
+        cdef list named = self.openmp_symbols(defined)
         if not self.versym:
             return {(text, None) for _, text in named}
         table = self.locate(self.versym)

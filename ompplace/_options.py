@@ -223,7 +223,7 @@ class Options(Record):
         "--runtime",
         "R",
         _runtime,
-        f"the preload: auto, {', '.join(FAMILIES)}, a path or none",
+        f"auto, none, or preload {', '.join(FAMILIES)} or a path",
         words=("auto", *FAMILIES, "none"),
         default="auto",
         integrations=_POOLS,

@@ -35,7 +35,7 @@ DEPTH = "OMPPLACE_DEPTH"
 INHERIT = "OMPPLACE_INHERIT"
 PRELOAD = "OMPPLACE_PRELOAD"
 RUNTIME = "OMPPLACE_RUNTIME"
-REPLACES_SPINNER = "OMPPLACE_REPLACES_SPINNER"
+SHARE_POOL = "OMPPLACE_SHARE_POOL"
 JOB = "OMPPLACE_JOB"
 GIVEN = "OMPPLACE_GIVEN"
 GIVEN_SEPARATOR = "/"  # between its NAME=value entries, since places hold commas and colons
@@ -55,10 +55,10 @@ VLLM_LAYOUT = "OMPPLACE_VLLM_LAYOUT"
 VLLM_SERVER = "OMPPLACE_VLLM_SERVER"
 VLLM_USERS_PRELOAD = "OMPPLACE_VLLM_USERS_PRELOAD"
 WORKER_ONLY_VARIABLES = (
-    *(TEAM, CORES, ROAM, INHERIT, RUNTIME, REPLACES_SPINNER, JOB),
+    *(TEAM, CORES, ROAM, INHERIT, RUNTIME, JOB),
     *(PLACEMENTS, PROGRAM, RANK_SOURCES, STARTERS_CHILD),
 )
-LAUNCH_VARIABLES = (*WORKER_ONLY_VARIABLES, THREADS, DEFAULT_THREADS, PRELOAD, GIVEN)
+LAUNCH_VARIABLES = (*WORKER_ONLY_VARIABLES, THREADS, DEFAULT_THREADS, PRELOAD, SHARE_POOL, GIVEN)
 # These are about one command, and a launch inside it drops them.
 COMMAND_VARIABLES = (CHILD, CHILDREN, OPTIONS, SHARE, RESERVED, LAUNCHERS, VLLM_LAYOUT)
 
@@ -166,16 +166,15 @@ BINDING_VARIABLES = (
 WAITING_VARIABLES = (OMP_WAIT_POLICY, f"{OMP_WAIT_POLICY}_ALL", GOMP_SPINCOUNT, KMP_BLOCKTIME, KMP_LIBRARY)
 USUAL_SPIN_COUNT = "300000"  # libgomp's default
 HYBRID_AWARE_VERSION = "GOMP_5.1.2"  # A libgomp that has it, from GCC 14, hardly spins on hybrid Intel CPUs.
+SUFFIX_AWARE_VERSION = "GOMP_5.1.1"  # One that has it, from GCC 13, reads OMP_STACKSIZE_ALL and the like.
 # OpenBLAS's idle threads spin for 2 to the power of this many cycles. Its default is 28, a tenth of a second.
 OPENBLAS_SHORT_TIMEOUT = "20"
 OPENBLAS_SHORTEST_TIMEOUT = "4"
 # What a launch sets or removes for the worker's runtime alone. A helper gets the user's values back.
-WORKERS_SETTINGS = (*BINDING_VARIABLES, HOME, MKL_THREADING_LAYER, KMP_BLOCKTIME, KMP_TPAUSE)
+WORKERS_SETTINGS = (HOME, MKL_THREADING_LAYER, KMP_BLOCKTIME, KMP_TPAUSE)
 
-# Our preloaded libraries. vLLM takes any preload with "libomp" in its name for LLVM's runtime.
+# Our preloaded library. vLLM takes any preload with "libomp" in its name for LLVM's runtime.
 WORKER_LIBRARY = "ompplace-worker.so"
-REGIONS_LIBRARY = "ompplace-regions.so"
-OUR_LIBRARIES = (WORKER_LIBRARY, REGIONS_LIBRARY)
 
 # The runtime families.
 GNU = "gnu"
@@ -239,7 +238,7 @@ def allocator_of(path: str) -> str | None:
 
 
 def is_our_library(path: str) -> bool:
-    return path.endswith(OUR_LIBRARIES)
+    return path.endswith(WORKER_LIBRARY)
 
 
 def preloads_in(variables: Mapping[str, str], name: str = LD_PRELOAD) -> list[str]:

@@ -35,7 +35,7 @@ def test_two_copies(native, order):
     with OMPProcessManager().apply(0, [python]) as placement:
         report = teams(python, dict(os.environ), order)
     assert report["teams"] == [planned_masks(placement)] * 2 and report["counts"] == [1000] * 2
-    assert "libgomp" in report["preload"] and "ompplace-regions" in report["preload"]
+    assert "libgomp" in report["preload"]
 
 
 @pytest.mark.parametrize("options", [{}, {"runtime": "none"}], ids=["preloaded", "two copies"])

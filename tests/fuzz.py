@@ -91,6 +91,7 @@ def fuzz_elf(rng, path, original):
         elf = _elf.read_elf(str(path))
         if elf:
             elf.symbols(rng.random() < 0.5)
+            elf.slots()
     except ValueError:
         pass
     _elf.scan_record(mutate(rng, RECORD))
@@ -98,7 +99,7 @@ def fuzz_elf(rng, path, original):
 
 def main(inputs, seed=0):
     rng, begun = random.Random(seed), time.monotonic()
-    library = Path(_elf.__file__).with_name("ompplace-regions.so").read_bytes()
+    library = Path(_elf.__file__).with_name("ompplace-worker.so").read_bytes()
     with tempfile.TemporaryDirectory() as folder:
         styles = ("", "style hex", "books 2\ncapacity 500:0-3,8-11 1000:4-7,12-15")
         roots = [write_machine(f"{folder}/{at}", f"{TWO_SOCKETS}quota 9\n{s}") for at, s in enumerate(styles)]

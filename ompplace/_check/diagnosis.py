@@ -14,6 +14,7 @@ PRELOAD, COUNT = "a preload", "a thread count"
 # Causes come before their effects.
 CODES = {
     "preload-too-old": PRELOAD,
+    "split-calls": PRELOAD,
     "runtime-clash": PRELOAD,
     "dead-team": PRELOAD,
     "preload-missing": PRELOAD,
@@ -29,13 +30,14 @@ CODES = {
     "shared-cores": COUNT,
     "sibling-threads": COUNT,
     "busy-neighbour": COUNT,
+    "separate-pools": PRELOAD,
     "idle-spinning": None,
     "remote-memory": None,
     "team-across-nodes": None,
     "conflicting-variables": None,
 }
 # Wrong numbers or a hang are worse than any loss of speed.
-RUINOUS = ("preload-too-old", "runtime-clash", "dead-team")
+RUINOUS = ("preload-too-old", "split-calls", "runtime-clash", "dead-team")
 
 
 class Fix(Record):

@@ -72,6 +72,7 @@ def _describe_process(process: Process, sample: Sample) -> ProcessReport:
                 "version": copy.version,
                 "preloaded": copy.is_preloaded,
                 "in_use": copy.is_in_use,
+                "pool": copy.pool,
             }
             for copy in process.runtimes.copies
         ),

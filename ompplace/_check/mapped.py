@@ -5,12 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ompplace import _protocol as protocol
+from ompplace._check.bindings import Bindings
 from ompplace._check.process import NO_FILE, PASSED_OVER, SPLIT, Copy, Process, Runtimes
 from ompplace._elf import Elf, read_elf
 from ompplace._process import procfs
 from ompplace._runtime.installation import distribution_name
-from ompplace._runtime.rule import UNREADABLE, objection, version_of
-from ompplace._runtime.survey import SYSTEM, as_consumer, as_copy
+from ompplace._runtime.rule import CLASH, LACKING, objection, version_of
+from ompplace._runtime.survey import SYSTEM, Library, as_consumer, as_copy
 
 _DELETED = " (deleted)"
 _HUGE_PAGE = 2 << 20
@@ -67,9 +68,11 @@ class Libraries:
         for copy in copies:
             copy.is_preloaded, copy.is_in_use = copy in preloaded, copy in in_use
         copies.sort(key=lambda copy: copy not in first)
+        _find_pools(runtimes, process, folder, consumers, needed)
         if preloaded and preloaded[0].path in libraries:
             unsafe = objection(libraries[preloaded[0].path], consumers)
-            if unsafe and unsafe.cause != UNREADABLE:  # as every file seems once its process has ended
+            # Our library mends calls that would split. Once a process has ended, its files seem damaged.
+            if unsafe and unsafe.cause in (CLASH, *([] if process.has_our_library else [LACKING])):
                 runtimes.objection = str(unsafe)
         return runtimes
 
@@ -93,6 +96,33 @@ class Libraries:
         if key not in self._owners:
             self._owners[key] = _distribution(f"{root}{site}-packages", inside)
         return self._owners[key]
+
+
+def _find_pools(
+    runtimes: Runtimes, process: Process, folder: str, consumers: list[Library], needed: list[Copy]
+) -> None:
+    """Where the process's memory can be read, that corrects what its files suggest."""
+    shared: dict[str, int] = {}
+    if len(runtimes.copies) > 1:
+        bindings, paths = Bindings(folder), [copy.path for copy in runtimes.copies]
+        shared = bindings.shared_pools()
+        try:
+            reached = {each.path: bindings.runtimes_of(each.path, each.elf, paths) for each in consumers}
+        except (OSError, ValueError):
+            reached = {}
+        runtimes.splits = {path: calls for path, calls in reached.items() if len(calls) > 1}
+        is_known = bool(reached) and all(reached.values())  # Not if a file is unbound, or calls our stubs.
+        for copy in runtimes.copies:
+            if is_known and copy.family == protocol.GNU:
+                copy.is_in_use = any(copy.path in calls for calls in reached.values())
+            elif (
+                process.has_our_library and runtimes.preloaded and copy in needed and copy.path not in shared
+            ):
+                copy.is_in_use = True
+    pools: dict[int | str, int] = {}
+    for copy in runtimes.copies:
+        if copy.is_in_use or (copy in needed and copy.path in shared):
+            copy.pool = pools.setdefault(shared.get(copy.path, copy.path), len(pools))
 
 
 def _named(copies: list[Copy], names: list[str]) -> list[Copy]:

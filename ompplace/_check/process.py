@@ -47,6 +47,7 @@ class Copy:
     names: tuple[str, ...] = ()  # by which other files ask for it
     is_preloaded: bool = False
     is_in_use: bool = False
+    pool: int | None = None  # the same for copies whose libraries have the same threads; None if it has none
 
     def __str__(self) -> str:
         return f"{self.path} ({self.owner})"
@@ -58,6 +59,7 @@ class Runtimes:
     callers: dict[str, list[str]] = field(default_factory=dict)  # the runtimes that each file asks for
     unloaded: dict[str, str] = field(default_factory=dict)  # entries of LD_PRELOAD, each with the cause
     objection: str = ""  # why the preloaded one is unsafe
+    splits: dict[str, dict[str, str]] = field(default_factory=dict)  # by file, a call to each of its runtimes
     is_guess: bool = False  # Which is preloaded is, since LD_PRELOAD cannot be seen.
 
     @property

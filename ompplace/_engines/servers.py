@@ -23,7 +23,8 @@ from ompplace._launch.prepare import launch_facts, ordinary_launch
 from ompplace._options import DECLARED, KEEP, Options, options_as_text
 from ompplace._plan import Placement, Plan, with_reserved
 from ompplace._programs.known import Known
-from ompplace._runtime.choice import Choice, choose_runtime
+from ompplace._runtime.choice import Choice
+from ompplace._runtime.chooser import choose_runtime
 from ompplace._runtime.program import Program
 from ompplace._situation.near import is_relative
 from ompplace._text import counted
@@ -124,8 +125,7 @@ def script_launch(job: Job, program: Program, base: Mapping[str, str], cwd: str)
     vllm = find_vllm(program)
     if vllm.has_plugin or job.options.runtime != "auto" or not (vllm.is_for_cpu or vllm.is_switched_off):
         return None
-    situation = job.situation._replace(options=job.options._replace(runtime="none"))
-    launch = ordinary_launch(job._replace(situation=situation), program, base, cwd)
+    launch = ordinary_launch(job._replace(preloads_runtime=False), program, base, cwd)
     warning = f"{vllm.obstacle}, so any vLLM in this program binds by itself; {vllm.remedy}"
     return launch._replace(shortfalls=(*launch.shortfalls, warning)) if vllm.obstacle else launch
 

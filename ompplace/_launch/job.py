@@ -27,6 +27,7 @@ class Job(Record):
     claim: Claim | None = None
     may_roam: bool = False  # The user has left open where a small team goes, so it takes any idle cores.
     sets_counts: bool = False  # also for a lone worker
+    preloads_runtime: bool = False  # also under --runtime auto
     forces_counts: bool = False  # as --threads does. Otherwise the user's are ceilings.
     kmp_defaults: Mapping[str, str] = {}  # for libomp and libiomp5, unless the user has set them
     layout_of_ranks: Options = Options()  # where the command is a server

@@ -26,7 +26,7 @@ def parent_facts(
     if not preloads.paths:
         return facts
     is_wrapper = program.is_indirect or (program.script in _PYTHON_WRAPPERS and not known)
-    computes = program.kind == "python" or (program.kind == "native" and (known or preloads.choice.preload))
+    computes = program.kind == "python" or (program.kind == "native" and (known or preloads.choice.family))
     if computes and not is_wrapper:
         facts[protocol.PROGRAM] = program.path
     elif not (known and known.is_python):  # That one is the first Python, as behind `uv run`.

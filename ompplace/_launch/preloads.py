@@ -7,7 +7,7 @@ import os
 from ompplace import _protocol as protocol
 from ompplace._errors import PreloadError
 from ompplace._record import Record
-from ompplace._runtime.choice import Choice, choose_runtime
+from ompplace._runtime.choice import Choice, without_runtime
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,21 +24,32 @@ class Preloads(Record):
     runtime_paths: tuple[str, ...] = ()  # those that were proved safe for this program only
 
 
-def choose_preloads(program: Program, request: str, binds: bool, needs_library: bool) -> Preloads:
-    """Only the worker library can give a count as a default, or make a team give way."""
-    is_unbound = not binds and request == "auto"
-    choice = choose_runtime(program, "none" if is_unbound else request)
-    if is_unbound and choice.accepts_preloads and not choice.preload:
-        choice = choice._replace(reason="nothing is bound, so no runtime is needed")
+def runtime_choice(program: Program, request: str, wants_one: bool, needs_survey: bool) -> Choice:
+    """Under `auto` a runtime is preloaded only if the caller `wants_one`. To look for one takes time."""
+    reason = "--runtime none" if request == "none" else "copies of libgomp share a pool as they are loaded"
+    is_wanted = wants_one or request not in ("auto", "none")
+    if not is_wanted and not needs_survey:
+        return without_runtime(program, reason)
+    from ompplace._runtime.chooser import choose_runtime
+
+    choice = choose_runtime(program, request)
+    if is_wanted or choice.is_users or not choice.accepts_preloads:
+        return choice
+    return choice._replace(preload=None, reason=reason)
+
+
+def choose_preloads(choice: Choice, needs_library: bool) -> Preloads:
     runtime = [choice.preload] if choice.preload and not choice.is_users else []
-    if not choice.accepts_preloads or not (binds or runtime or needs_library):
+    if not choice.accepts_preloads:
         return Preloads(choice=choice)
+    if not runtime and not needs_library:
+        unused = choice if choice.preload else choice._replace(reason="nothing is bound, so none is needed")
+        return Preloads(choice=unused)
     try:
-        regions = [f"{_PACKAGE}/{protocol.REGIONS_LIBRARY}"] if choice.preload else []
-        for_runtime = tuple(_loadable(path) for path in (*regions, *runtime))
+        for_runtime = tuple(map(_loadable, runtime))
         worker = _loadable(f"{_PACKAGE}/{protocol.WORKER_LIBRARY}")
     except OSError as error:
-        # All or nothing: a runtime must not go unguarded, nor the regions library go alone.
+        # All or nothing: without our library, a runtime could split the calls of code that is loaded later.
         reason = f"{error.filename or 'a library'} cannot be preloaded: {error.strerror or error}"
         return Preloads(
             choice=choice._replace(preload=None, family=None, reason=reason, accepts_preloads=False)

@@ -8,14 +8,14 @@ from ompplace._launch.counts import PLAIN, choose_counts, users_counts
 from ompplace._launch.environment import users_variables
 from ompplace._launch.job import Job
 from ompplace._launch.launch import Launch
-from ompplace._launch.preloads import Preloads, allocator_preloads, choose_preloads
+from ompplace._launch.preloads import Preloads, allocator_preloads, choose_preloads, runtime_choice
 from ompplace._launch.shortfalls import debug_shortfalls, pinning_shortfalls, places_shortfalls
 from ompplace._launch.spin import requested_spin, spin_shortfalls, variables_to_sleep
 from ompplace._options import Options, is_off, options_as_text
 from ompplace._plan import Plan
 from ompplace._planning.teams import with_siblings
 from ompplace._programs.known import known_program
-from ompplace._runtime.choice import Choice
+from ompplace._runtime.choice import Choice, users_preloads
 from ompplace._runtime.program import Program
 
 TYPE_CHECKING = False
@@ -43,13 +43,18 @@ def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: st
     if roams and bind == "strict":
         plan = on_free_cores(job.topology, plan)
     allocator = allocator_preloads(program, options.allocator)
-    needs_library = counts.has_default or spin == protocol.SPIN_AUTO
-    preloads = choose_preloads(program, options.runtime, bind != "none", needs_library)
+    # Strict places are spelled for the runtime, a native parent is known by its use of one, and the user's
+    # own may be missing or clash.
+    needs_survey = bind == "strict" or (bool(options.children) and program.kind == "native")
+    needs_survey |= any(map(protocol.family_of, users_preloads(program.environ)))
+    choice = runtime_choice(program, options.runtime, job.preloads_runtime and bind != "none", needs_survey)
+    # Only the worker library can pin, give a count as a default, or make a team give way.
+    preloads = choose_preloads(choice, bind != "none" or counts.has_default or spin == protocol.SPIN_AUTO)
     choice = preloads.choice
     # A place list would put all the teams of such a program on the same CPUs, so it must be asked for.
     may_list_places = bind != "threads" or choice.accepts_preloads or options.bind != "auto"
 
-    facts = launch_facts(job.options, plan) | _library_facts(preloads, options.inherit, job.id)
+    facts = launch_facts(job.options, plan) | _library_facts(preloads, options, job.id)
     if options.children:
         from ompplace._launch.parent import parent_facts
 
@@ -87,15 +92,14 @@ def launch_facts(options: Options, plan: Plan) -> dict[str, str]:
     return {name: value for name, value in facts.items() if value}
 
 
-def _library_facts(preloads: Preloads, inherit: bool, job_id: str) -> dict[str, str]:
+def _library_facts(preloads: Preloads, options: Options, job_id: str) -> dict[str, str]:
     if not preloads.paths:
         return {}
-    facts = {
-        protocol.RUNTIME: ":".join(preloads.runtime_paths),
-        protocol.INHERIT: protocol.ON if inherit else protocol.OFF,
-    }
-    if preloads.choice.replaces_spinner:
-        facts[protocol.REPLACES_SPINNER] = protocol.ON
+    facts = {protocol.INHERIT: protocol.ON if options.inherit else protocol.OFF}
+    if preloads.runtime_paths:
+        facts[protocol.RUNTIME] = ":".join(preloads.runtime_paths)
+    if options.runtime == "none":
+        facts[protocol.SHARE_POOL] = protocol.OFF
     if job_id:
         facts[protocol.JOB] = job_id
     return facts
@@ -115,13 +119,10 @@ def _runtime_settings(
     choice: Choice, spin: str | None, kmp_defaults: Mapping[str, str], users: Mapping[str, str]
 ) -> dict[str, str]:
     settings = variables_to_sleep(users) if spin == protocol.SPIN_NEVER else {}
-    defaults = {}
+    defaults: Mapping[str, str] = {}
     if choice.family in protocol.KMP_FAMILIES:
-        # Unless it is set, joblib and scikit-learn turn this off, and a fork after work then hangs.
-        defaults = {protocol.KMP_INIT_AT_FORK: "TRUE"}
-        if spin != protocol.SPIN_NEVER:
-            defaults |= kmp_defaults
+        defaults = {} if spin == protocol.SPIN_NEVER else kmp_defaults
     elif choice.preload and not choice.is_users:
-        # By default MKL loads libiomp5, and its calls would split between that and our libgomp.
+        # By default MKL loads libiomp5, which would be a second pool beside our libgomp's.
         defaults = {protocol.MKL_THREADING_LAYER: "GNU"}
     return settings | {name: value for name, value in defaults.items() if not users.get(name)}

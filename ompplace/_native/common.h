@@ -1,4 +1,4 @@
-/* Shared by all files of the preloaded libraries. They run inside any program, so they need only libc.
+/* Shared by all files of the preloaded library. It runs inside any program, so it needs only libc.
  * docs/architecture.md says what each hook may do, and which file may use which. */
 #pragma once
 
@@ -34,11 +34,7 @@ static inline void restore_errno(const int *kept)
 }
 
 typedef char *const *List;
-
-/* How the regions library calls the worker library. `threads` is 0 for the default number. */
-EXPORT void ompplace_enter_region(const void *code, unsigned threads);
-EXPORT void ompplace_reconsider_count(void);
-EXPORT void ompplace_follow_count(void);
+typedef void *ThreadBody(void *argument);
 
 static inline bool starts_with(const char *text, const char *start)
 {

@@ -9,7 +9,6 @@
 #include "state.h"
 #include "team.h"
 
-#include <linux/futex.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
@@ -42,8 +41,7 @@ static PER_THREAD bool is_starting_watcher;
 /* False if the watcher is to stop. */
 static bool sleep_for(int64_t time)
 {
-    struct timespec span = {time / (1000 * MS), time % (1000 * MS)};
-    syscall(SYS_futex, &is_dismissed, FUTEX_WAIT_PRIVATE, false, &span, NULL, 0);
+    wait_while_equal(&is_dismissed, false, time);
     return !LOAD(is_dismissed);
 }
 
@@ -218,7 +216,7 @@ static void end_watcher(void)
 {
     int cancel_state;
     STORE(is_dismissed, true);
-    syscall(SYS_futex, &is_dismissed, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+    wake_waiter(&is_dismissed);
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     pthread_join(watcher, NULL);
     pthread_setcancelstate(cancel_state, NULL);

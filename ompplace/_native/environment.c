@@ -22,9 +22,14 @@ static void take_back(Edits *edits, List environment, const char *name)
 static void edit_for_helper(Edits *edits, List environment)
 {
     static const char *const settings[] = {WORKERS_SETTINGS}, *const internals[] = {WORKER_ONLY_VARIABLES};
+    static const char *const bindings[] = {BINDING_VARIABLES};
     for (size_t index = 0; index < COUNT(settings); index++)
         if (!is_programs_own(environment, settings[index]))
             edit(edits, environment, settings[index], users_value(environment, settings[index]));
+    /* Under the user's own places, every helper that loads a libgomp would run on the first of them. */
+    for (size_t index = 0; index < COUNT(bindings); index++)
+        if (is_as_given(environment, bindings[index]))
+            edit(edits, environment, bindings[index], NULL);
     for (size_t index = 0; index < COUNT(internals); index++)
         edit(edits, environment, internals[index], NULL);
     edits->dropped_preloads = state.preloads;

@@ -1,6 +1,7 @@
 #include "kernel.h"
 
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
@@ -142,6 +143,25 @@ int64_t time_on(clockid_t clock)
     struct timespec now = {0};
     clock_gettime(clock, &now);
     return now.tv_sec * 1000 * MS + now.tv_nsec;
+}
+
+void wait_while_equal(int *word, int value, int64_t time)
+{
+    struct timespec span = {time / (1000 * MS), time % (1000 * MS)};
+    syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, time == FOR_EVER ? NULL : &span, NULL, 0);
+}
+
+void wake_waiter(int *word)
+{
+    syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
+/* As libgomp's cpu_relax, so that the same number of spins takes the same time. */
+void pause_in_spin(void)
+{
+#if defined(__x86_64__) || defined(__i386__)
+    __builtin_ia32_pause();
+#endif
 }
 
 int open_file(const char *path, int flags)

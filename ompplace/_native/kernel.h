@@ -31,6 +31,11 @@ pid_t this_thread(void);
 #define MS INT64_C(1000000) /* Times are in nanoseconds. */
 int64_t time_on(clockid_t clock);
 
+enum { FOR_EVER = -1 };
+void wait_while_equal(int *word, int value, int64_t time); /* It may also return early. */
+void wake_waiter(int *word);
+void pause_in_spin(void);
+
 int open_file(const char *path, int flags);
 ssize_t read_at(int file, void *buffer, size_t size, off_t offset);
 void write_text(int file, const char *text);

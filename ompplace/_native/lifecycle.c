@@ -1,9 +1,9 @@
 #include "lifecycle.h"
 #include "counts.h"
 #include "crowding.h"
-#include "guard.h"
 #include "locks.h"
 #include "placements.h"
+#include "pools.h"
 #include "programs.h"
 #include "python.h"
 #include "spinning.h"
@@ -67,6 +67,7 @@ static void after_fork(void)
     reset_lock_in_fork();
     forget_teams_in_fork();
     forget_watcher_in_fork();
+    forget_pools_in_fork();
     state.pid = getpid();
     mask_at_birth = NULL;
     pid_t session = state.parentage == NO_PARENT ? 0 : getsid(0);
@@ -143,7 +144,7 @@ static void find_role(const char *given_role)
     }
     prepare_locks(number_in(environ, LOCK_SPACE));
     /* Any other program is a wrapper until it loads or uses OpenMP, as R and Julia do late. */
-    state.computes = is_python() || has_loaded_openmp_code(false);
+    state.computes = is_python() || has_loaded_openmp_code();
     if (same(given_role, WORKER)) {
         state.role = state.computes ? AS_WORKER : AS_WRAPPER;
         if (state.computes)
@@ -216,10 +217,14 @@ void note_openmp_use(void)
 
 const Runtime *start_runtime(const void *address)
 {
-    const Runtime *runtime = start() && !runtime_at(address) ? add_runtime(address) : NULL;
-    if (runtime)
-        choose_waiting(runtime);
-    if (runtime && LOAD(is_past_constructors)) /* A preloaded one starts in every wrapper. */
+    if (!start())
+        return NULL;
+    const Runtime *runtime = runtime_at(address);
+    if (runtime ? LOAD(runtime->has_started) : !(runtime = add_runtime(address)))
+        return NULL;
+    note_runtime_start(runtime);
+    choose_waiting(runtime);
+    if (LOAD(is_past_constructors)) /* One that the user has preloaded starts in every wrapper. */
         note_openmp_use();
     return runtime;
 }
@@ -241,10 +246,9 @@ static bool is_time_to_ask(void)
     return true;
 }
 
-void enter_region(const Runtime *runtime, const void *code, unsigned threads)
+void enter_region(const Runtime *runtime, unsigned threads)
 {
-    guard_region(code);
-    if (LOAD(state.role) == AS_STRANGER || LOAD(state.is_sandboxed) || is_member())
+    if (LOAD(state.is_sandboxed) || is_member())
         return;
     bool wants_pins = threads != 1 && has_floating_team();
     bool is_unsettled = !LOAD(state.computes) || LOAD(may_take_placement) || wants_pins;

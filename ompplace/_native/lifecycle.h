@@ -8,7 +8,7 @@
 bool start(void);
 const Runtime *start_runtime(const void *address); /* NULL unless one is starting there */
 void note_openmp_use(void);
-void enter_region(const Runtime *runtime, const void *code, unsigned threads);
+void enter_region(const Runtime *runtime, unsigned threads);
 bool pins_threads_of(const Runtime *runtime);
 void return_to_placement_in_fork(void);
 

@@ -1,8 +1,10 @@
 #include "objects.h"
 
-Object object_from(const struct dl_phdr_info *listing)
+static Object object_from(const struct dl_phdr_info *listing)
 {
     Object object = {.path = listing->dlpi_name, .bias = listing->dlpi_addr, .start = UINTPTR_MAX};
+    object.segments = listing->dlpi_phdr;
+    object.segment_count = listing->dlpi_phnum;
     for (const ElfW(Phdr) *segment = listing->dlpi_phdr; segment < listing->dlpi_phdr + listing->dlpi_phnum;
          segment++) {
         uintptr_t address = object.bias + segment->p_vaddr;
@@ -90,12 +92,18 @@ bool find_object(const void *address, Object *object)
     return dl_iterate_phdr(stop_at_address, &(Search){address, object});
 }
 
-static uintptr_t number(const Object *object, long tag)
+ElfW(Dyn) *dynamic_entry(const Object *object, long tag)
 {
     for (const ElfW(Dyn) *entry = object->dynamic; entry && entry->d_tag; entry++)
         if (entry->d_tag == tag)
-            return entry->d_un.d_val;
-    return 0;
+            return (ElfW(Dyn) *)entry;
+    return NULL;
+}
+
+static uintptr_t number(const Object *object, long tag)
+{
+    const ElfW(Dyn) *entry = dynamic_entry(object, tag);
+    return entry ? entry->d_un.d_val : 0;
 }
 
 /* glibc relocates some of these addresses on most architectures, and musl none. */
@@ -127,39 +135,50 @@ bool is_runtime_name(const char *name)
     return false;
 }
 
-bool needs_a_runtime(const Object *object)
+const char *needed_runtime(const Object *object)
 {
     for (const ElfW(Dyn) *entry = object->dynamic; entry && entry->d_tag; entry++)
         if (entry->d_tag == DT_NEEDED && is_runtime_name(text(object, entry->d_un.d_val)))
-            return true;
-    return false;
+            return text(object, entry->d_un.d_val);
+    return NULL;
 }
 
 static int stop_at_consumer(struct dl_phdr_info *listing, size_t size, void *unused)
 {
     Object object = object_from(listing);
     (void)size, (void)unused;
-    return needs_a_runtime(&object);
+    return needed_runtime(&object) != NULL;
 }
 
-bool has_loaded_openmp_code(bool is_fork)
+bool has_loaded_openmp_code(void)
 {
-#ifdef __GLIBC__
-    if (is_fork) { /* It may have inherited the list's lock, held. */
-        for (const struct link_map *map = _r_debug.r_map; map; map = map->l_next)
-            if (needs_a_runtime(&(Object){.bias = map->l_addr, .dynamic = map->l_ld}))
-                return true;
-        return false;
-    }
-#endif
-    (void)is_fork;
     return dl_iterate_phdr(stop_at_consumer, NULL);
+}
+
+/* GNU's hash table of symbols: these, then a Bloom filter, the buckets, and a word for each hashed symbol. */
+typedef struct {
+    uint32_t bucket_count, first_hashed, filter_words, filter_shift;
+} HashTable;
+
+static const uint32_t *buckets_of(const HashTable *hashes)
+{
+    return (const uint32_t *)((const ElfW(Addr) *)(hashes + 1) + hashes->filter_words);
+}
+
+static bool ends_chain(const HashTable *hashes, size_t index)
+{
+    return buckets_of(hashes)[hashes->bucket_count + index - hashes->first_hashed] & 1;
+}
+
+/* The undefined symbols come before the first hashed one, which is given as 1 if there is none. */
+static size_t end_of_imports(const Object *object)
+{
+    const HashTable *hashes = table(object, DT_GNU_HASH);
+    return hashes && hashes->first_hashed > 1 ? hashes->first_hashed : SIZE_MAX;
 }
 
 References references_of(const Object *object, bool with_own)
 {
-    /* The undefined symbols come before the first hashed one, which is given as 1 if there is none. */
-    const uint32_t *hash_table = with_own ? NULL : table(object, DT_GNU_HASH);
     bool has_addends = number(object, DT_RELA) || number(object, DT_PLTREL) == DT_RELA;
     size_t step = has_addends ? sizeof(ElfW(Rela)) : sizeof(ElfW(Rel));
     const char *calls = table(object, DT_JMPREL), *others = table(object, has_addends ? DT_RELA : DT_REL);
@@ -170,7 +189,7 @@ References references_of(const Object *object, bool with_own)
         .later = others + step * number(object, has_addends ? DT_RELACOUNT : DT_RELCOUNT),
         .later_end = others + number(object, has_addends ? DT_RELASZ : DT_RELSZ),
         .step = step,
-        .symbols_wanted = hash_table && hash_table[1] > 1 ? hash_table[1] : SIZE_MAX,
+        .symbols_wanted = with_own ? SIZE_MAX : end_of_imports(object),
         .bias = object->bias,
         .symbols = table(object, DT_SYMTAB),
         .strings = table(object, DT_STRTAB),
@@ -192,13 +211,28 @@ bool next_reference(References *walk, Reference *reference)
                 .name = walk->strings + symbol->st_name,
                 .index = index,
                 .is_own = symbol->st_shndx != SHN_UNDEF,
-                .is_weak = ELF32_ST_BIND(symbol->st_info) == STB_WEAK,
-                .slot = (void *const *)(walk->bias + relocation->r_offset),
+                .slot = (void **)(walk->bias + relocation->r_offset),
             };
             walk->next += walk->step;
             return true;
         }
     }
+}
+
+bool imports_any(const Object *object, bool (*is_wanted)(const char *name))
+{
+    References walk = references_of(object, false);
+    if (walk.symbols_wanted == SIZE_MAX) {
+        for (Reference reference; next_reference(&walk, &reference);)
+            if (is_wanted(reference.name))
+                return true;
+        return false;
+    }
+    /* A large library has a hundred relocations for each of its imports. */
+    for (size_t index = 1; index < walk.symbols_wanted; index++)
+        if (is_wanted(walk.strings + walk.symbols[index].st_name))
+            return true;
+    return false;
 }
 
 #define FOLLOW(entry, field) ((entry)->field ? (const void *)((const char *)(entry) + (entry)->field) : NULL)
@@ -213,39 +247,55 @@ const char *runtime_version(const Object *object, const Reference *reference)
     return NULL;
 }
 
-static bool has_definition(const Object *object, size_t index, const char *version)
+size_t count_symbols(const Object *object)
 {
-    const ElfW(Sym) *symbol = (const ElfW(Sym) *)table(object, DT_SYMTAB) + index;
-    const ElfW(Half) *versions = table(object, DT_VERSYM);
-    if (symbol->st_shndx == SHN_UNDEF)
-        return false;
-    for (const ElfW(Verdef) *each = table(object, DT_VERDEF); version && each; each = FOLLOW(each, vd_next))
-        if (each->vd_ndx == (versions[index] & 0x7fff) && !(each->vd_flags & VER_FLG_BASE))
-            return same(text(object, ((const ElfW(Verdaux) *)FOLLOW(each, vd_aux))->vda_name), version);
-    return true;
-}
-
-static size_t count_symbols(const Object *object)
-{
-    const uint32_t *header = table(object, DT_GNU_HASH);
-    if (!header)
-        return ((const Elf_Symndx *)table(object, DT_HASH))[1];
-    /* The table ends with the last bucket's chain, whose last entry is odd. */
-    uint32_t bucket_count = header[0], first_hashed = header[1], filter_words = header[2], last = 0;
-    const uint32_t *buckets = (const uint32_t *)((const ElfW(Addr) *)(header + 4) + filter_words);
-    for (uint32_t index = 0; index < bucket_count; index++)
-        last = buckets[index] > last ? buckets[index] : last;
-    while (last && !(buckets[bucket_count + last - first_hashed] & 1))
+    const HashTable *hashes = table(object, DT_GNU_HASH);
+    const Elf_Symndx *old_hashes = table(object, DT_HASH);
+    if (!hashes)
+        return old_hashes ? old_hashes[1] : 0;
+    uint32_t last = 0;
+    for (uint32_t index = 0; index < hashes->bucket_count; index++)
+        last = buckets_of(hashes)[index] > last ? buckets_of(hashes)[index] : last;
+    while (last && !ends_chain(hashes, last))
         last++;
     return last + 1;
 }
 
-bool defines(const Object *object, const char *name, const char *version)
+Definition symbol_at(const Object *object, size_t index)
 {
-    const ElfW(Sym) *symbols = table(object, DT_SYMTAB);
-    const char *strings = table(object, DT_STRTAB);
-    for (size_t index = count_symbols(object); index--;)
-        if (same(strings + symbols[index].st_name, name) && has_definition(object, index, version))
-            return true;
-    return false;
+    enum { HIDDEN = 0x8000 };
+    ElfW(Sym) *entry = (ElfW(Sym) *)table(object, DT_SYMTAB) + index;
+    const ElfW(Half) *versions = table(object, DT_VERSYM);
+    return (Definition){text(object, entry->st_name), entry, !versions || !(versions[index] & HIDDEN)};
+}
+
+static void *definition_at(const Object *object, size_t index, const char *name, const char *version)
+{
+    Definition symbol = symbol_at(object, index);
+    const ElfW(Half) *versions = table(object, DT_VERSYM);
+    if (symbol.entry->st_shndx == SHN_UNDEF || !same(symbol.name, name))
+        return NULL;
+    bool fits = symbol.is_default;
+    for (const ElfW(Verdef) *each = table(object, DT_VERDEF); version && each; each = FOLLOW(each, vd_next))
+        if (each->vd_ndx == (versions[index] & 0x7fff) && !(each->vd_flags & VER_FLG_BASE))
+            fits = same(text(object, ((const ElfW(Verdaux) *)FOLLOW(each, vd_aux))->vda_name), version);
+    return fits ? (void *)(object->bias + symbol.entry->st_value) : NULL;
+}
+
+void *find_symbol(const Object *object, const char *name, const char *version)
+{
+    const HashTable *hashes = table(object, DT_GNU_HASH);
+    void *found = NULL;
+    if (!hashes) {
+        for (size_t index = count_symbols(object); !found && index--;)
+            found = definition_at(object, index, name, version);
+        return found;
+    }
+    uint32_t hash = 5381;
+    for (const char *letter = name; *letter; letter++)
+        hash = hash * 33 + (unsigned char)*letter;
+    size_t index = hashes->bucket_count ? buckets_of(hashes)[hash % hashes->bucket_count] : 0;
+    while (index && !(found = definition_at(object, index, name, version)) && !ends_chain(hashes, index))
+        index++;
+    return found;
 }

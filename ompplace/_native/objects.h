@@ -10,15 +10,16 @@ typedef struct {
     uintptr_t data_start, data_end; /* the variables that have an initial value */
     uintptr_t variables_end;        /* of those that follow, and start as zero */
     const ElfW(Dyn) *dynamic;
-    const ElfW(Phdr) *thread_data;
+    const ElfW(Phdr) *segments, *thread_data;
+    int segment_count;
 } Object;
 
 /* A symbol that an object looks up. `slot` holds the result, once the loader has bound it. */
 typedef struct {
     const char *name;
     size_t index;
-    bool is_own, is_weak;
-    void *const *slot;
+    bool is_own;
+    void **slot;
 } Reference;
 
 /* Where a walk through an object's references has got to. */
@@ -30,19 +31,31 @@ typedef struct {
     const char *strings;
 } References;
 
-Object object_from(const struct dl_phdr_info *listing);
+/* A symbol that an object defines. */
+typedef struct {
+    const char *name;
+    ElfW(Sym) *entry;
+    bool is_default; /* of the versions of its name */
+} Definition;
+
 bool find_object(const void *address, Object *object);
 const char *soname_of(const Object *object);
 bool is_runtime_name(const char *name);
-bool needs_a_runtime(const Object *object);
-bool has_loaded_openmp_code(bool is_fork);
+const char *needed_runtime(const Object *object); /* its name, or NULL */
+bool has_loaded_openmp_code(void);
+ElfW(Dyn) *dynamic_entry(const Object *object, long tag); /* NULL if there is none */
+
 /* A large library's own symbols take tens of milliseconds to read, so they can be left out. */
 References references_of(const Object *object, bool with_own);
 bool next_reference(References *walk, Reference *reference);
+bool imports_any(const Object *object, bool (*is_wanted)(const char *name));
 /* The version that a reference asks of a runtime, or NULL. */
 const char *runtime_version(const Object *object, const Reference *reference);
-/* As dlvsym would say, but without waiting for the loader. A version of NULL stands for any. */
-bool defines(const Object *object, const char *name, const char *version);
+
+size_t count_symbols(const Object *object);
+Definition symbol_at(const Object *object, size_t index);
+/* As dlvsym would say, but without waiting for the loader. A version of NULL stands for the default one. */
+void *find_symbol(const Object *object, const char *name, const char *version);
 
 static inline bool contains(const Object *object, const void *address)
 {

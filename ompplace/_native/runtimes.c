@@ -6,16 +6,9 @@
 
 enum { MOST_SUSPECTS = 64 }; /* Most are tags of the dynamic section, of which there are some 30. */
 
-/* What it takes to restart one copy of libgomp. An older copy lacks some of the calls. */
+/* What it takes to restart one copy of libgomp. */
 typedef struct {
-    int (*get_level)(void), (*get_max_threads)(void), (*get_dynamic)(void), (*get_nested)(void);
-    int (*get_max_active_levels)(void), (*get_num_threads)(void);
-    void (*set_num_threads)(int), (*set_dynamic)(int), (*set_nested)(int), (*set_max_active_levels)(int);
-    void (*get_schedule)(int *, int *), (*set_schedule)(int, int);
-    uintptr_t (*get_default_allocator)(void);
-    void (*set_default_allocator)(uintptr_t);
     size_t thread_data_id;
-
     unsigned long threads_started;
     int suspect_count;
     struct {
@@ -35,12 +28,22 @@ int count_runtimes(void)
     return LOAD(runtime_count);
 }
 
+const Runtime *runtime_numbered(int number)
+{
+    return &runtimes[number];
+}
+
 const Runtime *runtime_at(const void *address)
 {
     for (int index = count_runtimes(); index--;)
         if (contains(&runtimes[index].object, address))
             return &runtimes[index];
     return NULL;
+}
+
+bool is_our_preload(const Object *object)
+{
+    return listed(state.runtime_preloads, object->path, strlen(object->path));
 }
 
 const Runtime *preloaded_runtime(void)
@@ -50,30 +53,20 @@ const Runtime *preloaded_runtime(void)
 
 bool is_starting_nested_team(const Runtime *runtime)
 {
-    return runtime->is_gnu && copies[runtime->number].get_level && copies[runtime->number].get_level() > 1;
+    return runtime->omp.get_level && runtime->omp.get_level() > 1;
 }
 
 /* The leader has joined its new team before it starts the members. */
 int size_of_starting_team(const Runtime *libgomp)
 {
-    return copies[libgomp->number].get_num_threads ? copies[libgomp->number].get_num_threads() : 0;
+    return libgomp->omp.get_num_threads ? libgomp->omp.get_num_threads() : 0;
 }
 
-int count_of_thread(const Runtime *libgomp)
-{
-    return copies[libgomp->number].get_max_threads();
-}
+#define FIND(name) (calls.name = find_symbol(libgomp, "omp_" #name, NULL))
 
-void set_count_of_thread(const Runtime *libgomp, int count)
+static Calls find_calls(const Object *libgomp)
 {
-    copies[libgomp->number].set_num_threads(count);
-}
-
-#define FIND(name) (copy.name = dlsym(handle, "omp_" #name))
-
-static Libgomp find_calls(void *handle)
-{
-    Libgomp copy = {0};
+    Calls calls;
     FIND(get_level), FIND(get_num_threads);
     FIND(get_max_threads), FIND(set_num_threads);
     FIND(get_dynamic), FIND(set_dynamic);
@@ -81,42 +74,54 @@ static Libgomp find_calls(void *handle)
     FIND(get_max_active_levels), FIND(set_max_active_levels);
     FIND(get_schedule), FIND(set_schedule);
     FIND(get_default_allocator), FIND(set_default_allocator);
-#ifdef __GLIBC__
-    dlinfo(handle, RTLD_DI_TLS_MODID, &copy.thread_data_id);
-#endif
-    dlerror();
-    return copy;
+    return calls;
 }
 
-/* A runtime reads the environment as it starts, so at that moment we may too. */
 const Runtime *add_runtime(const void *address)
 {
     Runtime runtime = {0}, *added = NULL;
+    Libgomp copy = {0};
     if (!find_object(address, &runtime.object) || !is_runtime_name(soname_of(&runtime.object)))
         return NULL;
-    /* It must stay loaded from here on, since a fork calls it. */
+    /* It must stay loaded from here on, since a fork calls it, and it may run another copy's regions. */
     if (!(runtime.handle = dlopen(runtime.object.path, RTLD_LAZY | RTLD_NOLOAD)))
         return NULL;
-    runtime.is_gnu = starts_with(soname_of(&runtime.object), GNU_STEM);
-    runtime.binds_itself =
-        state.is_strict || has_own_places(environ) || is_programs_own(environ, OMP_PROC_BIND);
-    runtime.has_our_places =
-        !runtime.binds_itself && is_our_launch(environ) && is_as_given(environ, OMP_PLACES);
-    runtime.binds_itself |= !runtime.has_our_places && value_in(environ, OMP_PLACES);
-    Libgomp copy = runtime.is_gnu ? find_calls(runtime.handle) : (Libgomp){0};
+    if ((runtime.is_gnu = starts_with(soname_of(&runtime.object), GNU_STEM))) {
+        runtime.omp = find_calls(&runtime.object);
+#ifdef __GLIBC__
+        dlinfo(runtime.handle, RTLD_DI_TLS_MODID, &copy.thread_data_id);
+#endif
+    }
     lock_state();
     if ((runtime.number = runtime_count) < MOST_RUNTIMES) {
         copies[runtime.number] = copy;
         *(added = &runtimes[runtime.number]) = runtime;
         STORE(runtime_count, runtime.number + 1);
-        if (listed(state.runtime_preloads, runtime.object.path, strlen(runtime.object.path)))
+        if (is_our_preload(&runtime.object))
             STORE(preload, added);
     }
     unlock_state();
-    debug("%s starts%s", runtime.object.path, runtime.binds_itself ? ", and binds its threads itself" : "");
+    return added;
+}
+
+/* A runtime reads the environment as it starts, so at that moment we may too. */
+void note_runtime_start(const Runtime *started)
+{
+    Runtime *runtime = &runtimes[started->number];
+    runtime->binds_itself =
+        state.is_strict || has_own_places(environ) || is_programs_own(environ, OMP_PROC_BIND);
+    runtime->has_our_places =
+        !runtime->binds_itself && is_our_launch(environ) && is_as_given(environ, OMP_PLACES);
+    runtime->binds_itself |= !runtime->has_our_places && value_in(environ, OMP_PLACES);
+    STORE(runtime->has_started, true);
+    debug("%s starts%s", runtime->object.path, runtime->binds_itself ? ", and binds its threads itself" : "");
     if (default_count())
         debug("it gets a default count of %d", default_count());
-    return added;
+}
+
+void note_cpu_count(const Runtime *libgomp, int count)
+{
+    runtimes[libgomp->number].cpu_count = count;
 }
 
 /* libgomp counts its threads in a private variable, and hardly spins once they outnumber the CPUs. In a fork
@@ -150,7 +155,7 @@ static void discount_parents_threads(Libgomp *copy)
 void note_new_thread(const Runtime *runtime)
 {
     Libgomp *copy = &copies[runtime->number];
-    if (!copy->thread_data_id || !copy->get_schedule)
+    if (!copy->thread_data_id || !runtime->omp.get_schedule)
         return;
 #ifdef __GLIBC__
     /* For a copy that came by dlopen, dlinfo knows the address only once it has been asked for this way. */
@@ -170,13 +175,14 @@ void note_new_thread(const Runtime *runtime)
 
 /* libgomp's pool hangs off the thread's own data. With that as it was at the start, the thread is new to
  * libgomp, and no layout is assumed. */
-static void forget_pool(const Runtime *runtime, const Libgomp *copy, char *data)
+static void forget_pool(const Runtime *runtime, char *data)
 {
+    const Calls *omp = &runtime->omp;
     const ElfW(Phdr) *image = runtime->object.thread_data;
-    int threads = copy->get_max_threads(), dynamic = copy->get_dynamic(), nested = copy->get_nested();
-    int levels = copy->get_max_active_levels(), schedule, chunk;
-    uintptr_t allocator = copy->get_default_allocator ? copy->get_default_allocator() : 0;
-    copy->get_schedule(&schedule, &chunk);
+    int threads = omp->get_max_threads(), dynamic = omp->get_dynamic(), nested = omp->get_nested();
+    int levels = omp->get_max_active_levels(), schedule, chunk;
+    uintptr_t allocator = omp->get_default_allocator ? omp->get_default_allocator() : 0;
+    omp->get_schedule(&schedule, &chunk);
 
     /* The old pool is never freed, and a leak checker must still find a pointer to it. */
     void *old_data = lasting_memory(image->p_memsz);
@@ -185,21 +191,20 @@ static void forget_pool(const Runtime *runtime, const Libgomp *copy, char *data)
     memcpy(data, (const void *)(runtime->object.bias + image->p_vaddr), image->p_filesz);
     memset(data + image->p_filesz, 0, image->p_memsz - image->p_filesz);
 
-    copy->set_num_threads(threads);
-    copy->set_dynamic(dynamic);
-    copy->set_nested(nested); /* From GCC 11 this also sets the levels, so it comes first. */
-    copy->set_max_active_levels(levels);
-    copy->set_schedule(schedule, chunk);
-    if (copy->set_default_allocator)
-        copy->set_default_allocator(allocator);
+    omp->set_num_threads(threads);
+    omp->set_dynamic(dynamic);
+    omp->set_nested(nested); /* From GCC 11 this also sets the levels, so it comes first. */
+    omp->set_max_active_levels(levels);
+    omp->set_schedule(schedule, chunk);
+    if (omp->set_default_allocator)
+        omp->set_default_allocator(allocator);
     debug("%s starts afresh, with a count of %d", runtime->object.path, threads);
 }
 
-/* libomp starts again by itself. In LLVM 14 a place list then crashes it, and KMP_INIT_AT_FORK makes it
- * register its handlers twice, so that the next fork hangs. */
+/* libomp starts again by itself. In LLVM 14 a place list then crashes it. */
 static void withdraw_from_libomp(void)
 {
-    static const char *const names[] = {KMP_INIT_AT_FORK, BINDING_VARIABLES};
+    static const char *const names[] = {BINDING_VARIABLES};
     for (size_t index = 0; index < COUNT(names); index++)
         if (is_as_given(environ, names[index]))
             set_own_variable(names[index], NULL);
@@ -213,11 +218,11 @@ void restart_runtimes_in_fork(void)
         Libgomp *copy = &copies[index];
         if (!runtimes[index].is_gnu)
             withdraw_from_libomp();
-        if (!copy->threads_started || copy->get_level() > 0)
+        if (!copy->threads_started || runtimes[index].omp.get_level() > 0)
             continue;
         note_suspects(&runtimes[index], copy);
         if (thread_data[index])
-            forget_pool(&runtimes[index], copy, thread_data[index]);
+            forget_pool(&runtimes[index], thread_data[index]);
         thread_data[index] = NULL;
     }
 }

@@ -10,8 +10,6 @@
 #include <cpuid.h>
 #endif
 
-typedef unsigned long long SpinCount;
-
 enum {
     SHORT_SPIN_COUNT = 1000, /* Tens of microseconds, which keep no thread from a CPU for long. */
     USUAL_BLOCKTIME_MS = 200,
@@ -20,6 +18,7 @@ static const SpinCount ACTIVE_SPIN_COUNT = 30000000000; /* libgomp's own for tha
 
 typedef struct {
     Waiting waiting;
+    SpinCount first_count;
     SpinCount known_count; /* 0 unless libgomp is sure to hold it, and has not been searched for it */
     SpinCount *word;
 } Control;
@@ -54,16 +53,11 @@ static bool has_hybrid_cpu(void)
 #endif
 }
 
-/* Our preload waits as the older copy would that it stands in for. */
-static bool replaces_spinner(const Runtime *libgomp)
+/* Our preload may stand in for an older copy of the same name, and so spins as those do. */
+bool sleeps_by_default(const Runtime *libgomp)
 {
-    return libgomp == preloaded_runtime() && value_in(environ, REPLACES_SPINNER);
-}
-
-static bool sleeps_by_default(const Runtime *libgomp)
-{
-    bool knows_hybrids = defines(&libgomp->object, HYBRID_AWARE_VERSION, NULL);
-    return knows_hybrids && !replaces_spinner(libgomp) && has_hybrid_cpu();
+    bool knows_hybrids = find_symbol(&libgomp->object, HYBRID_AWARE_VERSION, NULL);
+    return knows_hybrids && libgomp != preloaded_runtime() && has_hybrid_cpu();
 }
 
 /* The runtimes refuse an empty value, and use their default. */
@@ -86,14 +80,14 @@ static bool says(const char *value, const char *word)
 
 static bool has_users_spin_count(void)
 {
-    return value_in(environ, GOMP_SPINCOUNT) || wait_policy();
+    return setting(GOMP_SPINCOUNT) || wait_policy();
 }
 
 /* As libgomp reads it, where 2k is 2000. */
 static SpinCount users_spin_count(void)
 {
     static const char suffixes[] = "kmgt";
-    const char *text = value_in(environ, GOMP_SPINCOUNT);
+    const char *text = setting(GOMP_SPINCOUNT);
     if (!text)
         return says(wait_policy(), "passive") ? 0 : ACTIVE_SPIN_COUNT;
     char *end;
@@ -126,7 +120,15 @@ static Waiting libomps_waiting(void)
 void choose_waiting(const Runtime *runtime)
 {
     Waiting waiting = runtime->is_gnu ? libgomps_waiting(runtime) : libomps_waiting();
-    STORE(controls[runtime->number].waiting, state.gives_way ? waiting : SPINS_BY_CHOICE);
+    Control *control = &controls[runtime->number];
+    STORE(control->waiting, state.gives_way ? waiting : SPINS_BY_CHOICE);
+    control->first_count = waiting == SLEEPS ? 0 : has_users_spin_count() ? users_spin_count() : usual_spin_count();
+}
+
+SpinCount spin_count_of(const Runtime *libgomp)
+{
+    const Control *control = &controls[libgomp->number];
+    return LOAD(control->waiting) == SPINS_UNLESS_CROWDED ? LOAD(*control->word) : control->first_count;
 }
 
 const char *default_for_waiting(const char *name, const void *caller)
@@ -134,8 +136,6 @@ const char *default_for_waiting(const char *name, const void *caller)
     if (same(name, OPENBLAS_THREAD_TIMEOUT))
         return IS_ONE_OF(value_in(environ, SPIN), SPIN_AUTO, SPIN_NEVER) ? OPENBLAS_SHORT_TIMEOUT : NULL;
     const Runtime *runtime = same(name, GOMP_SPINCOUNT) ? runtime_at(caller) : NULL;
-    if (runtime && says(wait_policy(), "active")) /* The program may yet change that. */
-        controls[runtime->number].known_count = ACTIVE_SPIN_COUNT;
     /* Since GCC 4.6 it would choose this count by itself. Unless we give it, we cannot be sure of that. */
     if (!runtime || libgomps_waiting(runtime) != SPINS_REGARDLESS)
         return NULL;
@@ -176,20 +176,6 @@ void find_spin_count(const Runtime *libgomp)
     if (control->word && control->waiting == SPINS_REGARDLESS) {
         STORE(control->waiting, SPINS_UNLESS_CROWDED);
         write_spin_count(control->word);
-    }
-    unlock_state();
-}
-
-void reconsider_waiting(const Runtime *libgomp)
-{
-    Control *control = &controls[libgomp->number];
-    find_spin_count(libgomp);
-    lock_state();
-    if (control->word) {
-        choose_waiting(libgomp);
-        SpinCount by_default = sleeps_by_default(libgomp) ? 0 : usual_spin_count();
-        STORE(*control->word, has_users_spin_count() ? users_spin_count() : by_default);
-        debug("the preloaded runtime's spin count is now %llu", *control->word);
     }
     unlock_state();
 }

@@ -9,12 +9,15 @@ typedef enum {
     SPINS_REGARDLESS, /* We have no safe way to stop it, or none yet. */
 } Waiting;
 
+typedef unsigned long long SpinCount;
+
 Waiting waiting_of(const Runtime *runtime);
+bool sleeps_by_default(const Runtime *libgomp);
+SpinCount spin_count_of(const Runtime *libgomp); /* how often its idle threads look for work before they sleep */
 void choose_waiting(const Runtime *runtime); /* as it starts */
 /* What to tell a library that finds a variable unset. `caller` is in that library. */
 const char *default_for_waiting(const char *name, const void *caller);
 void find_spin_count(const Runtime *libgomp); /* before its first thread starts */
-void reconsider_waiting(const Runtime *libgomp); /* The program has set a variable too late for a preload. */
 void take_blocktime_in_hand(const Runtime *libomp); /* Our tool will call the next two. */
 void follow_spinning(uint64_t *has_lowered); /* at each barrier, with a word that belongs to the task */
 void let_go_of_blocktime(const Runtime *libomp);

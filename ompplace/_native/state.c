@@ -25,7 +25,7 @@ bool read_state(void)
         return false;
     state.launch.number = NO_NUMBER;
     state.launch.cpu_list = copy_of(CPUS);
-    state.pid = state.first_pid = getpid();
+    state.pid = getpid();
     state.pins_threads = same(bind, "threads");
     state.is_strict = same(bind, "strict");
     state.keeps_mask = state.pins_threads || same(bind, "worker");
@@ -33,6 +33,7 @@ bool read_state(void)
     state.goes_home = same(value_in(environ, HOME), ON);
     state.gives_way = IS_ONE_OF(value_in(environ, SPIN), SPIN_AUTO, SPIN_NEVER);
     state.may_roam = same(value_in(environ, ROAM), ON);
+    state.shares_pool = !same(value_in(environ, SHARE_POOL), OFF);
     state.cores = copy_of(CORES);
     state.depth = copy_of(DEPTH);
     state.library = library.path;

@@ -28,13 +28,12 @@ typedef struct {
     Parentage parentage;
     const Placement *placement; /* `launch`, until a parent or one of its workers gets its own */
     pid_t pid, session;         /* After vfork, `pid` is still the caller's. */
-    pid_t first_pid;            /* In a fork, `pid` differs from it. */
     bool computes;              /* It is Python or has OpenMP code. */
     bool is_sandboxed;          /* by itself, so it has no watcher and no pins */
 
     /* The rest is as the launch gave it. The texts are copies, since a title overwrites the originals. */
     Placement launch;
-    bool pins_threads, keeps_mask, is_strict, is_inherited, goes_home, gives_way, may_roam;
+    bool pins_threads, keeps_mask, is_strict, is_inherited, goes_home, gives_way, may_roam, shares_pool;
     const char *depth, *library, *preloads, *runtime_preloads, *program, *cores, *debug_file;
 } State;
 

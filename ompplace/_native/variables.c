@@ -62,6 +62,21 @@ bool has_own_places(List environment)
     return false;
 }
 
+bool makes_libgomp_bind(List environment)
+{
+    const char *policy = value_in(environment, OMP_PROC_BIND);
+    if (policy && *policy)
+        return !strcasestr(policy, "false");
+    return value_in(environment, OMP_PLACES) || value_in(environment, GOMP_CPU_AFFINITY);
+}
+
+void replace_entry(const char *entry, const char *replacement)
+{
+    for (char **each = environ; each && *each; each++)
+        if (*each == entry)
+            STORE(*each, (char *)replacement);
+}
+
 bool is_one_of(const char *name, const char *const *names)
 {
     while (*names && !same(name, *names))

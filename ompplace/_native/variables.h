@@ -10,6 +10,8 @@ const char *users_value(List environment, const char *name); /* what the launch 
 bool is_as_given(List environment, const char *name);
 bool is_programs_own(List environment, const char *name);
 bool has_own_places(List environment);
+bool makes_libgomp_bind(List environment);
+void replace_entry(const char *entry, const char *replacement); /* in `environ`, by one store */
 
 #define IS_ONE_OF(name, ...) is_one_of(name, (const char *const[]){__VA_ARGS__, NULL})
 bool is_one_of(const char *name, const char *const *names);

@@ -6,6 +6,8 @@ another user's. A `folder` is a process id, or a thread's `PID/task/TID`.
 
 import os
 
+from ompplace._record import Record
+
 _FORKED_WITHOUT_EXEC, _KERNEL_THREAD = 0x40, 0x200000
 
 
@@ -224,6 +226,28 @@ def mapped_code(folder: str) -> dict[str, str]:
         if " r-xp " in line and " /" in line:
             files.setdefault("/" + line.partition(" /")[2], line.partition(" ")[0])
     return files
+
+
+class FileMapping(Record):
+    path: str
+    start: int
+    end: int
+    offset: int
+    is_private: bool
+
+
+def file_mappings(folder: str) -> list[FileMapping]:
+    """In the order of their addresses. Raises PermissionError."""
+    found = []
+    for line in _read_whole(f"{folder}/maps").split("\n"):
+        if " /" in line:
+            addresses, rights, offset = line.split()[:3]
+            start, end = (int(each, 16) for each in addresses.split("-"))
+            path, is_private = "/" + line.partition(" /")[2], rights.endswith("p")
+            found.append(
+                FileMapping(path=path, start=start, end=end, offset=int(offset, 16), is_private=is_private)
+            )
+    return found
 
 
 def numa_maps(folder: str) -> list[str]:

@@ -113,6 +113,15 @@ def _teams(process: ProcessReport) -> str:
     return f"have given way to {brief(', '.join(rivals), WIDTH) or 'a quota, or work that is not to be seen'}"
 
 
+def _pools(process: ProcessReport) -> str:
+    pools = [each["pool"] for each in process.runtimes if each["pool"] is not None]
+    if len(process.runtimes) < 2 or not pools:
+        return ""
+    if len(set(pools)) > 1:
+        return f"{len(set(pools))}, since its runtimes keep apart"
+    return f"one, which {len(pools)} runtimes share" if pools[1:] else "one, since one runtime serves all"
+
+
 def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> list[str]:
     title = paint(f"process {process.pid} ({printable(process.title or process.name)})", BOLD)
     if not process.threads:
@@ -135,16 +144,19 @@ def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> li
     lines += [f"  {line}" for line in (paint(header, DIM), *body)]
     lines += _thread_names(process)
     lines += wrapped(_teams(process), "  teams    ")
-    runtimes = [each for each in process.runtimes if with_variables or each["in_use"] or each["preloaded"]]
+    runtimes = [
+        each for each in process.runtimes if with_variables or each["pool"] is not None or each["preloaded"]
+    ]
     for runtime in sorted(runtimes, key=lambda runtime: not runtime["in_use"]):
         facts = [
             runtime["owner"],
             "preloaded" if runtime["preloaded"] else "",
-            "in use" if runtime["in_use"] else "unused",
+            "unused" if runtime["pool"] is None else "in use",
         ]
         lines += wrapped(
             f"{os.path.basename(runtime['path'])}: {', '.join(filter(None, facts))}", "  runtime  "
         )
+    lines += wrapped(_pools(process), "  pools    ")
     memory = ", ".join(f"{byte_size(size)} on node {node}" for node, size in process.memory.items())
     lines += wrapped(memory, "  memory   ")
     if with_variables:

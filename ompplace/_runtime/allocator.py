@@ -6,8 +6,7 @@ from ompplace._errors import PreloadError
 from ompplace._protocol import ALLOCATORS, LD_PRELOAD, allocator_of
 from ompplace._runtime.choice import obstacle_to_preloads, users_preloads
 from ompplace._runtime.loader import Loader
-from ompplace._runtime.program import Program, resolved
-from ompplace._runtime.survey import own_identity
+from ompplace._runtime.program import Program, own_identity, resolved
 from ompplace._text import either
 
 

@@ -1,30 +1,13 @@
-"""Applies the safe rule, and the user's wishes, to what a survey found."""
+"""Which runtime a launch preloads, and whether it can preload anything. `chooser.py` picks one."""
 
 from __future__ import annotations
 
 import os
 import sys
 
-from ompplace._errors import PreloadError
-from ompplace._protocol import (
-    FAMILIES,
-    GNU,
-    HYBRID_AWARE_VERSION,
-    INTEL,
-    KMP_FAMILIES,
-    LLVM,
-    MKL_THREADING_LAYER,
-    OMP_PLACES,
-    PRELOAD,
-    family_of,
-    preloads_in,
-)
+from ompplace._protocol import OMP_PLACES, PRELOAD, preloads_in
 from ompplace._record import Record
-from ompplace._runtime.loader import FOREIGN
-from ompplace._runtime.program import absolute, identify
-from ompplace._runtime.rule import Objection, newness, objection, preference, version_of
-from ompplace._runtime.survey import Survey, as_copy, own_identity
-from ompplace._text import counted
+from ompplace._runtime.program import own_identity
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,7 +15,6 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ompplace._runtime.program import Program
-    from ompplace._runtime.survey import Library
 
 
 class Found(Record):
@@ -53,7 +35,6 @@ class Choice(Record):
     family: str | None = None
     is_users: bool = False
     accepts_preloads: bool = True
-    replaces_spinner: bool = False  # It stands in for a libgomp that, unlike itself, spins on hybrid CPUs.
     found: tuple[Found, ...] = ()
     packages: tuple[str, ...] = ()  # a Python's .dist-info folders
     warnings: tuple[str, ...] = ()
@@ -74,17 +55,10 @@ def users_preloads(environ: Mapping[str, str]) -> list[str]:
     return [entry for entry in preloads_in(environ) if entry not in ours]
 
 
-def choose_runtime(program: Program, request: str = "auto") -> Choice:
-    if request not in ("auto", "none", *FAMILIES) and not os.path.isfile(request):
-        raise PreloadError(
-            f"--runtime {request!r}: no such file; use auto, {', '.join(FAMILIES)}, none or a path"
-        )
+def without_runtime(program: Program, reason: str) -> Choice:
+    """Reads no package."""
     obstacle = obstacle_to_preloads(program)
-    if obstacle:
-        if request not in ("auto", "none"):
-            raise PreloadError(f"--runtime {request}: {obstacle}; drop the option")
-        return Choice(reason=obstacle, program=program.path, accepts_preloads=False)
-    return _Chooser(program, request).choose()
+    return Choice(reason=obstacle or reason, program=program.path, accepts_preloads=not obstacle)
 
 
 def obstacle_to_preloads(program: Program) -> str | None:
@@ -96,7 +70,7 @@ def obstacle_to_preloads(program: Program) -> str | None:
         name = os.path.basename(elf.path)
         if elf.identity != identity:
             return f"{name} is built for another architecture"
-        if elf.interpreter and ("musl" in elf.interpreter) != _runs_on_musl():
+        if elf.interpreter and ("musl" in elf.interpreter) != runs_on_musl():
             return f"{name} uses another C library"
         if any(needed.startswith(("libasan", "libtsan")) for needed in elf.needed):
             return f"{name} uses a sanitizer, which must be loaded first"
@@ -113,190 +87,6 @@ def _has_a_runtime_inside(path: str) -> bool:
         return content.find(OMP_PLACES.encode()) >= 0
 
 
-def _runs_on_musl() -> bool:
+def runs_on_musl() -> bool:
     # CPython 3.10 to 3.14 name their platform here. `sysconfig` says the same, but is slow to import.
     return "musl" in getattr(sys.implementation, "_multiarch", "")
-
-
-class _Chooser:
-    def __init__(self, program: Program, request: str) -> None:
-        self.program, self.request = program, request
-        self.explicit = request not in ("auto", "none")
-        family = request if request in FAMILIES else family_of(request) if self.explicit else None
-        self.survey = Survey(program, family)
-        self.blind_spot = self.survey.blind_spot
-        if self.blind_spot and self.explicit and program.kind != "python":
-            # The best guess at what a script will run. It can only add copies and objections.
-            python = identify(["python3"], program.environ)
-            guess = Survey(python, family) if python.kind == "python" else self.survey
-            paths = {copy.path for copy in self.survey.copies}
-            self.survey.copies += [copy for copy in guess.copies if copy.path not in paths]
-            self.survey.consumers = guess.consumers
-        self.copies = sorted(self.survey.copies, key=preference, reverse=True)
-        self.verdicts: dict[str, Objection] = {}
-        self.warnings: list[str] = []
-
-    def choose(self) -> Choice:
-        users = self._users_runtime()
-        if users:
-            winner, reason = self._keep(users)
-        elif self.request == "none":
-            winner, reason = None, "--runtime none"
-        elif self.explicit:
-            winner, reason = self._obey()
-        elif self.blind_spot:
-            winner, reason = None, f"{self.blind_spot}, so no runtime can be proved safe"
-            if self.survey.consumers:  # so a preload would have helped
-                self.warnings.append(f"{reason}, and none is preloaded; name one with --runtime, or none")
-        else:
-            winner, reason = self._pick()
-        self._warn_of_a_clash()
-        found = [
-            Found(
-                path=copy.path,
-                family=copy.family,
-                owner=copy.owner,
-                version=version_of(copy),
-                chosen=copy is winner,
-                reason=reason if copy is winner else str(self.verdicts.get(copy.path) or _loss(copy, winner)),
-            )
-            for copy in self.copies
-        ]
-        found += [
-            Found(path=path, family=None, owner=None, version=None, chosen=False, reason=f"skipped: {why}")
-            for path, why in self.survey.loader.skipped.items()
-            if family_of(path) or why.cause != FOREIGN
-        ]
-        return Choice(
-            reason=reason,
-            program=self.program.path,
-            preload=winner.path if winner else None,
-            family=winner.family if winner else None,
-            is_users=users is not None,
-            replaces_spinner=bool(winner and not users and self._replaces_spinner(winner)),
-            found=tuple(found),
-            packages=tuple(self.survey.packages),
-            warnings=tuple(self.warnings),
-        )
-
-    def _replaces_spinner(self, winner: Library) -> bool:
-        if winner.family != GNU or HYBRID_AWARE_VERSION not in winner.elf.versions:
-            return False
-        needed = {name for consumer in self.survey.consumers for name in consumer.elf.needed}
-        older = [c for c in self.copies if c.family == GNU and HYBRID_AWARE_VERSION not in c.elf.versions]
-        return any(copy.elf.soname in needed for copy in older)
-
-    def _warn_of_a_clash(self) -> None:
-        needing = {consumer.family: consumer for consumer in self.survey.consumers}
-        if needing.keys() >= KMP_FAMILIES:
-            self.warnings.append(
-                f"{needing[LLVM]} needs libomp and {needing[INTEL]} needs libiomp5, and a process that "
-                "uses both aborts or hangs; load only one of the two, or install builds that use the same one"
-            )
-
-    def _adopt(self, copy: Library) -> Library:
-        """The listed copy that is the same file, after listing this one if there is none."""
-        for known in self.copies:
-            if os.path.samefile(known.path, copy.path):
-                return known
-        self.copies.insert(0, copy)
-        return copy
-
-    def _users_runtime(self) -> Library | None:
-        runtimes = []
-        for entry in users_preloads(self.program.environ):
-            elf = self.survey.loader.find(entry)
-            copy = as_copy(elf, "LD_PRELOAD") if elf else None
-            if copy:
-                runtimes.append(self._adopt(copy))
-            elif family_of(entry):
-                self.warnings.append(
-                    f"LD_PRELOAD names {entry}, which cannot be loaded; correct or remove it"
-                )
-        if {copy.family for copy in runtimes} >= KMP_FAMILIES:
-            self.warnings.append("LD_PRELOAD names both libomp and libiomp5, which clash; remove one")
-        return runtimes[0] if runtimes else None
-
-    def _keep(self, users: Library) -> tuple[Library, str]:
-        request = self.request
-        same = request == users.family if request in FAMILIES else not self.explicit
-        if not same and not (os.path.isfile(request) and os.path.samefile(request, users.path)):
-            raise PreloadError(
-                f"--runtime {request}, but LD_PRELOAD already names {users.path}; remove one of the two"
-            )
-        unsafe = objection(users, self.survey.consumers)
-        newer = [c for c in self.copies if c.family == users.family == GNU and newness(c) > newness(users)]
-        if unsafe or newer:
-            older = f" is older than {newer[0].path} ({newer[0].owner})" if newer else " is unsafe"
-            self.warnings.append(
-                f"{users.path} in LD_PRELOAD{older}, and can give wrong results: "
-                f"{unsafe or 'code built later may need more than it has'}; remove it from LD_PRELOAD"
-            )
-        return users, "already in LD_PRELOAD"
-
-    def _obey(self) -> tuple[Library, str]:
-        request = self.request
-        if request in FAMILIES:
-            candidates = [copy for copy in self.copies if copy.family == request]
-            if not candidates:
-                raise PreloadError(
-                    f"--runtime {request}: no {FAMILIES[request].stem} is in reach of {self.program.path}; "
-                    f"install {FAMILIES[request].source}, or give its path"
-                )
-        else:
-            path = absolute(request)
-            elf = self.survey.loader.read(path)
-            copy = as_copy(elf, "--runtime") if elf else None
-            if copy is None:
-                why = self.survey.loader.skipped.get(path, "it is no libgomp, libomp or libiomp5")
-                raise PreloadError(f"--runtime {request!r}: {why}; give the path of an OpenMP runtime")
-            candidates = [self._adopt(copy)]
-        winner = self._first_safe(candidates)
-        if winner is None:
-            raise PreloadError(
-                f"--runtime {request}: {candidates[0].path} is unsafe to preload, because "
-                f"{self.verdicts[candidates[0].path]}; use --runtime auto"
-            )
-        if self.blind_spot:
-            self.warnings.append(f"{self.blind_spot}, so {winner.path} is preloaded without proof of safety")
-        return winner, f"--runtime {request}" if request in FAMILIES else "given with --runtime"
-
-    def _pick(self) -> tuple[Library | None, str]:
-        consumers = self.survey.consumers
-        if not consumers:
-            return None, "no OpenMP code is in reach"
-        if _runs_on_musl():
-            return None, "musl's loader ignores symbol versions, so no runtime can be proved safe"
-        if self.program.kind == "native" and (wrapper := self.survey.wrapper_of_regions()):
-            return None, f"{wrapper} wraps the runtime's calls, and a preload would take them from it"
-        needed = {consumer.family for consumer in consumers}
-        family = GNU if GNU in needed else INTEL if INTEL in needed else LLVM
-        candidates = [copy for copy in self.copies if copy.family == family]
-        reason = f"the newest copy that serves the {counted(len(consumers), 'OpenMP file')} in reach"
-        if family == GNU and self.survey.stand_in:
-            candidates = [self._adopt(self.survey.stand_in)]
-            reason = "what this installation has in place of libgomp"
-        elif family == GNU and self.program.environ.get(MKL_THREADING_LAYER, "").strip().upper() == "INTEL":
-            return None, f"under {MKL_THREADING_LAYER}=INTEL, a libgomp would capture some of MKL's calls"
-        if winner := self._first_safe(candidates):
-            return winner, reason
-        if candidates:
-            return None, f"no copy is safe; as for the newest, {self.verdicts[candidates[0].path]}"
-        return None, f"no {FAMILIES[family].stem} is in reach"
-
-    def _first_safe(self, candidates: list[Library]) -> Library | None:
-        for copy in candidates:
-            unsafe = objection(copy, self.survey.consumers)
-            if unsafe:
-                self.verdicts[copy.path] = unsafe
-        return next((copy for copy in candidates if copy.path not in self.verdicts), None)
-
-
-def _loss(copy: Library, winner: Library | None) -> str:
-    if winner is None:
-        return "nothing is preloaded"
-    if copy.family != winner.family:
-        return f"not a {FAMILIES[winner.family].stem}"
-    if newness(copy) == newness(winner):
-        return "as new as the chosen copy, which comes first"
-    return "older than the chosen copy" if newness(copy) < newness(winner) else "newer, but not asked for"

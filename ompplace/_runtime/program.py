@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from ompplace import _elf
 from ompplace._elf import Elf, read_elf
 from ompplace._record import Record
 
@@ -54,6 +55,12 @@ def absolute(path: str) -> str:
 def resolved(path: str) -> str:
     path = absolute(path)
     return os.path.realpath(path) if os.path.isabs(path) else path
+
+
+def own_identity() -> tuple[int, int, int]:
+    """The ELF class, byte order and machine that our libraries are built for."""
+    elf = read_elf(_elf.__file__)
+    return elf.identity if elf else (0, 0, 0)
 
 
 def find_executable(name: str, environ: Mapping[str, str], cwd: str = "") -> str | None:

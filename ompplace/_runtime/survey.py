@@ -16,7 +16,7 @@ from ompplace._protocol import (
     family_of,
 )
 from ompplace._runtime.loader import DAMAGED, Loader, Skip, own_folders
-from ompplace._runtime.program import resolved
+from ompplace._runtime.program import own_identity, resolved
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -95,6 +95,7 @@ class Survey:
             self._add_unlinked_consumers()
         if any(consumer.family == GNU for consumer in self.consumers):
             self._add_mkl_on_the_library_path()
+        self._judge_needs_by_the_file()
         for family in {wanted_family or GNU, *(consumer.family for consumer in self.consumers)}:
             self._add_system(family, program, look_further=wanted_family is not None)
 
@@ -134,6 +135,16 @@ class Survey:
                 if elf.mentions_openmp:
                     self._add([elf], files[elf.path], trusted)
             self._add(self.loader.follow(roots, self._known, inherited), "needed by a package", trusted)
+
+    def _judge_needs_by_the_file(self) -> None:
+        """Under conda, and on Debian, the name of libiomp5 is a link to libomp."""
+        for consumer in (each for each in self.consumers if each.family in KMP_FAMILIES):
+            elf, folder = consumer.elf, os.path.dirname(consumer.path)
+            names = [name for name in elf.needed if family_of(name)]
+            runpath = own_folders(elf, elf.runpath) if names else [folder]  # MKL looks beside itself.
+            name = (names or FAMILIES[consumer.family].sonames)[0]
+            found = self.loader.find(name, () if elf.runpath else own_folders(elf, elf.rpath), runpath)
+            consumer.family = (found and family_of(found.soname)) or consumer.family
 
     def wrapper_of_regions(self) -> str | None:
         """A library that defines a runtime's entry points in order to pass them on, as profilers do."""
@@ -177,10 +188,3 @@ class Survey:
             for owner, elf in found.items():
                 if elf:
                     self._add([elf], owner)
-
-
-def own_identity() -> tuple[int, int, int]:
-    from ompplace import _elf
-
-    elf = _elf.read_elf(_elf.__file__)
-    return elf.identity if elf else (0, 0, 0)

@@ -17,7 +17,7 @@ from ompplace._linux import adopt_orphans
 from ompplace._options import DECLARED, parse_options
 from ompplace._plan import Plan
 from ompplace._runtime.allocator import choose_allocator
-from ompplace._runtime.choice import choose_runtime
+from ompplace._runtime.chooser import choose_runtime
 from ompplace._runtime.program import identify
 from ompplace._runtime.survey import Survey
 from ompplace._topology import Topology

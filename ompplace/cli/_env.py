@@ -1,17 +1,25 @@
 """`ompplace env`: one worker's variables, for a shell, an env file or JSON."""
 
 import json
+from collections.abc import Mapping
 
 from ompplace import _protocol as protocol
 from ompplace._dispatch import prepare
 from ompplace._errors import Error
 from ompplace._launch.command import resolve
 from ompplace._launch.environment import Changes
+from ompplace._launch.job import Job
+from ompplace._launch.launch import Launch
 from ompplace._plan import Placement
 from ompplace._text import shell_word
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._output import emit, warn
 from ompplace.cli._planning import given_environment, typed_job
+
+
+def launch_by_variables(job: Job, command: list[str], environ: Mapping[str, str]) -> Launch:
+    """It has no name of its own, since its file serves many starts."""
+    return prepare(job._replace(id="", preloads_runtime=True), command, environ)
 
 
 def variables_json(changes: Changes) -> dict[str, object]:
@@ -62,7 +70,7 @@ def main(arguments: Arguments) -> int:
     job = typed_job(arguments, environ)
     if len(job.plan) > 1:
         raise Error(f"env prints one worker of the {len(job.plan)}; add --rank 0 to {len(job.plan) - 1}")
-    launch = prepare(job._replace(id=""), arguments.operands, environ)  # Its file serves many starts.
+    launch = launch_by_variables(job, arguments.operands, environ)
     placement = launch.plan[0]
     text = _FORMATS[style](launch.changes(placement, as_variables=True), placement)
     for message in launch.warnings:

@@ -20,7 +20,7 @@ from ompplace._runtime.choice import Choice
 from ompplace._text import brief, counted, printable
 from ompplace._topology import Topology
 from ompplace.cli._arguments import Arguments
-from ompplace.cli._env import variables_json
+from ompplace.cli._env import launch_by_variables, variables_json
 from ompplace.cli._output import emit, warn
 from ompplace.cli._planning import given_environment, typed_job
 from ompplace.cli.render.devices import device_labels, devices_json
@@ -35,8 +35,12 @@ def main(arguments: Arguments) -> int:
     if arguments.operands:
         resolve(arguments.operands[0], environ)
     job = typed_job(arguments, environ)
-    launch = prepare(job._replace(id=""), arguments.operands, environ)
-    plan, topology, choice = launch.plan, job.topology, launch.preloads.choice
+    launch = prepare(job, arguments.operands, environ)
+    by_variables = launch_by_variables(job, arguments.operands, environ)  # which also lists the runtimes
+    plan, topology, choice = launch.plan, job.topology, by_variables.preloads.choice
+    if not choice.is_users:
+        choice = choice._replace(preload=launch.preloads.choice.preload, reason=launch.preloads.choice.reason)
+    warnings = (*choice.warnings, *dict.fromkeys((*launch.shortfalls, *by_variables.shortfalls)))
     claims, pinned = (locks.claims(), locks.pinned()) if topology.is_this_machine else ({}, CpuSet())
     devices = topology.devices
     topology, visible = topology._replace(device_source=devices), visible_gpus(devices, environ)
@@ -47,7 +51,8 @@ def main(arguments: Arguments) -> int:
         machine["devices"] = devices_json(topology, visible)
         described = {
             "workers": [
-                {**each.to_json(), **variables_json(launch.changes(each, as_variables=True))} for each in plan
+                {**each.to_json(), **variables_json(by_variables.changes(each, as_variables=True))}
+                for each in plan
             ],
             "reserved": str(plan.reserved),
             "left_out": {reason: str(cpus) for reason, cpus in plan.left_out.items()},
@@ -58,7 +63,7 @@ def main(arguments: Arguments) -> int:
             "format": 1,
             "machine": machine,
             "plan": described,
-            "runtime": choice._replace(warnings=(*choice.warnings, *launch.shortfalls)).to_json(),
+            "runtime": choice._replace(warnings=warnings).to_json(),
             "known": known,
             "allocator": next(iter(launch.allocator), None),
         }
@@ -79,7 +84,7 @@ def main(arguments: Arguments) -> int:
             ],
         ]
         emit("\n\n".join("\n".join(block) for block in blocks))
-    for message in launch.warnings:
+    for message in (*plan.warnings, *warnings):
         warn(message)
     if is_disabled(environ):
         warn(f"{DISABLE} is set, so `run` would apply none of this")
@@ -241,11 +246,14 @@ def _runtime(choice: Choice, paint: Painter) -> list[str]:
         lines += _section("preload", [f"none: {choice.reason}"])
     copies = sorted(choice.found, key=lambda found: not found.chosen)
     for at, found in enumerate(copies):
-        heading = "preload" if found.chosen else "" if at and not copies[at - 1].chosen else "not used"
+        is_preloaded = found.chosen and choice.preload
+        is_first = not at or (choice.preload and copies[at - 1].chosen)
+        heading = "preload" if is_preloaded else "in reach" if is_first else ""
         lines.append(
             heading.ljust(_HEADING)
-            + paint(_tail(found.path, WIDTH - _HEADING), GREEN if found.chosen else "")
+            + paint(_tail(found.path, WIDTH - _HEADING), GREEN if is_preloaded else "")
         )
         facts = f"{found.owner}, {found.version}: " if found.owner else ""
-        lines += wrapped(facts + found.reason, " " * (_HEADING + 2))
+        use = "; `env` and the library's manager preload it" if found.chosen and not is_preloaded else ""
+        lines += wrapped(facts + found.reason + use, " " * (_HEADING + 2))
     return lines

@@ -128,6 +128,50 @@ def test_bad_preloads(native, start, provoke, tmp_path, code):
     assert str(preload) in provoke(code, victim, env=env, stderr=subprocess.DEVNULL).message
 
 
+def test_calls_that_split_with_no_preload(native, start, provoke):
+    code = f"import ctypes, time; ctypes.CDLL({str(native.runtime('old'))!r}, ctypes.RTLD_GLOBAL)\n"
+    code += f"ctypes.CDLL({str(native.library('gnu'))!r}); print('ready', flush=True); time.sleep(600)"
+    message = provoke("split-calls", start(sys.executable, "-c", code, ready=1)).message
+    assert "libteam-gnu.so" in message and "libgomp-a.so" in message and "_runtime_" in message
+
+
+TURNS = """
+import ctypes, sys
+if sys.argv[1] == "global":
+    ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)
+libraries = list(map(ctypes.CDLL, sys.argv[2:]))
+[library.set_count(2) or library.plain() for library in libraries]
+print("ready", flush=True)
+while True:
+    [library.plain() for library in libraries]
+"""
+
+
+def test_separate_pools(native, start, provoke):
+    command = [sys.executable, "-c", TURNS, "local", native.turns("gnu"), native.turns("renamed")]
+    provoke("separate-pools", start(*command, env={"OMP_WAIT_POLICY": "active"}, ready=1), severity="advice")
+
+
+@pytest.mark.parametrize(
+    ("options", "scope", "pools", "words"),
+    [
+        (None, "local", [0, 1], "2, since its runtimes keep apart"),
+        (None, "global", [0, None], "one, since one runtime serves all"),
+        ([], "local", [0, 0], "one, which 2 runtimes share"),
+        (["--runtime", "gnu"], "local", [0, 0], "one, which 2 runtimes share"),
+        (["--runtime", "none"], "local", [0, 1], "2, since its runtimes keep apart"),
+    ],
+)
+def test_whether_copies_share_a_pool(native, start, options, scope, pools, words):
+    prefix = [] if options is None else [*OMPPLACE, "run", *options, "--"]
+    libraries = [native.turns("gnu"), native.turns("renamed")]
+    command = [*prefix, native.python("gnu"), "-c", TURNS, scope, *libraries]
+    victim = start(*command, env={"OMP_WAIT_POLICY": "passive"}, ready=1)
+    report = check(victim.pid, interval=0.1)
+    assert sorted((each["pool"] for each in report.processes[0].runtimes), key=str) == pools
+    assert f"pools    {words}" in str(report)
+
+
 def test_a_preload_that_a_space_has_split(native, start, provoke, tmp_path):
     (tmp_path / "my libs").mkdir()
     env = {"LD_PRELOAD": shutil.copy(native.runtime("gnu"), tmp_path / "my libs")}

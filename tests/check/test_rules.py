@@ -79,6 +79,7 @@ FINDINGS = {
     "preload-missing!": (lambda: [idle_with(with_copies(unloaded={LIBGOMP: NO_FILE}))], RUN),
     "preload-ignored!": (lambda: [idle_with(with_copies(unloaded={LIBGOMP: PASSED_OVER}))], RUN),
     "preload-too-old!": (lambda: [idle_with(with_copies("gnu", objection="it lacks GOMP_5.0"))], RUN),
+    "split-calls!": (lambda: [idle_with(with_copies(splits={"/a.so": {LIBGOMP: "f", WHEELS: "g"}}))], RUN),
     "runtime-clash!": (lambda: [idle_with(with_copies("llvm", "intel"))], RUN),
     "dead-team!": (lambda: [process(10, "~0-15", waits_for_team_in=Copy(LIBGOMP, "gnu", "a package"))], RUN),
 }

@@ -37,7 +37,7 @@ def assert_placed(tree, regions, reserved_each=1, moves_front=True):
         reserved = reserved.union(*cores[len(team) :])
         placement = OMPProcessManager(cpus=CpuSet().union(*team)).plan[0]
         assert worker["team"] == planned_masks(placement)
-        assert worker["preloads"].count("libgomp-a.so") == 0 and len(worker["preloads"]) == 3
+        assert worker["preloads"].count("libgomp-a.so") == 0 and len(worker["preloads"]) == 2
         if len(NODES) > 1:
             assert worker["policy"] == "bind:" + str(CpuSet(node.id for node in NODES if node.cpus & region))
     rest = [*tree.engines, *[tree.front] * moves_front]
@@ -153,7 +153,7 @@ def test_a_map_names_the_ranks(serve):
 
 def test_the_users_preload_stays_and_another_runtime_replaces_vllms(serve, site, native):
     users = serve([], env={"LD_PRELOAD": site.torchs_runtime})
-    assert users.workers[0]["preloads"][-1] == "libgomp-a.so" and "remove it from LD_PRELOAD" in users.log
+    assert users.workers[0]["preloads"][-1] == "libgomp-a.so" and "WARNING" not in users.log
     chosen = serve(["--runtime", native.runtime("llvm")])
     assert [name for name in chosen.workers[0]["preloads"] if "lib" in name] == ["libomp.so.5"]
 
@@ -202,7 +202,8 @@ def test_installed_apart_it_binds_as_it_does_alone(serve, site, is_script):
     command = [site.python, site.script] if is_script else None
     ours = serve(["--smt", "all"], command=command)
     [worker], [alone] = ours.workers, serve(None, command=command).workers
-    assert worker["preloads"][-1] == "libgomp-a.so" and "not installed beside vLLM" in ours.log
+    assert worker["preloads"][-1] == "libgomp-a.so"
+    assert ("not installed beside vLLM" in ours.log) != is_script  # For a script, no package is read.
     assert {**worker, "preloads": []} == {**alone, "preloads": []}
 
 

@@ -3,7 +3,6 @@
 import json
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
 from support.running import (
@@ -19,8 +18,7 @@ from support.running import (
     run,
 )
 
-from ompplace import CpuSet, OMPProcessManager, _elf, parse_mask
-from ompplace._elf import read_elf
+from ompplace import CpuSet, OMPProcessManager, parse_mask
 
 pytestmark = pytest.mark.live
 TEAMS = PROGRAMS / "teams.py"
@@ -168,22 +166,18 @@ class TestHome:
         expected = dict.fromkeys(self.REGIONS.split(), 2) | {"alone": 0, "own_mask": 0}
         assert self.moves(native.program("regions")) == expected | {"forked": 2, "other_thread": 0}
 
-    def test_covers_each_entry_point_under_libgomps_own_version(self, native):
-        def entry_points(path):
-            symbols = read_elf(str(path)).symbols(True)
-            return {s for s in symbols if s[0].startswith("GOMP_parallel") and s[0] != "GOMP_parallel_end"}
-
-        home = Path(_elf.__file__).with_name("ompplace-regions.so")
-        assert entry_points(home) == entry_points(native.runtime("gnu")) != set()
-
     def test_off_switches(self, native):
         program = native.program("regions")
         assert set(self.moves(program, "--no-home").values()) == {0}
         assert set(self.moves(program, env={"OMPPLACE_HOME": 0}).values()) == {0}
 
-    def test_without_a_preloaded_runtime_a_leader_goes_only_as_its_team_starts(self, native):
-        moves = self.moves(native.program("regions"), "--runtime", "none")
-        assert {name for name in moves if moves[name]} == {"forked"}
+    def test_with_a_preloaded_runtime_and_with_copies_that_keep_apart(self, native):
+        program = native.program("regions")
+        assert (
+            self.moves(program, "--runtime", "gnu")
+            == self.moves(program, "--runtime", "none")
+            == self.moves(program)
+        )
 
     def test_under_libomp(self, native):
         moves = self.moves(native.program("regions", "llvm"))
@@ -192,7 +186,7 @@ class TestHome:
     def test_harmless_if_the_runtime_is_taken_out_of_the_preload(self, native):
         environment = OMPProcessManager().env(0, [native.program()])
         environment["LD_PRELOAD"] = environment["LD_PRELOAD"].rpartition(":")[0]
-        assert environment["LD_PRELOAD"].endswith("ompplace-regions.so")
+        assert environment["LD_PRELOAD"].endswith("ompplace-worker.so")
         assert run("echo", "fine", env=environment).stdout == "fine\n"
         done = run(native.python("gnu", "renamed"), TEAMS, "renamed", "gnu", env=environment)
         assert json.loads(done.stdout)["counts"] == [1000, 1000]

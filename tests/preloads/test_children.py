@@ -36,7 +36,15 @@ LIBRARY = Path(_protocol.__file__).with_name(_protocol.WORKER_LIBRARY)
 def test_every_way_to_start_a_child(native, options, count):
     (placement,) = OMPProcessManager().plan
     done = ompplace(
-        "run", *options, "--", native.python("gnu"), "-c", WORKER, env={"LD_PRELOAD": "libm.so.6"}
+        "run",
+        "--runtime",
+        "gnu",
+        *options,
+        "--",
+        native.python("gnu"),
+        "-c",
+        WORKER,
+        env={"LD_PRELOAD": "libm.so.6"},
     )
     own, *children, chosen = done.stdout.splitlines()
     assert "libgomp" in own
@@ -52,7 +60,7 @@ def test_a_helper_does_not_get_the_place_list(native):
 
 def test_inherit_passes_everything_on(native):
     own, *children = ompplace(
-        "run", "--inherit", "--", native.python("gnu"), "-c", WORKER
+        "run", "--inherit", "--runtime", "gnu", "--", native.python("gnu"), "-c", WORKER
     ).stdout.splitlines()
     assert "libgomp" in own and [line.split("|")[2] for line in children] == [own] * 7
 
@@ -72,9 +80,10 @@ def seen(*names, **added):
     say(*map(variables.get, names))
 """
 USERS = {"OMP_NUM_THREADS": "1", "OMP_PLACES": "cores", "KMP_AFFINITY": "it's $odd", "OMP_THREAD_LIMIT": "1"}
+WITHOUT_PLACES = ["1", None, None, "1"]
 
 
-def test_a_helper_has_the_users_environment_whole(worker):
+def test_a_helper_has_the_users_environment_but_for_its_places(worker):
     code = """
         import shlex
         command = [sys.executable, "-Ic", "import json, os; print(json.dumps([dict(os.environ)]))"]
@@ -87,7 +96,7 @@ def test_a_helper_has_the_users_environment_whole(worker):
         ours = {name for name in variables if name not in expected or variables[name] != expected[name]}
         others = {name for name in ours if not name.startswith("OMPPLACE_")}
         assert others - {"PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE"} == {"LD_PRELOAD"}
-        assert USERS.items() <= variables.items()
+        assert [variables.get(name) for name in USERS] == WITHOUT_PLACES
     assert len(environments) == 3
 
 
@@ -123,8 +132,8 @@ def test_a_huge_environment_on_a_small_stack(worker):
 def test_a_nested_launch_passes_the_users_variables_on(worker):
     inner = [*OMPPLACE, "run", "--"]
     code = SEEN + f"seen(*{list(USERS)}, 'MKL_NUM_THREADS')"
-    assert worker(code, through=inner, env=USERS, plain=True) == [[*USERS.values(), None]]
-    assert worker(code, through=inner, env=USERS) == [[*USERS.values(), "1"]]
+    assert worker(code, through=inner, env=USERS, plain=True) == [[*WITHOUT_PLACES, None]]
+    assert worker(code, through=inner, env=USERS) == [[*WITHOUT_PLACES, "1"]]
 
 
 def test_no_preload_of_ours_reads_as_llvms_runtime():

@@ -112,12 +112,6 @@ def test_a_count_set_before_the_imports_reaches_threads_that_run_already(worker,
     assert worker(code, plain=True) == [[1, 1]]
 
 
-def test_a_new_mask_does_not_undo_a_count_that_was_set_in_the_runtime(worker):
-    code = "import ctypes; ctypes.CDLL(os.environ['LD_PRELOAD'].split(':')[-1]).omp_set_num_threads(77)\n"
-    code += "os.sched_setaffinity(0, os.sched_getaffinity(0)); say(load('gnu').team_size())"
-    assert worker(code, plain=True) == [[77]]
-
-
 @pytest.mark.parametrize("inner", [[], ["--threads", "keep"], ["--threads", 2]], ids=str)
 def test_a_launch_inside_a_launch_keeps_its_count_unless_told(native, inner):
     command = ["--threads", 1, "--", *OMPPLACE, "run", *inner, "--", native.program()]

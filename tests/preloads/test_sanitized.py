@@ -1,4 +1,4 @@
-"""The preloaded libraries' own code under ASan, UBSan and TSan, with its lock rules checked."""
+"""The preloaded library's own code under ASan, UBSan and TSan, with its lock rules checked."""
 
 import re
 import subprocess
@@ -24,7 +24,7 @@ CASES += ["crowded_for_a_while"]
 
 @pytest.fixture(scope="module", params=SANITIZERS)
 def sanitized(request, tmp_path_factory):
-    """A folder with both libraries, and the sanitizer's own."""
+    """A folder with the library, and the sanitizer's own."""
     runtime = subprocess.check_output(
         [*CC, f"-print-file-name={SANITIZERS[request.param]}"], text=True
     ).strip()
@@ -34,10 +34,7 @@ def sanitized(request, tmp_path_factory):
     run(sys.executable, NATIVE / "write_header.py", folder)
     flags = [f"-fsanitize={request.param}", "-fno-sanitize-recover=all", "-DOMPPLACE_CHECKED", f"-I{folder}"]
     flags += ["-g", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-Werror"]
-    sources = {*NATIVE.glob("*.c")} - {NATIVE / "regions.c"}
-    run(*CC, *flags, *sources, "-o", folder / _protocol.WORKER_LIBRARY)
-    versions = f"-Wl,--version-script={NATIVE}/regions.map"
-    run(*CC, *flags, NATIVE / "regions.c", versions, "-o", folder / _protocol.REGIONS_LIBRARY)
+    run(*CC, *flags, *NATIVE.glob("*.c"), "-o", folder / _protocol.WORKER_LIBRARY)
     # Its constructor starts the sanitizer before libgomp's calls our getenv.
     run(*CC, *flags, "-Wl,-z,initfirst", PROGRAMS / "hello.c", "-o", folder / "starter.so")
     return folder, f"{runtime}:{folder}/starter.so"

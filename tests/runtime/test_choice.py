@@ -8,10 +8,10 @@ import sys
 
 import pytest
 from support.native import CC, install
-from support.running import PROGRAMS, ompplace, run, show
+from support.running import PROGRAMS, ompplace, run, show, under_manager
 
 from ompplace._runtime import installation
-from ompplace._runtime.choice import choose_runtime
+from ompplace._runtime.chooser import choose_runtime
 from ompplace._runtime.program import identify
 
 TEAMS = PROGRAMS / "teams.py"
@@ -20,6 +20,11 @@ SYSTEM = {"the system", "needed by a package"}  # the second is conda's, under i
 
 def choice(*words, **keywords):
     return show(*words, **keywords)["runtime"]
+
+
+def chosen(runtime):
+    """What the manager and `env` preload."""
+    return next((found["path"] for found in runtime["found"] if found["chosen"]), None)
 
 
 def reasons(runtime):
@@ -33,29 +38,31 @@ def owners(runtime):
 def test_an_old_preload_miscounts_and_is_never_chosen(native):
     python, old = native.python("gnu", "old"), native.runtime("old")
     assert json.loads(run(python, TEAMS, "gnu", env={"LD_PRELOAD": old}).stdout)["counts"] == [2000]
-    assert json.loads(ompplace("run", "--", python, TEAMS, "gnu").stdout)["counts"] == [1000]
+    assert json.loads(under_manager(python, TEAMS, "gnu"))["counts"] == [1000]
     assert "lacks GOMP_5.0, which libteam.so (on-gnu 1.0) needs" in reasons(choice("--", python))[old.name]
     assert "unsafe to preload" in ompplace("run", "--runtime", old, "--", python, TEAMS, status=2).stderr
 
 
-@pytest.mark.parametrize(("families", "replaces"), [(["renamed"], True), ([], False)])
-def test_a_preload_that_knows_hybrid_cpus_is_told_when_it_stands_in_for_one_that_does_not(
-    native, on_real_libgomp, families, replaces
-):
-    """Such a libgomp hardly spins there, which would change how the older copy's callers wait."""
-    _, newest = on_real_libgomp("newest")
-    if b"GOMP_5.1.2" in native.runtime("gnu").read_bytes():
-        pytest.skip("needs a system libgomp from before GCC 14")
-    (worker,) = show("--runtime", newest, "--", native.python(*families))["plan"]["workers"]
-    assert ("OMPPLACE_REPLACES_SPINNER" in worker["env"]) == replaces
+def test_run_preloads_no_runtime_and_the_manager_and_env_do(native):
+    python = native.python("gnu", "renamed")
+    shown = show("--", python)
+    best = chosen(shown["runtime"])
+    assert shown["runtime"]["preload"] is None and "libgomp" in best
+    assert "libgomp" not in json.loads(ompplace("run", "--", python, TEAMS).stdout)["preload"]
+    assert json.loads(under_manager(python, TEAMS))["preload"].endswith(best)
+    assert shown["plan"]["workers"][0]["env"]["LD_PRELOAD"].endswith(best)
+    assert best in ompplace("env", "--", python).stdout
+    assert json.loads(ompplace("run", "--runtime", "gnu", "--", python, TEAMS).stdout)["preload"].endswith(
+        best
+    )
 
 
-def test_the_users_runtime_is_kept_with_a_warning(native):
+def test_the_users_runtime_is_kept(native):
     python, old = native.python("gnu", "old"), native.runtime("old")
     done = ompplace("run", "--", python, TEAMS, env={"LD_PRELOAD": f"libm.so.6 {old}"})
     entries = json.loads(done.stdout)["preload"].split(":")
     assert (entries[0], entries[-1]) == ("libm.so.6", str(old)) and sum("libgomp" in e for e in entries) == 1
-    assert f"{old} in LD_PRELOAD is older than" in done.stderr
+    assert not done.stderr
 
 
 def test_variables_suit_the_users_runtime(native):
@@ -65,8 +72,8 @@ def test_variables_suit_the_users_runtime(native):
 
 def test_our_own_inherited_preload_is_not_taken_for_the_users(native):
     inner = [sys.executable, "-m", "ompplace", "show", "--json", "--", native.program(family="llvm")]
-    runtime = json.loads(ompplace("run", "--", *inner).stdout)["runtime"]
-    assert runtime["preload"].endswith("libomp.so.5")
+    runtime = json.loads(under_manager(*inner))["runtime"]
+    assert chosen(runtime).endswith("libomp.so.5")
 
 
 def test_libomp_is_never_added_beside_libiomp5(native):
@@ -132,8 +139,8 @@ def test_native_program_gets_what_the_loader_would_load(native, tmp_path, tags):
 
 
 def test_an_opaque_script_gets_no_runtime(tmp_path):
-    runtime = choice("--", "sh", "-c", "python train.py")
-    assert runtime["preload"] is None and "proved safe" in runtime["reason"]
+    runtime = choose_runtime(identify(["sh", "-c", "python train.py"], os.environ))
+    assert runtime.preload is None and "proved safe" in runtime.reason
 
 
 def test_the_root_on_pythons_path_does_not_bring_the_whole_disk_in_reach(native):
@@ -146,8 +153,8 @@ def test_a_search_that_gives_up_says_so(native, tmp_path, monkeypatch):
         (tmp_path / "data" / str(number)).mkdir(parents=True)
     monkeypatch.setattr(installation, "MAX_WALK", 2)
     program = identify([str(native.python("gnu"))], {"PYTHONPATH": str(tmp_path)})
-    chosen = choose_runtime(program)
-    assert chosen.preload is None and f"{tmp_path}/data has too many files" in chosen.warnings[0]
+    result = choose_runtime(program)
+    assert result.preload is None and f"{tmp_path}/data has too many files" in result.reason
     assert choose_runtime(program, "gnu").preload and not choose_runtime(program, "none").warnings
 
 
@@ -160,7 +167,7 @@ def test_damaged_and_foreign_copies_are_skipped_with_a_reason(native, tmp_path):
     runtime = choice("--", tmp_path / "venv/bin/python")
     why = reasons(runtime)
     assert "damaged" in why["libgomp-cut.so.1"] and "architecture" in why["libgomp-foreign.so.1"]
-    assert "not an ELF" in why["libgomp-text.so.1"] and "/libgomp.so.1" in runtime["preload"]
+    assert "not an ELF" in why["libgomp-text.so.1"] and "/libgomp.so.1" in chosen(runtime)
 
 
 def test_path_with_a_space_and_a_colon(native, tmp_path):
@@ -180,10 +187,8 @@ def test_runtime_none_and_bad_values(native):
 
 
 def test_with_no_openmp_code_in_reach_nothing_is_preloaded(native):
-    runtime = choice("--", native.python("old"), "-I")
-    assert (runtime["preload"], runtime["reason"]) == (None, "no OpenMP code is in reach") and runtime[
-        "found"
-    ]
+    runtime = choose_runtime(identify([str(native.python("old")), "-I"], os.environ))
+    assert (runtime.preload, runtime.reason) == (None, "no OpenMP code is in reach") and runtime.found
 
 
 def test_a_libomp_under_libgomps_name_is_the_installations_choice(native, tmp_path):
@@ -192,12 +197,23 @@ def test_a_libomp_under_libgomps_name_is_the_installations_choice(native, tmp_pa
     shutil.copy(native.runtime("llvm"), tmp_path / "lib/libomp.so")
     (tmp_path / "lib/libgomp.so.1").symlink_to("libomp.so")
     command = ["--", tmp_path / "bin/python", TEAMS, "gnu"]
-    assert os.path.samefile(choice(*command)["preload"], tmp_path / "lib/libomp.so")
+    assert os.path.samefile(chosen(choice(*command)), tmp_path / "lib/libomp.so")
     assert json.loads(ompplace("run", *command).stdout)["counts"] == [1000]
 
 
-def test_run_warns_when_libomp_and_libiomp5_are_both_needed(native):
-    stderr = ompplace("run", "--", native.python("llvm", "intel"), "-c", "").stderr
+def test_show_warns_when_libomp_and_libiomp5_are_both_needed(native):
+    stderr = ompplace("show", "--", native.python("llvm", "intel"), "-c", "").stderr
     assert stderr.count("\n") == 1 and all(
         word in stderr for word in ("on-llvm", "on-intel", "aborts or hangs")
     )
+
+
+def test_two_names_for_one_file_do_not_clash(native, tmp_path):
+    """As in conda-forge's PyTorch."""
+    site = native.make_venv(tmp_path, ["llvm", "intel"])
+    (site / "on_intel/libiomp5.so").unlink()
+    (site / "on_intel/libiomp5.so").symlink_to(site / "on_llvm/libomp.so.5")
+    for options in ([], ["--runtime", "llvm"]):
+        done = ompplace("show", "--json", *options, "--", tmp_path / "bin/python")
+        assert os.path.samefile(chosen(json.loads(done.stdout)["runtime"]), site / "on_llvm/libomp.so.5")
+        assert not done.stderr

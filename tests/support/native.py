@@ -1,6 +1,7 @@
 """Compiles real OpenMP code, and lays it out as wheels do."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from support.running import PROGRAMS
 
 CC = os.environ.get("CC", "gcc").split()
 # The same length as libgomp.so.1, so that a copy can be renamed in place, as auditwheel renames them.
-RENAMED = "libgomp-b.so"
+RENAMED = {"old": "libgomp-a.so", "renamed": "libgomp-b.so", "third": "libgomp-c.so"}
 
 
 def find_runtime(family):
@@ -38,18 +39,19 @@ class Native:
         return target
 
     def runtime(self, family):
-        """A runtime in a folder of its own. "renamed" and "old" are libgomp as wheels ship it."""
+        """A runtime in a folder of its own. Those in RENAMED are libgomp as wheels ship it."""
         folder = self.root / family
         if not folder.exists():
-            source = find_runtime("gnu" if family in ("renamed", "old") else family)
+            source = find_runtime("gnu" if family in RENAMED else family)
             if source is None:
                 pytest.skip(f"the {family} OpenMP runtime is not installed")
             content, name = source.read_bytes(), {"gnu": "libgomp.so.1", "llvm": "libomp.so.5"}.get(family)
-            if family in ("renamed", "old"):
-                name = RENAMED if family == "renamed" else "libgomp-a.so"
+            if family in RENAMED:
+                name = RENAMED[family]
                 content = content.replace(b"libgomp.so.1\0", name.encode() + b"\0")
             if family == "old":  # without these versions it is GCC 8's, in effect
                 content = content.replace(b"GOMP_5.", b"XOMP_5.").replace(b"GOMP_6.", b"XOMP_6.")
+                content = content.replace(b"maybe_nonmonotonic", b"never_nonmonotonic")
             folder.mkdir(parents=True)
             (folder / (name or "libiomp5.so")).write_bytes(content)
         return next(folder.iterdir())
@@ -62,6 +64,15 @@ class Native:
         runtime = self.runtime(family)
         link = ["-fopenmp"] if family == "gnu" else [runtime, f"-Wl,-rpath,$ORIGIN:$ORIGIN/{family}"]
         return self._compile(self.root / f"libteam-{family}.so", "-shared", self.object("team"), *link)
+
+    def turns(self, family, flags=""):
+        """turns.c on one copy of libgomp."""
+        flags += " -DOLD" * (family == "old")
+        name, runtime = re.sub(r"\W+", "-", f"turns {family} {flags}".strip()), self.runtime(family)
+        code = ["-c", "-fPIC", "-fopenmp", *flags.split(), PROGRAMS / "turns.c"]
+        link = ["-fopenmp"] if family == "gnu" else [runtime, f"-Wl,-rpath,$ORIGIN/{family}"]
+        compiled = self._compile(self.root / f"{name}.o", *code)
+        return self._compile(self.root / f"lib{name}.so", "-shared", compiled, *flags.split(), *link)
 
     def program(self, name="team_main", family="gnu"):
         link = ["-fopenmp"] if family == "gnu" else [self.runtime(family), f"-Wl,-rpath,$ORIGIN/{family}"]
@@ -119,6 +130,8 @@ if __name__ == "__main__":  # builds ahead, for a guest
         native.python(*dict.fromkeys([family, "gnu", "renamed"]))
     native.python("gnu", "old")
     native.python("renamed")
+    for family in ("gnu", *RENAMED):
+        native.turns(family)
     native.program("regions")
     native.program("nests")
     native.program("member_starts")

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ompplace import CpuSet, Topology
+from ompplace import CpuSet, OMPProcessManager, Topology
 from ompplace._process.locks import claims
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -52,6 +52,16 @@ def run(*words, status=0, env=None, **keywords):
 
 def ompplace(*words, **keywords):
     return run(*OMPPLACE, *words, **keywords)
+
+
+def under_manager(*words, env=None, **options):
+    """The output of a command that the library's manager starts, and so with a preloaded runtime."""
+    variables = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+    with OMPProcessManager(**options) as manager:
+        worker = manager.popen(0, list(map(str, words)), env=variables, cwd=PROGRAMS, stdout=subprocess.PIPE)
+        output = worker.communicate(timeout=4 * PATIENCE)[0].decode()
+    assert worker.returncode == 0, output
+    return output
 
 
 def show(*words, **keywords):

@@ -1,4 +1,4 @@
-"""Preloads that did not load, or must not have, runtimes that cannot live together, and forks that hang."""
+"""Preloads that did not load or must not have, runtimes that do not get on, and forks that hang."""
 
 from collections.abc import Iterable, Iterator
 
@@ -42,6 +42,20 @@ def judge_preloads(process: Process, sample: Sample) -> Iterator[Diagnosis]:
         )
         severity = ADVICE if runtimes.is_guess else FAULT
         yield diagnose("preload-too-old", severity, process, message, _with_our_preload(process))
+    elif runtimes.splits:
+        (path, calls), *_ = runtimes.splits.items()
+        ways = " and ".join(f"{name} goes to {runtime}" for runtime, name in calls.items())
+        message = (
+            f"the calls of {path} split between runtimes, which gives wrong numbers with no error: {ways}"
+        )
+        yield diagnose("split-calls", FAULT, process, message, rerun({"bind": None}))
+    with_threads = [copy for copy in runtimes.copies if any(t.starter == copy.path for t in process.busy)]
+    if len(gnu := [copy for copy in with_threads if copy.family == protocol.GNU]) > 1:
+        message = (
+            f"{' and '.join(map(str, gnu))} each keep a pool of threads busy, and the idle threads of one "
+            "spin while the other works"
+        )
+        yield diagnose("separate-pools", ADVICE, process, message, rerun({"bind": None}))
     if process.waits_for_team_in:
         message = (
             f"this fork of process {process.parent} waits in {process.waits_for_team_in} for the team that "

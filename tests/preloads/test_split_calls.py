@@ -1,4 +1,4 @@
-"""Code that is loaded after the launch gives the right number, or is stopped before it computes."""
+"""A library's calls never split between two runtimes, whoever has made another one global."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.native import CC, install
-from support.running import OMPPLACE, PROGRAMS, need_cores, ompplace, run
+from support.running import OMPPLACE, PROGRAMS, need_cores, ompplace, run, under_manager
 
 
 @pytest.fixture
@@ -25,28 +25,43 @@ def old_python(native, tmp_path):
     return tmp_path / "venv/bin/python"
 
 
-def under_old_preload(native, python, code, **keywords):
-    return ompplace("run", "--runtime", native.runtime("old"), "--", python, "-I", "-c", code, **keywords)
+def under_old_preload(native, python, code):
+    """What it prints, which must be the same whether we preload the old copy or the user does."""
+    old = native.runtime("old")
+    ours = ompplace("run", "--runtime", old, "--", python, "-I", "-c", code)
+    users = ompplace("run", "--runtime", "none", "--", python, "-I", "-c", code, env={"LD_PRELOAD": old})
+    assert (ours.stdout, users.stderr) == (users.stdout, "")
+    return ours.stdout
 
 
-@pytest.mark.parametrize("binding", ["os.RTLD_NOW", "os.RTLD_LAZY"])
-def test_code_that_needs_a_newer_runtime_is_stopped(native, old_python, binding):
-    late = native.library("renamed")
-    code = f"""
+LOAD = """
 import ctypes, os
 dlopen = ctypes.CDLL(None).dlopen
 dlopen.restype = ctypes.c_void_p
-late = ctypes.CDLL({str(late)!r}, handle=dlopen({bytes(late)!r}, {binding}))
-print("loaded", flush=True)
-print(late.team_count(ctypes.c_long(1000)))
+def load(path, flags):
+    return ctypes.CDLL(path, handle=dlopen(path.encode(), flags))
+def count(library):
+    print(library.team_count(ctypes.c_long(1000)))
 """
-    assert run(old_python, "-c", code, env={"LD_PRELOAD": native.runtime("old")}).stdout == "loaded\n2000\n"
-    done = under_old_preload(native, old_python, code, status=125)
-    assert done.stdout == "loaded\n" and str(late) in done.stderr and "--runtime none" in done.stderr
-    assert ompplace("run", "--runtime", "none", "--", old_python, "-c", code).stdout == "loaded\n1000\n"
 
 
-def test_code_at_the_address_of_a_closed_library_is_checked(native, old_python, tmp_path):
+@pytest.mark.parametrize("binding", ["os.RTLD_NOW", "os.RTLD_LAZY"])
+@pytest.mark.parametrize("is_its_copy_loaded", [False, True])
+def test_code_that_needs_a_newer_runtime(native, old_python, binding, is_its_copy_loaded):
+    code = LOAD + f"ctypes.CDLL({str(native.runtime('renamed'))!r})\n" * is_its_copy_loaded
+    code += f"count(load({str(native.library('renamed'))!r}, {binding}))"
+    assert run(old_python, "-c", code, env={"LD_PRELOAD": native.runtime("old")}).stdout == "2000\n"
+    assert under_old_preload(native, old_python, code) == "1000\n"
+
+
+def test_a_copy_that_becomes_global_halfway_through_lazy_binding(native):
+    code = LOAD + f"library = load({str(native.library('renamed'))!r}, os.RTLD_LAZY)\nlibrary.team_masks()\n"
+    code += f"load({str(native.runtime('third'))!r}, os.RTLD_NOW | os.RTLD_GLOBAL)\ncount(library)"
+    assert run(sys.executable, "-c", code).stdout == "2000\n"
+    assert ompplace("run", "--", sys.executable, "-c", code).stdout == "1000\n"
+
+
+def test_code_at_the_address_of_a_closed_library(native, old_python, tmp_path):
     """The two differ only in how their loop is scheduled, so the loader puts them in the same place."""
     source, runtime = tmp_path / "loop.c", native.runtime("renamed")
     source.write_text(
@@ -65,18 +80,28 @@ for kind in ("static", "runtime"):
     print(library.count(1000), flush=True)
     _ctypes.dlclose(library._handle)
 """
-    done = under_old_preload(native, old_python, code, status=125)
-    assert done.stdout == "1000\n" and "runtime.so" in done.stderr
+    assert under_old_preload(native, old_python, code) == "1000\n1000\n"
 
 
-def test_code_that_only_joins_anothers_region_is_stopped(native, old_python, tmp_path):
-    late, runtime = tmp_path / "orphan.so", native.runtime("renamed")
-    words = ["-shared", "-o", late, native.object("orphan"), runtime, f"-Wl,-rpath,{runtime.parent}"]
-    subprocess.run([*CC, *words], check=True)
-    code = f"import ctypes as c; c.CDLL(None).GOMP_parallel(c.CDLL({str(late)!r}).orphan_loop, 0, 2, 0)"
-    opener = f"import ctypes as c; c.CDLL({str(late)!r}); c.CDLL({str(tmp_path / 'content.so')!r}).idle()"
-    for each in (code, opener):
-        assert str(late) in under_old_preload(native, old_python, each, status=125).stderr
+@pytest.mark.parametrize("is_its_copy_loaded", [False, True])
+def test_a_library_that_it_needs_moves_with_it(native, old_python, tmp_path, is_its_copy_loaded):
+    """The helper by itself is content with the old copy, but it is called inside the other's region."""
+    runtime = native.runtime("renamed")
+    sources = {
+        "helper": "#include <omp.h>\nint number(void) { return omp_get_thread_num(); }",
+        "caller": """int number(void);
+            int sum(void) { int n = 0;
+                _Pragma("omp parallel num_threads(2) reduction(+:n)") { n += 1000 * number();
+                    _Pragma("omp for schedule(runtime)") for (int i = 0; i < 9; i++) n++; }
+                return n; }""",
+    }
+    for name, source in sources.items():
+        run(*CC, "-c", "-fPIC", "-fopenmp", "-xc", "-", "-o", tmp_path / "code.o", input=source)
+        needs = [*tmp_path.glob("*.so"), runtime, f"-Wl,-rpath,{runtime.parent}"]
+        run(*CC, "-shared", "-o", tmp_path / f"{name}.so", tmp_path / "code.o", *needs)
+    code = "import ctypes\n" + f"ctypes.CDLL({str(runtime)!r})\n" * is_its_copy_loaded
+    code += f"print(ctypes.CDLL({str(tmp_path / 'caller.so')!r}).sum())"
+    assert under_old_preload(native, old_python, code) == "1009\n"
 
 
 @pytest.mark.parametrize("family", ["gnu", "renamed", "llvm", "intel"])
@@ -84,14 +109,13 @@ def test_code_that_is_not_split_runs(native, family):
     code = (
         f"import ctypes; print(ctypes.CDLL({str(native.library(family))!r}).team_count(ctypes.c_long(1000)))"
     )
-    done = ompplace("run", "--", native.python("gnu", "renamed"), "-I", "-c", code)
-    assert (done.stdout, done.stderr) == ("1000\n", "")
+    assert under_manager(native.python("gnu", "renamed"), "-I", "-c", code) == "1000\n"
 
 
 def test_code_that_keeps_to_its_own_runtime_runs(native, old_python):
     late = f"ctypes.CDLL({str(native.library('renamed'))!r}, os.RTLD_DEEPBIND)"
     code = f"import ctypes, os; print({late}.team_count(ctypes.c_long(1000)))"
-    assert under_old_preload(native, old_python, code).stdout == "1000\n"
+    assert under_old_preload(native, old_python, code) == "1000\n"
 
 
 class TestMkl:
@@ -117,12 +141,15 @@ class TestMkl:
         command = [native.python("gnu", "renamed"), "-I", "-c", product]
         assert run(*command, env={"LD_PRELOAD": native.runtime("gnu")}).stdout != "600\n"
         for env in ({}, {"LD_LIBRARY_PATH": mkl}, {"MKL_THREADING_LAYER": "INTEL"}):
-            assert ompplace("run", "--", *command, env=env).stdout == "600\n"
+            assert (
+                ompplace("run", "--", *command, env=env).stdout == under_manager(*command, env=env) == "600\n"
+            )
 
-    def test_a_program_that_chooses_intels_layer_as_it_runs_is_stopped(self, native, product):
+    def test_a_program_that_chooses_intels_layer_as_it_runs(self, native, product):
         code = f"import os; os.environ['MKL_THREADING_LAYER'] = 'INTEL'; {product}"
-        done = ompplace("run", "--", native.python("gnu", "renamed"), "-I", "-c", code, status=125)
-        assert not done.stdout and "libmkl_intel_thread" in done.stderr and "--runtime none" in done.stderr
+        command = [native.python("gnu", "renamed"), "-I", "-c", code]
+        users = ompplace("run", "--", *command, env={"LD_PRELOAD": native.runtime("gnu")})
+        assert under_manager(*command) == users.stdout == "600\n"
 
     def test_in_a_project_under_uv(self, native, mkl, product, tmp_path):
         uv = shutil.which("uv", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
@@ -152,5 +179,6 @@ class TestMkl:
         shown = run(
             *with_six, "show", "--json", "--", "python", cwd=tmp_path, env={"VIRTUAL_ENV": tmp_path / ".venv"}
         )
-        runtime = json.loads(shown.stdout)["runtime"]
-        assert runtime["preload"] is None and "libmkl_intel_thread" in runtime["reason"]
+        found = json.loads(shown.stdout)["runtime"]["found"]
+        assert not any(each["chosen"] for each in found)
+        assert any("libmkl_intel_thread" in each["reason"] for each in found)

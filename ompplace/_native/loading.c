@@ -1,0 +1,131 @@
+/* Where this library learns that a copy of libgomp starts, and that a library has been loaded. Neither needs a
+ * wrapper around dlopen, which would change the folders that it searches. */
+#include "consumers.h"
+#include "counts.h"
+#include "lifecycle.h"
+#include "next.h"
+#include "preload.h"
+#include "regions.h"
+#include "sharing.h"
+#include "team.h"
+#include "threads.h"
+#include "variables.h"
+
+DECLARE_NEXT(pthread_getaffinity_np)
+DECLARE_NEXT(pthread_setaffinity_np)
+
+/* The CPUs that a libgomp with places saw as it started, and the place to which it then bound the loading thread. */
+static Mask seen_cpus, first_place;
+
+static void take_over(const Runtime *libgomp)
+{
+    if (install_stubs(libgomp, intercept))
+        take_over_threads(libgomp);
+    else
+        debug("%s gets no stubs, and so keeps its own pool", libgomp->object.path);
+    /* A program that is built with -pg has the hook below itself, so we cannot see what its libraries call. */
+    Object hooks_file;
+    if (!find_object(find_global("__gmon_start__", NULL), &hooks_file) || hooks_file.path != state.library)
+        keep_copies_apart();
+    bind_all_consumers();
+}
+
+static void hold_back_preload(const Object *object)
+{
+    bool is_libgomp = is_runtime_name(soname_of(object)) && starts_with(soname_of(object), GNU_STEM);
+    const Runtime *libgomp = is_libgomp && !has_loaded_openmp_code() ? add_runtime(object->dynamic) : NULL;
+    if (!libgomp)
+        return;
+    take_over(libgomp);
+    if (!has_stubs(libgomp) || !put_off_start(object))
+        open_stubs(libgomp);
+}
+
+/* A library's _init calls this, for the sake of gprof, after relocation and before its constructors: see
+ * sysdeps/x86_64/crti.S in glibc. A library that does not is still bound to the stubs. */
+EXPORT void __gmon_start__(void)
+{
+    Object object;
+    bool may_have_preload = value_in(environ, RUNTIME) && start();
+    if (!count_runtimes() && !may_have_preload)
+        return;
+    KEEP_ERRNO;
+    if (!find_object(__builtin_return_address(0), &object))
+        return;
+    if (is_our_preload(&object) && !preloaded_runtime()) {
+        hold_back_preload(&object);
+    } else if (count_runtimes() && calls_openmp(&object)) {
+        if (needed_runtime(&object)) /* numpy's OpenBLAS only asks whether there is one. */
+            start_preload();
+        bind_consumer(&object);
+        find_partners();
+    }
+}
+
+/* libgomp binds the loading thread to its first place, and another copy would then see only that. Under strict
+ * places that may also have been before an exec. */
+static const Mask *cpus_before_binding(const Mask *current)
+{
+    if (!memcmp(current, &first_place, sizeof *current))
+        return &seen_cpus;
+    bool is_on_first_place = count_cpus(current) == 1 && has_cpu(current, next_cpu(&state.launch.team, NO_CPU));
+    bool has_strict_places = state.is_strict && is_as_given(environ, OMP_PLACES);
+    return has_strict_places && is_on_first_place ? &LOAD(state.placement)->cpus : current;
+}
+
+static void keep_first_cpus(Mask *cpus, int count)
+{
+    for (int cpu = NO_CPU; (cpu = next_cpu(cpus, cpu)) != NO_CPU;)
+        if (--count < 0)
+            CPU_CLR_S(cpu, sizeof *cpus, cpus->part);
+}
+
+/* From GCC 13 libgomp does not ask getenv for the count, so a default reaches it only through this mask. */
+static __attribute__((noinline)) void start_libgomp(const Runtime *libgomp, size_t size, cpu_set_t *answer)
+{
+    Mask cpus;
+    if (libgomp != preloaded_runtime())
+        start_preload();
+    read_mask(0, &cpus); /* A worker may have moved to its placement. */
+    if (is_own_seat(sizeof cpus, cpus.part))
+        cpus = LOAD(state.placement)->cpus;
+    if (makes_libgomp_bind(environ))
+        seen_cpus = cpus = *cpus_before_binding(&cpus);
+    if (!libgomp->binds_itself && default_count())
+        keep_first_cpus(&cpus, default_count());
+    memcpy(answer, &cpus, size < sizeof cpus ? size : sizeof cpus);
+    note_cpu_count(libgomp, count_cpus(&cpus));
+    bool was_held_back = has_stubs(libgomp);
+    if (!was_held_back)
+        take_over(libgomp);
+    note_settings(libgomp, &cpus);
+    if (!was_held_back && has_stubs(libgomp)) {
+        open_stubs(libgomp);
+        find_partners();
+    }
+}
+
+/* libgomp asks as it starts, for its default count, and again for each omp_get_num_procs. Neither may depend on
+ * our pinning. */
+EXPORT int pthread_getaffinity_np(pthread_t thread, size_t size, cpu_set_t *cpus)
+{
+    KEEP_ERRNO;
+    const void *caller = __builtin_return_address(0);
+    int error = NEXT(pthread_getaffinity_np)(thread, size, cpus);
+    if (error) /* It tries sizes until one fits. */
+        return error;
+    const Runtime *starting = start_runtime(caller);
+    if (starting && starting->is_gnu)
+        start_libgomp(starting, size, cpus);
+    else if (runtime_at(caller) && is_own_seat(size, cpus))
+        memcpy(cpus, &LOAD(state.placement)->cpus, size < sizeof(Mask) ? size : sizeof(Mask));
+    return 0;
+}
+
+EXPORT int pthread_setaffinity_np(pthread_t thread, size_t size, const cpu_set_t *cpus)
+{
+    const Runtime *caller = runtime_at(__builtin_return_address(0));
+    if (caller && caller->is_gnu)
+        memcpy(&first_place, cpus, size < sizeof first_place ? size : sizeof first_place);
+    return NEXT(pthread_setaffinity_np)(thread, size, cpus);
+}

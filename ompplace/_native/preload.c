@@ -1,0 +1,60 @@
+/* The loader calls a file's _init, and only then reads how many constructors it has: call_init in glibc's
+ * dl-init.c. libgomp's destructors assume that those have run, and do nothing that is needed at exit. */
+#include "preload.h"
+#include "kernel.h"
+#include "pages.h"
+#include "stubs.h"
+
+typedef void Constructor(int argc, char **argv, char **environment);
+
+static Constructor *const *constructors;
+static size_t constructor_count;
+static PER_THREAD bool is_starting; /* A constructor may load a plug-in for offloading. */
+
+bool put_off_start(const Object *libgomp)
+{
+    ElfW(Dyn) *size = dynamic_entry(libgomp, DT_INIT_ARRAYSZ), *end_size = dynamic_entry(libgomp, DT_FINI_ARRAYSZ);
+    Pages pages;
+    if (!size || !unprotect(libgomp, size, sizeof *size, &pages))
+        return false;
+    constructors = (const void *)(libgomp->bias + dynamic_entry(libgomp, DT_INIT_ARRAY)->d_un.d_ptr);
+    constructor_count = size->d_un.d_val / sizeof *constructors;
+    size->d_un.d_val = 0;
+    if (end_size)
+        end_size->d_un.d_val = 0;
+    protect_again(&pages);
+    return true;
+}
+
+static void run_constructors(void)
+{
+    is_starting = true;
+    for (size_t index = 0; index < constructor_count; index++)
+        constructors[index](0, NULL, environ);
+    open_stubs(preloaded_runtime());
+    is_starting = false;
+    STORE(constructors, NULL);
+}
+
+void start_preload(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (LOAD(constructors) && !is_starting)
+        pthread_once(&once, run_constructors);
+}
+
+static __attribute__((noinline)) void start_and_keep_mask(void)
+{
+    Mask before, after;
+    read_mask(0, &before);
+    start_preload();
+    if (read_mask(0, &after) && memcmp(&before, &after, sizeof before))
+        set_mask(0, &before);
+}
+
+/* The caller may be threadpoolctl, in a program without OpenMP. A place list must not confine that to one CPU. */
+void start_preload_for_call(void)
+{
+    if (LOAD(constructors))
+        start_and_keep_mask();
+}

@@ -1,0 +1,194 @@
+/* The first copy in which a thread opens a region is its host, and runs the regions of the others, its guests.
+ * For the length of a guest's region the two trade places: the guest's calls go to the host, which has the team,
+ * and the host's calls go to the guest, which has none. Their settings are traded too. So every library, even one
+ * that is called inside another's region, sees what it sees alone. Outside a region nothing is changed at all. */
+#include "sharing.h"
+#include "pools.h"
+#include "spinning.h"
+#include "state.h"
+
+#include <fcntl.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+
+typedef struct {
+    uint64_t fixed_settings; /* a hash of all that it read as it started, but for its count */
+    bool may_share, has_all_functions;
+    unsigned hosts; /* a bit for each copy that may run its regions */
+    void *mark;
+    size_t mark_size;
+} Copy;
+
+static Copy copies[MOST_COPIES];
+static bool may_settings_differ; /* those other than the count, which a program can change */
+
+static PER_THREAD unsigned hosts_in_use, open_regions;
+static PER_THREAD const Runtime *guest, *host;
+
+static bool is_fixed_setting(const char *entry)
+{
+    bool is_plain_count = starts_with(entry, OMP_NUM_THREADS "=") && !strchr(entry, ',');
+    return (starts_with(entry, "OMP_") || starts_with(entry, "GOMP_")) && !is_plain_count;
+}
+
+void note_settings(const Runtime *libgomp, const Mask *cpus)
+{
+    if (!has_stubs(libgomp))
+        return;
+    bool reads_suffixes = find_symbol(&libgomp->object, SUFFIX_AWARE_VERSION, NULL);
+    uint64_t hash = sleeps_by_default(libgomp);
+    for (int cpu = NO_CPU; (cpu = next_cpu(cpus, cpu)) != NO_CPU;)
+        hash = hash_of(hash, decimal(cpu).text);
+    for (List entry = environ; entry && *entry; entry++) {
+        if (is_fixed_setting(*entry)) {
+            hash += hash_of(reads_suffixes && strstr(*entry, "_ALL="), *entry); /* in any order */
+            note_changed_setting(); /* Whether teams nest, for one, is read differently from GCC 11. */
+        }
+    }
+    copies[libgomp->number].fixed_settings = hash;
+    STORE(copies[libgomp->number].may_share, state.shares_pool);
+}
+
+void note_changed_setting(void)
+{
+    if (!LOAD(may_settings_differ))
+        STORE(may_settings_differ, true);
+}
+
+/* Each must be able to stand in for the other. Our preload was asked to serve all, so it takes older guests too. */
+static bool can_host(int number, int guests_number)
+{
+    const Copy *one = &copies[number], *other = &copies[guests_number];
+    return number != guests_number && LOAD(one->may_share) && LOAD(other->may_share)
+           && one->fixed_settings == other->fixed_settings && one->has_all_functions
+           && (other->has_all_functions || runtime_numbered(number) == preloaded_runtime());
+}
+
+/* `check` may not be allowed to read our memory, but it can list our mappings. So a copy that shares is marked by
+ * an unusable mapping of this library's file. Its offset is the copy's address, and its length names the pool. */
+static void mark_as_sharing(int number, unsigned partners)
+{
+    Copy *copy = &copies[number];
+    size_t page = getauxval(AT_PAGESZ), size = partners ? page * __builtin_ffs(partners | 1u << number) : 0;
+    if (size == copy->mark_size)
+        return;
+    if (copy->mark_size && copy->mark != MAP_FAILED)
+        munmap(copy->mark, copy->mark_size);
+    const Object *object = &runtime_numbered(number)->object;
+    debug("%s %s", object->path, size ? "shares a pool" : "no longer shares a pool");
+    if ((copy->mark_size = size)) {
+        int file = open_file(state.library, O_RDONLY);
+        copy->mark = mmap(NULL, size, PROT_NONE, MAP_SHARED, file, object->start & -page);
+        close_file(file);
+    }
+}
+
+void find_partners(void)
+{
+    int count = count_runtimes() < MOST_COPIES ? count_runtimes() : MOST_COPIES;
+    bool keep_apart = must_copies_keep_apart();
+    for (int number = 0; number < count; number++)
+        STORE(copies[number].has_all_functions, has_all_used_functions(runtime_numbered(number)));
+    for (int number = 0; number < count; number++) {
+        unsigned hosts = 0, guests = 0;
+        for (int other = 0; other < count && !keep_apart; other++) {
+            hosts |= can_host(other, number) << other;
+            guests |= can_host(number, other) << other;
+        }
+        STORE(copies[number].hosts, hosts);
+        mark_as_sharing(number, hosts | guests);
+    }
+}
+
+/* How many teams may nest. Before GCC 11 that takes two settings, and the limit is higher. */
+static int depth_of_teams(const Calls *omp)
+{
+    int levels = omp->get_max_active_levels(), most = omp->get_nested() ? UINT8_MAX : 1;
+    return levels < most ? levels : most;
+}
+
+static void set_depth_of_teams(const Calls *omp, int depth)
+{
+    omp->set_nested(depth > 1);
+    if (depth_of_teams(omp) != depth)
+        omp->set_max_active_levels(depth);
+}
+
+/* Before GCC 9 a kind is ignored if it has the flag for "monotonic". */
+static void set_schedule(const Calls *omp, int kind, int chunk)
+{
+    omp->set_schedule(kind & INT32_MAX, chunk);
+    omp->set_schedule(kind, chunk);
+}
+
+static void trade_rare_settings(const Calls *one, const Calls *other)
+{
+    int dynamic[] = {one->get_dynamic(), other->get_dynamic()}, kinds[2], chunks[2];
+    int depths[] = {depth_of_teams(one), depth_of_teams(other)};
+    one->get_schedule(&kinds[0], &chunks[0]);
+    other->get_schedule(&kinds[1], &chunks[1]);
+    if (dynamic[0] != dynamic[1]) {
+        one->set_dynamic(dynamic[1]);
+        other->set_dynamic(dynamic[0]);
+    }
+    if (depths[0] != depths[1]) {
+        set_depth_of_teams(one, depths[1]);
+        set_depth_of_teams(other, depths[0]);
+    }
+    if (kinds[0] != kinds[1] || chunks[0] != chunks[1]) {
+        set_schedule(one, kinds[1], chunks[1]);
+        set_schedule(other, kinds[0], chunks[0]);
+    }
+}
+
+/* A team inherits its leader's settings. Trading them a second time puts them back. */
+static void trade_settings(const Calls *one, const Calls *other)
+{
+    int counts[] = {one->get_max_threads(), other->get_max_threads()};
+    if (counts[0] != counts[1]) {
+        one->set_num_threads(counts[1]);
+        other->set_num_threads(counts[0]);
+    }
+    if (LOAD(may_settings_differ))
+        trade_rare_settings(one, other);
+}
+
+/* A copy stays with its first choice, since the threads there have its libraries' `threadprivate` data. */
+static const Runtime *choose_host(const Runtime *libgomp, int function)
+{
+    const Runtime *preload = preloaded_runtime();
+    unsigned own = 1u << libgomp->number, hosts = LOAD(copies[libgomp->number].hosts);
+    hosts &= hosts_in_use | (preload ? 1u << preload->number : 0);
+    const Runtime *chosen = hosts && !(hosts_in_use & own) ? runtime_numbered(__builtin_ctz(hosts)) : libgomp;
+    if (!reports_its_threads(chosen) || !reports_its_threads(libgomp) || !original_of(function, chosen->number))
+        chosen = libgomp;
+    hosts_in_use |= 1u << chosen->number;
+    return chosen;
+}
+
+const Runtime *begin_region(const Runtime *libgomp, unsigned threads, int function)
+{
+    if (open_regions++ || is_pool_thread())
+        return libgomp;
+    const Runtime *chosen = threads == 1 ? libgomp : choose_host(libgomp, function);
+    if (chosen == libgomp) {
+        set_teams_routes(0);
+    } else {
+        guest = libgomp;
+        host = chosen;
+        trade_settings(&guest->omp, &host->omp);
+        Routes back = LOAD(copies[guest->number].has_all_functions) ? route(host->number, guest->number) : 0;
+        follow_routes(set_teams_routes(route(guest->number, host->number) | back));
+    }
+    prepare_pool(chosen, threads, chosen != libgomp);
+    return chosen;
+}
+
+void end_region(void)
+{
+    if (--open_regions || !guest)
+        return;
+    follow_routes(&no_routes);
+    trade_settings(&guest->omp, &host->omp);
+    guest = NULL;
+}

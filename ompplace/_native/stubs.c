@@ -1,0 +1,254 @@
+/* The stubs are entered in the copy's own table of symbols. So whoever looks a function up gets its stub: the
+ * loader, now or lazily, dlsym, and a profiler that wraps the function. The loader adds st_value to the file's
+ * address at each lookup, and keeps no copy of it: do_lookup_x and SYMBOL_ADDRESS in glibc. */
+#include "stubs.h"
+#include "pages.h"
+
+#define MOST_FUNCTIONS 512 /* GCC 16 has about 370 that get a stub. */
+#define STUB_SIZE 16
+
+/* The first prefix that fits decides. */
+static const struct {
+    const char *prefix;
+    Purpose purpose;
+} purposes[] = {
+    {"GOMP_critical", HAS_NO_TEAM},      {"GOMP_atomic", HAS_NO_TEAM},
+    {"GOMP_PLUGIN", HAS_NO_TEAM},        {"omp_get_wt", HAS_NO_TEAM},
+    {"GOMP_parallel_end", ENDS_REGION},  {"GOMP_parallel", RUNS_REGION},
+    {"omp_set_dynamic", CHANGES_SETTING}, {"omp_set_nested", CHANGES_SETTING},
+    {"omp_set_schedule", CHANGES_SETTING}, {"omp_set_max_active", CHANGES_SETTING},
+    {"omp_pause", ENDS_THREADS},         {"omp_in_parallel", ASKS_FOR_TEAM},
+    {"GOMP_target", KEEPS_APART},        {"GOMP_teams", KEEPS_APART},
+    {"GOMP_offload", KEEPS_APART},       {"GOACC_", KEEPS_APART},
+    {"omp_target", KEEPS_APART},         {"omp_set_default", KEEPS_APART},
+    {"omp_set_affinity", KEEPS_APART},   {"omp_fulfill", KEEPS_APART},
+    {"GOMP_", FOLLOWS_TEAM},             {"omp_", FOLLOWS_TEAM},
+};
+
+static struct {
+    uint64_t name_hash;
+    bool is_default, is_used;
+    Purpose purpose;
+} functions[MOST_FUNCTIONS];
+static int function_count;
+static Function *originals[MOST_FUNCTIONS][MOST_COPIES];
+static unsigned copies_with_stubs;
+static bool has_unseen_calls;
+
+/* The stubs read these. Stub number `function * MOST_COPIES + copy` notes that number, and jumps to a target. */
+#define FOR_STUBS __attribute__((used, visibility("hidden")))
+const Routes no_routes = 0;
+FOR_STUBS Function *stub_targets[MOST_FUNCTIONS][MOST_COPIES];
+FOR_STUBS PER_THREAD struct {
+    const Routes *routes;
+    unsigned number;
+} stub_call = {&no_routes, 0};
+
+#define TEXT(value) #value
+#define STUBS(stub, dispatch)                                                                                 \
+    __asm__(".pushsection .text\n .balign 16\n .type stubs, %function\n stubs: .cfi_startproc\n"               \
+            ".set .Lnumber, 0\n .rept 8 * " TEXT_OF(MOST_FUNCTIONS) "\n" stub "\n .balign 16\n"                \
+            ".set .Lnumber, .Lnumber + 1\n .endr\n .Ldispatch:\n" dispatch "\n"                                \
+            ".cfi_endproc\n .size stubs, . - stubs\n .globl stubs\n .hidden stubs\n .popsection");
+#define TEXT_OF(macro) TEXT(macro)
+_Static_assert(MOST_COPIES == 8 && sizeof(Routes) == 8, "the stubs take a copy from the three low bits");
+
+/* They use only registers that carry no argument. (GOMP_doacross_wait may save more for a changed %al.) */
+#if defined(__GLIBC__) && defined(__x86_64__) && defined(__LP64__)
+STUBS("endbr64\n movl $.Lnumber, %r11d\n jmp .Ldispatch",
+      "movq stub_call@gottpoff(%rip), %rax\n"
+      "movl %r11d, %fs:8(%rax)\n"
+      "movq %fs:(%rax), %rax\n"
+      "movl %r11d, %r10d\n"
+      "andl $7, %r10d\n"
+      "xorb (%rax, %r10), %r11b\n"
+      "leaq stub_targets(%rip), %rax\n"
+      "jmp *(%rax, %r11, 8)")
+extern const char stubs[] __attribute__((visibility("hidden")));
+#elif defined(__GLIBC__) && defined(__AARCH64EL__) && defined(__LP64__)
+STUBS("hint 34 /* bti c */\n mov w17, #.Lnumber\n b .Ldispatch",
+      "mrs x9, tpidr_el0\n"
+      "adrp x10, :gottprel:stub_call\n"
+      "ldr x10, [x10, #:gottprel_lo12:stub_call]\n"
+      "add x9, x9, x10\n"
+      "str w17, [x9, #8]\n"
+      "ldr x9, [x9]\n"
+      "and w10, w17, #7\n"
+      "ldrb w10, [x9, x10]\n"
+      "eor w17, w17, w10\n"
+      "adrp x9, stub_targets\n"
+      "add x9, x9, :lo12:stub_targets\n"
+      "ldr x16, [x9, x17, lsl #3]\n"
+      "br x16")
+extern const char stubs[] __attribute__((visibility("hidden")));
+#else
+#define HAS_NO_STUBS
+static const char *const stubs = NULL;
+#endif
+
+Routes route(int from, int to)
+{
+    return (Routes)(from ^ to) << 8 * from;
+}
+
+void follow_routes(const Routes *routes)
+{
+    stub_call.routes = routes;
+}
+
+const Routes *followed_routes(void)
+{
+    return stub_call.routes;
+}
+
+Purpose purpose_of(const char *name)
+{
+    for (size_t index = 0; index < COUNT(purposes); index++) {
+        if (!starts_with(name, purposes[index].prefix))
+            continue;
+        if (purposes[index].purpose == RUNS_REGION && strstr(name, "_start"))
+            return BEGINS_REGION;
+        bool allocates = strstr(name, "alloc") || strstr(name, "_free");
+        return allocates ? KEEPS_APART : purposes[index].purpose;
+    }
+    return HAS_NO_TEAM;
+}
+
+/* The same function has the same number in every copy. Gives MOST_FUNCTIONS if there is no room. */
+static int number_of(const Definition *symbol, Function *interceptor)
+{
+    uint64_t hash = hash_of(0, symbol->name);
+    int number = 0;
+    while (number < function_count
+           && (functions[number].name_hash != hash || functions[number].is_default != symbol->is_default))
+        number++;
+    if (number == function_count && number < MOST_FUNCTIONS) {
+        functions[number].name_hash = hash;
+        functions[number].is_default = symbol->is_default;
+        functions[number].purpose = purpose_of(symbol->name);
+        for (int copy = 0; copy < MOST_COPIES; copy++)
+            stub_targets[number][copy] = interceptor;
+        STORE(function_count, number + 1);
+    }
+    return number;
+}
+
+static bool gets_stub(const Definition *symbol)
+{
+    bool is_function = ELF32_ST_TYPE(symbol->entry->st_info) == STT_FUNC && symbol->entry->st_shndx != SHN_UNDEF;
+    return is_function && purpose_of(symbol->name) != HAS_NO_TEAM;
+}
+
+/* libgomp calls a few of its own functions by name. Those calls are for this copy, whatever the routes. */
+static bool bind_own_calls(const Object *libgomp)
+{
+    Pages pages;
+    Reference reference;
+    if (!unprotect_slots(libgomp, &pages))
+        return false;
+    for (References walk = references_of(libgomp, true); next_reference(&walk, &reference);) {
+        Definition symbol = symbol_at(libgomp, reference.index);
+        if (gets_stub(&symbol) && is_in_data(libgomp, reference.slot))
+            *reference.slot = (void *)(libgomp->bias + symbol.entry->st_value);
+    }
+    protect_again(&pages);
+    return true;
+}
+
+bool install_stubs(const Runtime *libgomp, Function *interceptor)
+{
+#ifdef HAS_NO_STUBS
+    return false;
+#endif
+    const Object *object = &libgomp->object;
+    size_t count = count_symbols(object);
+    Pages pages;
+    if (libgomp->number >= MOST_COPIES || !libgomp->omp.get_schedule || !bind_own_calls(object)
+        || !unprotect(object, symbol_at(object, 0).entry, count * sizeof(ElfW(Sym)), &pages))
+        return false;
+    for (size_t index = 0; index < count; index++) {
+        Definition symbol = symbol_at(object, index);
+        int number = gets_stub(&symbol) ? number_of(&symbol, interceptor) : MOST_FUNCTIONS;
+        if (number == MOST_FUNCTIONS)
+            continue;
+        originals[number][libgomp->number] = (Function *)(object->bias + symbol.entry->st_value);
+        if (functions[number].purpose == ASKS_FOR_TEAM)
+            STORE(stub_targets[number][libgomp->number], originals[number][libgomp->number]);
+        const char *stub = stubs + (number * MOST_COPIES + libgomp->number) * STUB_SIZE;
+        STORE(symbol.entry->st_value, (uintptr_t)stub - object->bias);
+    }
+    protect_again(&pages);
+    STORE(copies_with_stubs, copies_with_stubs | 1u << libgomp->number);
+    return true;
+}
+
+bool has_stubs(const Runtime *runtime)
+{
+    return LOAD(copies_with_stubs) >> runtime->number & 1;
+}
+
+void open_stubs(const Runtime *libgomp)
+{
+    for (int number = LOAD(function_count); number--;)
+        if (functions[number].purpose < RUNS_REGION && originals[number][libgomp->number])
+            STORE(stub_targets[number][libgomp->number], originals[number][libgomp->number]);
+}
+
+void note_use_of(const char *name)
+{
+    uint64_t hash = hash_of(0, name);
+    for (int number = 0; number < function_count; number++)
+        functions[number].is_used |= functions[number].name_hash == hash;
+}
+
+bool has_all_used_functions(const Runtime *libgomp)
+{
+    for (int number = 0; number < function_count; number++)
+        if (functions[number].is_used && !originals[number][libgomp->number])
+            return false;
+    return true;
+}
+
+void keep_copies_apart(void)
+{
+    has_unseen_calls = true;
+}
+
+bool must_copies_keep_apart(void)
+{
+    for (int number = 0; number < function_count; number++)
+        if (functions[number].is_used && functions[number].purpose == KEEPS_APART)
+            return true;
+    return has_unseen_calls || function_count == MOST_FUNCTIONS;
+}
+
+static int number_of_stub(const void *address)
+{
+    size_t number = ((uintptr_t)address - (uintptr_t)stubs) / STUB_SIZE;
+    return LOAD(copies_with_stubs) && number < MOST_FUNCTIONS * MOST_COPIES ? (int)number : -1;
+}
+
+const Runtime *runtime_of_stub(const void *address)
+{
+    int number = number_of_stub(address);
+    return number < 0 ? NULL : runtime_numbered(number % MOST_COPIES);
+}
+
+void *original_behind(const void *address)
+{
+    int number = number_of_stub(address);
+    return number < 0 ? NULL : originals[number / MOST_COPIES][number % MOST_COPIES];
+}
+
+Call intercepted_call(void)
+{
+    int function = stub_call.number / MOST_COPIES, own = stub_call.number % MOST_COPIES;
+    int routed = own ^ (uint8_t)(LOAD(*stub_call.routes) >> 8 * own);
+    /* No library has named a function that the other copy lacks, but dlsym may have found it. */
+    return (Call){function, originals[function][routed] ? routed : own, functions[function].purpose};
+}
+
+Function *original_of(int function, int copy)
+{
+    return originals[function][copy];
+}

@@ -1,0 +1,100 @@
+#include "threads.h"
+#include "consumers.h"
+#include "crowding.h"
+#include "lifecycle.h"
+#include "next.h"
+#include "pages.h"
+#include "pools.h"
+#include "spinning.h"
+#include "team.h"
+
+EXPORT int thrd_create(void *thread, int (*body)(void *), void *argument);
+
+DECLARE_NEXT(pthread_create)
+DECLARE_NEXT(thrd_create)
+
+typedef __typeof__(pthread_create) Creator;
+
+const Runtime *runtime_of_tool;
+PER_THREAD unsigned requested_threads;
+static Creator *first_creator; /* ours, or a sanitizer's or a profiler's that then calls ours */
+
+static int start_thread(pthread_t *thread, const pthread_attr_t *attributes, ThreadBody *body, void *argument)
+{
+    unpin_for_child();
+    int error = NEXT(pthread_create)(thread, attributes, body, argument);
+    /* Under a limit on threads the program's come first. */
+    if (error == EAGAIN && dismiss_watcher())
+        error = NEXT(pthread_create)(thread, attributes, body, argument);
+    pin_again();
+    return error;
+}
+
+static int start_member(const Runtime *runtime, Creator *create, pthread_t *thread,
+                        const pthread_attr_t *attributes, ThreadBody *body, void *argument)
+{
+    note_openmp_use();
+    note_new_thread(runtime);
+    if (runtime->is_gnu)
+        find_spin_count(runtime);
+    bool may_pin = pins_threads_of(runtime) && (runtime->is_gnu || runtime == LOAD(runtime_of_tool));
+    int size = runtime->is_gnu ? size_of_starting_team(runtime) : (int)requested_threads;
+    Member *member = add_member(runtime, may_pin, size, body, argument);
+    if (!member)
+        return create(thread, attributes, body, argument);
+    int error = create(thread, attributes, run_watched_member, member);
+    if (error)
+        remove_member(member);
+    keep_watcher_with_teams();
+    return error;
+}
+
+EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, ThreadBody *body, void *argument)
+{
+    KEEP_ERRNO;
+    const Runtime *runtime = start() ? runtime_at(body) : NULL;
+    return runtime ? start_member(runtime, start_thread, thread, attributes, body, argument)
+                   : start_thread(thread, attributes, body, argument);
+}
+
+/* C11's way, which reaches pthread_create inside libc. */
+EXPORT int thrd_create(void *thread, int (*body)(void *), void *argument)
+{
+    unpin_for_child();
+    int result = NEXT(thrd_create)(thread, body, argument);
+    pin_again();
+    return result;
+}
+
+static int start_pool_thread(pthread_t *thread, const pthread_attr_t *attributes, ThreadBody *body, void *argument)
+{
+    KEEP_ERRNO;
+    const Runtime *libgomp = runtime_at(body);
+    if (wake_spare(libgomp, thread, attributes, body, argument))
+        return 0;
+    PoolThread *record = add_pool_thread(libgomp, body, argument);
+    if (!record)
+        return EAGAIN;
+    int error = start_member(libgomp, LOAD(first_creator), thread, attributes, run_pool_thread, record);
+    if (error)
+        end_pool_thread(record);
+    return error;
+}
+
+void take_over_threads(const Runtime *libgomp)
+{
+    Pages pages;
+    Reference reference;
+    STORE(first_creator, find_global("pthread_create", NULL));
+    if (!unprotect_slots(&libgomp->object, &pages))
+        return;
+    for (References walk = references_of(&libgomp->object, false); next_reference(&walk, &reference);) {
+        if (same(reference.name, "pthread_detach"))
+            *reference.slot = detach_pool_thread;
+        if (same(reference.name, "pthread_create")) {
+            *reference.slot = start_pool_thread;
+            note_slot_for_threads(libgomp, reference.slot);
+        }
+    }
+    protect_again(&pages);
+}

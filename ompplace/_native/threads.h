@@ -1,0 +1,9 @@
+/* Where a program and its runtimes start their threads. */
+#pragma once
+#include "runtimes.h"
+
+extern const Runtime *runtime_of_tool;       /* libomp's threads can be pinned only through our tool. */
+extern PER_THREAD unsigned requested_threads; /* for the last region that this thread opened in libomp */
+
+/* For a copy with stubs. It then starts its threads through us, also behind a tool that wraps pthread_create. */
+void take_over_threads(const Runtime *libgomp);
