@@ -17,6 +17,7 @@ SUITES = (
     "checking",
     "fixing",
     "home",
+    "turns",
     "crowding",
     "watching",
     "sharing",
@@ -36,7 +37,7 @@ def main() -> None:
     parser.add_argument(
         "--only", default="", help="in the long suites, only the parts with this in their name"
     )
-    parser.add_argument("--chart", type=Path, help="the SVG file for `work` (work.svg) or `crowding`")
+    parser.add_argument("--chart", type=Path, help="the SVG file of `work` (work.svg), `turns`, `crowding`")
     parser.add_argument("--against", type=Path, help="also compare with the release built in this clone")
     arguments = parser.parse_args()
     for name in set(arguments.suites) - {"all", *SUITES}:

@@ -8,7 +8,7 @@ _WITHOUT, _WITH = "#a6a6a6", "#2b7bba"
 _CENTRED, _BOLD = 'text-anchor="middle"', 'font-weight="bold" font-size="13"'
 _FAINT = 'fill="#555555"'
 _LABEL, _CELL, _ROW, _HEAD, _GAP = 110, 64, 19, 52, 24
-_FULL_BAR = 440
+_BAR_LABEL, _FULL_BAR = 150, 440
 
 
 def _text(x: float, y: float, text: str, style: str = "") -> str:
@@ -54,16 +54,16 @@ def panels(tables: Mapping[str, Mapping[str, Mapping[str, float]]], level: float
     return _document(2 * width, 48 + height * ((len(tables) + 1) // 2), parts)
 
 
-def bars(speeds: Mapping[str, tuple[float, float]], heading: str, note: str) -> str:
-    """For each job, its speed without ompplace and with it, as a part of a full bar."""
+def bars(speeds: Mapping[str, tuple[float, float]], heading: str, note: str, style: str = ".0%") -> str:
+    """For each job, its speed without ompplace and with it. `style` is their format."""
     parts, top = [_text(10, 20, heading, _BOLD)], 34
     longest = max(1, *map(max, speeds.values()))
     for job, pair in speeds.items():
         parts.append(_text(10, top + _ROW + 3, job))
         for speed, label, colour in zip(pair, ("without", "with ompplace"), (_WITHOUT, _WITH), strict=True):
             length = _FULL_BAR * speed / longest
-            parts.append(_box(_LABEL, top, length, colour))
-            parts.append(_text(_LABEL + length + 5, top + 13, f"{speed:.0%} {label}"))
+            parts.append(_box(_BAR_LABEL, top, length, colour))
+            parts.append(_text(_BAR_LABEL + length + 5, top + 13, f"{speed:{style}} {label}"))
             top += _ROW
         top += _ROW // 2
-    return _document(_LABEL + _FULL_BAR + 2 * _CELL, top + 18, [*parts, _text(10, top + 8, note, _FAINT)])
+    return _document(_BAR_LABEL + _FULL_BAR + 2 * _CELL, top + 18, [*parts, _text(10, top + 8, note, _FAINT)])

@@ -46,12 +46,13 @@ def race(
     recipes: Mapping[str, list[str]],
     jobs: Iterable[str],
     copies: int = 1,
-    pool: str = "",
+    program: str = "crowded_jobs.py",
     rival: Callable[[], AbstractContextManager[None]] = nullcontext,
     rounds: int = ROUNDS,
 ) -> dict[str, dict[str, list[float]]]:
     """Each job's times under each recipe, which is the words before the command."""
-    command = [sys.executable, str(Path(__file__).with_name("crowded_jobs.py")), *pool.split()]
+    script, *arguments = program.split()
+    command = [sys.executable, str(Path(__file__).with_name(script)), *arguments]
     crews = {}
     with ExitStack() as stack:
         for name, words in recipes.items():
@@ -76,7 +77,7 @@ def _rivals(copies: int, pool: str = "") -> dict[str, dict[str, list[float]]]:
     recipes = {"by hand": _by_hand(max(2, copies)), "nothing": [], "run": [*RUN, "--"]}
     if copies == 2:  # what full teams get that never spin
         recipes["passive"] = ["env", "OMP_WAIT_POLICY=passive"]
-    results = race(recipes, TEAM_JOBS, copies, pool)
+    results = race(recipes, TEAM_JOBS, copies, f"crowded_jobs.py {pool}")
     for job, times in results.items():
         compare(f"{job}: speed against by hand", times["by hand"], times["run"], at_least=0.7)
         compare("  with nothing set", times["by hand"], times["nothing"])

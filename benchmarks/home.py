@@ -1,35 +1,16 @@
-"""Sending the first thread home: what it saves beside a busy process, and what it costs when idle."""
+"""Sending the first thread home: what it saves beside a busy process."""
 
-import os
 import statistics
-import subprocess
-import sys
 from contextlib import ExitStack
 
-from benchmarks import ROOT
-from benchmarks.measure import Settings, build, compare, duration, has, interleave, skipped, verdict
+from benchmarks.measure import Settings, duration, has, interleave, skipped, verdict
 from benchmarks.recipes import Crew, busy_process
 from ompplace import OMPProcessManager
-
-
-def _idle_cost(settings: Settings) -> None:
-    program = build(settings, "regions.c", "-fopenmp", "-ldl")
-    if program is None:
-        return skipped("the idle cost", "gcc")
-    clones = {"": ROOT, ", in the release": settings.against}
-    for which, clone in [(which, clone) for which, clone in clones.items() if clone]:
-        env = {**os.environ, "PYTHONPATH": str(clone.resolve())}
-        output = subprocess.check_output([sys.executable, "-m", "ompplace", "run", program], env=env, cwd="/")
-        through, direct = zip(*(map(float, line.split()) for line in output.splitlines()), strict=True)
-        added = 1e9 * statistics.median(a - b for a, b in zip(through, direct, strict=True))
-        compare(f"an empty region / in libgomp{which}", through, direct)
-        print(f"  idle, the preloads add {added:.0f} ns a region{which}: {verdict(added, at_most=100)}")
 
 
 def run(settings: Settings) -> None:
     if OMPProcessManager().plan[0].threads < 2:
         return skipped("all of it", "two cores")
-    _idle_cost(settings)
     if not has("torch", "sklearn"):
         return skipped("the busy neighbour", "torch and scikit-learn")
     with ExitStack() as stack:

@@ -24,7 +24,7 @@ def own_locks() -> dict[str, str]:
     return {"OMPPLACE_LOCK_SPACE": str(next(_lock_spaces))}
 
 
-def _torchs_libgomp() -> str:
+def torchs_libgomp() -> str:
     site = Path(find_spec("torch").origin).parents[1]
     return str(next(site.glob("torch*/**/libgomp*")))
 
@@ -35,7 +35,7 @@ def _recipe(name: str, workers: int, rank: int) -> tuple[list[str], dict[str, st
         share = [f"-n{workers}", f"--rank={rank}"] if workers > 1 else []
         return [sys.executable, "-m", "ompplace", "run", *share, *OURS[name], "--"], {}
     cpus = OMPProcessManager(workers).plan[rank].team
-    count, preload = {"OMP_NUM_THREADS": str(len(cpus))}, {"LD_PRELOAD": _torchs_libgomp()}
+    count, preload = {"OMP_NUM_THREADS": str(len(cpus))}, {"LD_PRELOAD": torchs_libgomp()}
     strict = {**count, "OMP_PLACES": cpus.places(), "OMP_PROC_BIND": "close"}
     return {
         "nothing set": ([], {}),

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.measure import Settings, command, compare, duration, has, interleave, skipped, timed, verdict
 from benchmarks.release import compare_command, compare_statements
 from ompplace import _linux
-from ompplace._runtime.choice import choose_runtime
+from ompplace._runtime.chooser import choose_runtime
 from ompplace._runtime.program import identify
 
 PACKAGES = 300
