@@ -38,6 +38,37 @@ def test_two_copies(native, order):
     assert "libgomp" in report["preload"]
 
 
+def as_under_run(python):
+    """The manager's variables, without its runtime or its places."""
+    variables = OMPProcessManager(bind="worker", threads="keep").env(0, [python])
+    variables["LD_PRELOAD"] = variables["LD_PRELOAD"].partition(":")[0]
+    return {**variables, "OMP_WAIT_POLICY": "passive", "OMP_NUM_THREADS": "2"}
+
+
+@pytest.mark.parametrize("flags", ["", "-fno-plt -Wl,-z,now,-z,relro"])
+def test_copies_share_a_pool_and_give_what_they_give_alone(native, flags):
+    python = native.python("gnu")
+    libraries = [native.turns(each, flags) for each in ("renamed", "gnu", "third")]
+    code = """
+import os, sys
+from turns import WAYS, load, team
+first, *later = [load(path, os.RTLD_LAZY) for path in sys.argv[1:]]
+print({team(first) == team(each, way) for each in later for way in WAYS.split()})
+"""
+    assert emulate(as_under_run(python), python, "-c", code, *libraries) == "{True}\n"
+    alone = {**os.environ, "OMP_WAIT_POLICY": "passive", "OMP_NUM_THREADS": "2"}
+    command = [python, "turns.py", "1", *libraries]
+    assert emulate(as_under_run(python), *command) == emulate(alone, *command)
+
+
+def test_calls_do_not_split(native):
+    python = native.python("gnu")
+    code = f"import ctypes, teams; ctypes.CDLL({str(native.runtime('old'))!r}, ctypes.RTLD_GLOBAL)\n"
+    code += "print(teams.load('gnu').team_count(ctypes.c_long(1000)))"
+    assert emulate(dict(os.environ), python, "-c", code) == "2000\n"
+    assert emulate(as_under_run(python), python, "-c", code) == "1000\n"
+
+
 @pytest.mark.parametrize("options", [{}, {"runtime": "none"}], ids=["preloaded", "two copies"])
 def test_a_fork_after_work(native, options):
     code = """

@@ -217,8 +217,10 @@ static void bind_calls(const Object *consumer)
     bool is_writable = false;
     Binding binding = choose_binding(consumer, &own);
     EACH_USE(use, consumer) {
-        note_use_of(use.reference.name);
-        void *target = new_target(&use, binding, &own);
+        void *target = new_target(&use, binding, &own), *last_target = target ? target : use.target;
+        const Runtime *runtime = last_target ? runtime_of_stub(last_target) : NULL;
+        if (runtime || (runtime = named_runtime(consumer))) /* It may be lazy, or behind a wrapper. */
+            note_use_of(use.reference.name, runtime);
         if (!target || target == *use.reference.slot)
             continue;
         if (!is_writable && !(is_writable = unprotect_slots(consumer, &pages))) {

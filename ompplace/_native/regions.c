@@ -14,8 +14,10 @@ uintptr_t intercept(WORDS(AS_PARAMETER))
         unsigned threads = (unsigned)c; /* after the body and its data, and 0 for the default number */
         libgomp = begin_region(libgomp, threads, call.function);
         enter_region(libgomp, threads);
-    } else if (call.purpose == CHANGES_SETTING) {
+    } else if (call.purpose == CHANGES_SETTING || call.purpose == CONCERNS_LEVELS) {
         note_changed_setting();
+    } else if (call.purpose == ENDS_THREADS && !(libgomp = runtime_to_pause(libgomp, call.function))) {
+        return 0;
     }
     uintptr_t result = original_of(call.function, libgomp->number)(WORDS(AS_ARGUMENT));
     if (call.purpose == RUNS_REGION || call.purpose == ENDS_REGION)

@@ -13,8 +13,8 @@
 
 typedef struct {
     uint64_t fixed_settings; /* a hash of all that it read as it started, but for its count */
-    bool may_share, has_all_functions;
-    unsigned hosts; /* a bit for each copy that may run its regions */
+    bool may_share;
+    unsigned hosts, stand_ins; /* a bit for each copy that may run its regions, and that has its functions */
     void *mark;
     size_t mark_size;
 } Copy;
@@ -23,6 +23,7 @@ static Copy copies[MOST_COPIES];
 static bool may_settings_differ; /* those other than the count, which a program can change */
 
 static PER_THREAD unsigned hosts_in_use, open_regions;
+static PER_THREAD uint8_t users_of[MOST_COPIES]; /* a bit for each copy whose regions have run in this one */
 static PER_THREAD const Runtime *guest, *host;
 
 static bool is_fixed_setting(const char *entry)
@@ -55,13 +56,25 @@ void note_changed_setting(void)
         STORE(may_settings_differ, true);
 }
 
-/* Each must be able to stand in for the other. Our preload was asked to serve all, so it takes older guests too. */
-static bool can_host(int number, int guests_number)
+static bool may_share(const Runtime *libgomp)
 {
-    const Copy *one = &copies[number], *other = &copies[guests_number];
-    return number != guests_number && LOAD(one->may_share) && LOAD(other->may_share)
-           && one->fixed_settings == other->fixed_settings && one->has_all_functions
-           && (other->has_all_functions || runtime_numbered(number) == preloaded_runtime());
+    return LOAD(copies[libgomp->number].may_share) && !uses_any(libgomp, KEEPS_APART);
+}
+
+static bool can_trade_levels(const Runtime *one, const Runtime *other)
+{
+    const char *since_gcc_11 = "omp_get_supported_active_levels";
+    return (!uses_any(one, CONCERNS_LEVELS) && !uses_any(other, CONCERNS_LEVELS))
+           || (find_symbol(&one->object, since_gcc_11, NULL) && find_symbol(&other->object, since_gcc_11, NULL));
+}
+
+/* Each must be able to stand in for the other. Our preload was asked to serve all, so it takes older guests too. */
+static bool can_host(const Runtime *one, const Runtime *other)
+{
+    return one != other && may_share(one) && may_share(other) && !must_copies_keep_apart()
+           && copies[one->number].fixed_settings == copies[other->number].fixed_settings
+           && can_trade_levels(one, other) && can_stand_in(one, other)
+           && (can_stand_in(other, one) || one == preloaded_runtime());
 }
 
 /* `check` may not be allowed to read our memory, but it can list our mappings. So a copy that shares is marked by
@@ -86,15 +99,15 @@ static void mark_as_sharing(int number, unsigned partners)
 void find_partners(void)
 {
     int count = count_runtimes() < MOST_COPIES ? count_runtimes() : MOST_COPIES;
-    bool keep_apart = must_copies_keep_apart();
-    for (int number = 0; number < count; number++)
-        STORE(copies[number].has_all_functions, has_all_used_functions(runtime_numbered(number)));
     for (int number = 0; number < count; number++) {
-        unsigned hosts = 0, guests = 0;
-        for (int other = 0; other < count && !keep_apart; other++) {
-            hosts |= can_host(other, number) << other;
-            guests |= can_host(number, other) << other;
+        const Runtime *libgomp = runtime_numbered(number);
+        unsigned hosts = 0, guests = 0, stand_ins = 0;
+        for (int other = 0; other < count; other++) {
+            hosts |= can_host(runtime_numbered(other), libgomp) << other;
+            guests |= can_host(libgomp, runtime_numbered(other)) << other;
+            stand_ins |= can_stand_in(runtime_numbered(other), libgomp) << other;
         }
+        STORE(copies[number].stand_ins, stand_ins);
         STORE(copies[number].hosts, hosts);
         mark_as_sharing(number, hosts | guests);
     }
@@ -163,6 +176,7 @@ static const Runtime *choose_host(const Runtime *libgomp, int function)
     if (!reports_its_threads(chosen) || !reports_its_threads(libgomp) || !original_of(function, chosen->number))
         chosen = libgomp;
     hosts_in_use |= 1u << chosen->number;
+    users_of[chosen->number] |= own;
     return chosen;
 }
 
@@ -177,7 +191,8 @@ const Runtime *begin_region(const Runtime *libgomp, unsigned threads, int functi
         guest = libgomp;
         host = chosen;
         trade_settings(&guest->omp, &host->omp);
-        Routes back = LOAD(copies[guest->number].has_all_functions) ? route(host->number, guest->number) : 0;
+        bool goes_both_ways = LOAD(copies[host->number].stand_ins) >> guest->number & 1;
+        Routes back = goes_both_ways ? route(host->number, guest->number) : 0;
         follow_routes(set_teams_routes(route(guest->number, host->number) | back));
     }
     prepare_pool(chosen, threads, chosen != libgomp);
@@ -191,4 +206,13 @@ void end_region(void)
     follow_routes(&no_routes);
     trade_settings(&guest->omp, &host->omp);
     guest = NULL;
+}
+
+const Runtime *runtime_to_pause(const Runtime *libgomp, int function)
+{
+    unsigned own = 1u << libgomp->number;
+    for (int number = 0; number < MOST_COPIES && !open_regions && !is_pool_thread(); number++)
+        if (users_of[number] & own)
+            return (users_of[number] &= ~own) || !original_of(function, number) ? NULL : runtime_numbered(number);
+    return users_of[libgomp->number] & ~own && !open_regions ? NULL : libgomp;
 }

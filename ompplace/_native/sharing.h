@@ -10,3 +10,5 @@ void find_partners(void); /* after a copy has started or a library has been load
 /* Gives the copy that is to run a region which was opened in this one. */
 const Runtime *begin_region(const Runtime *libgomp, unsigned threads, int function);
 void end_region(void);
+/* A pool's threads end when the last of its users asks for that. Until then this gives NULL. */
+const Runtime *runtime_to_pause(const Runtime *libgomp, int function);

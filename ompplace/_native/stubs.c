@@ -12,22 +12,35 @@ static const struct {
     const char *prefix;
     Purpose purpose;
 } purposes[] = {
-    {"GOMP_critical", HAS_NO_TEAM},      {"GOMP_atomic", HAS_NO_TEAM},
-    {"GOMP_PLUGIN", HAS_NO_TEAM},        {"omp_get_wt", HAS_NO_TEAM},
-    {"GOMP_parallel_end", ENDS_REGION},  {"GOMP_parallel", RUNS_REGION},
-    {"omp_set_dynamic", CHANGES_SETTING}, {"omp_set_nested", CHANGES_SETTING},
-    {"omp_set_schedule", CHANGES_SETTING}, {"omp_set_max_active", CHANGES_SETTING},
-    {"omp_pause", ENDS_THREADS},         {"omp_in_parallel", ASKS_FOR_TEAM},
-    {"GOMP_target", KEEPS_APART},        {"GOMP_teams", KEEPS_APART},
-    {"GOMP_offload", KEEPS_APART},       {"GOACC_", KEEPS_APART},
-    {"omp_target", KEEPS_APART},         {"omp_set_default", KEEPS_APART},
-    {"omp_set_affinity", KEEPS_APART},   {"omp_fulfill", KEEPS_APART},
-    {"GOMP_", FOLLOWS_TEAM},             {"omp_", FOLLOWS_TEAM},
+    {"GOMP_critical", HAS_NO_TEAM},
+    {"GOMP_atomic", HAS_NO_TEAM},
+    {"GOMP_PLUGIN", HAS_NO_TEAM},
+    {"omp_get_wt", HAS_NO_TEAM},
+    {"omp_in_parallel", ASKS_FOR_TEAM},
+    {"GOMP_target", KEEPS_APART},
+    {"GOMP_teams", KEEPS_APART},
+    {"GOMP_offload", KEEPS_APART},
+    {"GOACC_", KEEPS_APART},
+    {"omp_target", KEEPS_APART},
+    {"omp_set_default", KEEPS_APART},
+    {"omp_set_affinity", KEEPS_APART},
+    {"omp_fulfill", KEEPS_APART},
+    {"GOMP_parallel_end", ENDS_REGION},
+    {"GOMP_parallel", RUNS_REGION},
+    {"omp_set_dynamic", CHANGES_SETTING},
+    {"omp_set_nested", CHANGES_SETTING},
+    {"omp_set_schedule", CHANGES_SETTING},
+    {"omp_set_max_active", CONCERNS_LEVELS},
+    {"omp_get_max_active", CONCERNS_LEVELS},
+    {"omp_pause", ENDS_THREADS},
+    {"GOMP_", FOLLOWS_TEAM},
+    {"omp_", FOLLOWS_TEAM},
 };
 
 static struct {
     uint64_t name_hash;
-    bool is_default, is_used;
+    bool is_default;
+    unsigned users; /* a bit for each copy whose libraries name it */
     Purpose purpose;
 } functions[MOST_FUNCTIONS];
 static int function_count;
@@ -106,10 +119,10 @@ Purpose purpose_of(const char *name)
     for (size_t index = 0; index < COUNT(purposes); index++) {
         if (!starts_with(name, purposes[index].prefix))
             continue;
-        if (purposes[index].purpose == RUNS_REGION && strstr(name, "_start"))
-            return BEGINS_REGION;
-        bool allocates = strstr(name, "alloc") || strstr(name, "_free");
-        return allocates ? KEEPS_APART : purposes[index].purpose;
+        Purpose purpose = purposes[index].purpose;
+        if (purpose == FOLLOWS_TEAM && (strstr(name, "alloc") || strstr(name, "_free")))
+            return HAS_NO_TEAM; /* Memory goes back to the copy that gave it. */
+        return purpose == RUNS_REGION && strstr(name, "_start") ? BEGINS_REGION : purpose;
     }
     return HAS_NO_TEAM;
 }
@@ -194,17 +207,26 @@ void open_stubs(const Runtime *libgomp)
             STORE(stub_targets[number][libgomp->number], originals[number][libgomp->number]);
 }
 
-void note_use_of(const char *name)
+void note_use_of(const char *name, const Runtime *runtime)
 {
     uint64_t hash = hash_of(0, name);
     for (int number = 0; number < function_count; number++)
-        functions[number].is_used |= functions[number].name_hash == hash;
+        if (functions[number].name_hash == hash)
+            functions[number].users |= 1u << runtime->number;
 }
 
-bool has_all_used_functions(const Runtime *libgomp)
+bool uses_any(const Runtime *libgomp, Purpose purpose)
 {
     for (int number = 0; number < function_count; number++)
-        if (functions[number].is_used && !originals[number][libgomp->number])
+        if (functions[number].users >> libgomp->number & 1 && functions[number].purpose == purpose)
+            return true;
+    return false;
+}
+
+bool can_stand_in(const Runtime *libgomp, const Runtime *other)
+{
+    for (int number = 0; number < function_count; number++)
+        if (functions[number].users >> other->number & 1 && !originals[number][libgomp->number])
             return false;
     return true;
 }
@@ -216,9 +238,6 @@ void keep_copies_apart(void)
 
 bool must_copies_keep_apart(void)
 {
-    for (int number = 0; number < function_count; number++)
-        if (functions[number].is_used && functions[number].purpose == KEEPS_APART)
-            return true;
     return has_unseen_calls || function_count == MOST_FUNCTIONS;
 }
 

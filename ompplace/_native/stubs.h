@@ -9,12 +9,13 @@ typedef enum {
     HAS_NO_TEAM,   /* It gets no stub: a critical section, for one, is its own copy's in any team. */
     FOLLOWS_TEAM,  /* Most do. */
     ASKS_FOR_TEAM, /* The same, and safe before the copy has started. numpy's OpenBLAS asks at each call. */
-    KEEPS_APART,   /* It has state of its own in its copy, such as a device or an allocator. */
+    KEEPS_APART,   /* It has state of its own in its copy, such as a device or the default allocator. */
     /* The stubs of the rest go to our interceptor. */
     RUNS_REGION,
     BEGINS_REGION, /* and returns inside it, as before GCC 4.9 */
     ENDS_REGION,
     CHANGES_SETTING,
+    CONCERNS_LEVELS, /* the limit on nested teams, which is one for all threads before GCC 11 */
     ENDS_THREADS,
 } Purpose;
 
@@ -35,8 +36,9 @@ typedef uintptr_t Function(WORDS(AS_PARAMETER));
 /* These run under the loader's lock, or before main. */
 bool install_stubs(const Runtime *libgomp, Function *interceptor); /* False if the copy stays as it is. */
 bool has_stubs(const Runtime *runtime);
-void note_use_of(const char *name);
-bool has_all_used_functions(const Runtime *libgomp);
+void note_use_of(const char *name, const Runtime *runtime); /* by a library that is bound to that */
+bool uses_any(const Runtime *libgomp, Purpose purpose);      /* Its libraries do. */
+bool can_stand_in(const Runtime *libgomp, const Runtime *other); /* It has all that the other's libraries use. */
 void keep_copies_apart(void); /* Some library's calls may not go through the stubs, or cannot be seen. */
 bool must_copies_keep_apart(void);
 

@@ -147,11 +147,23 @@ def test_spare_threads_end_with_the_pool(said, ending):
             large.set_count(7)
             team(large)
             if {ending == "pause"}:
-                large.pause_threads()
+                large.pause_threads(), small.pause_threads()
         threading.Thread(target=work).start() if {ending == "thread"} else work()
         say(threads_left(1))
     """
     assert said(code) == [[1]]
+
+
+def test_neither_a_pause_nor_a_stranger_takes_a_librarys_threads(native, said):
+    code = f"""
+        host, guest = both()
+        host.accumulate(True), guest.accumulate(True)
+        host.pause_threads()
+        stranger = load({str(native.turns("third", "-DOFFLOADS"))!r})
+        stranger.set_count(3)
+        say(guest.accumulate(False), are_shared(host, guest), are_shared(host, stranger))
+    """
+    assert said(code) == [[28, True, False]]
 
 
 def test_libraries_that_are_loaded_and_closed_by_several_threads(said):
@@ -252,6 +264,16 @@ def test_an_old_copy_shares_until_a_library_needs_more(native, said):
     libraries = ["old", native.turns("gnu", "-DOLD"), "gnu"]
     assert said(code, libraries) == [[True], [3, False]]
     assert said(code, libraries, "manager") == [[True], [3, True]]
+
+
+def test_a_limit_on_nesting_stays_with_a_copy_that_has_one_for_all_threads(native, said, on_real_libgomp):
+    old, _ = on_real_libgomp("scikit-learn")
+    code = "new, old = load(sys.argv[1]), ctypes.CDLL(sys.argv[2])\n"
+    code += "team(new); old.team_swap_settings(); new.set_nested(True)\n"
+    code += "say(new.nest(), old.team_count(ctypes.c_long(9)), old.team_swap_settings(), new.view())"
+    assert said(code, ["renamed", old]) == said(
+        code, ["renamed", old], way=[*RUN[:-1], "--runtime", "none", "--"]
+    )
 
 
 def test_copies_keep_apart_where_sharing_is_not_safe_or_not_wanted(native, said, build):

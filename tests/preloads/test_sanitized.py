@@ -35,8 +35,8 @@ def sanitized(request, tmp_path_factory):
     flags = [f"-fsanitize={request.param}", "-fno-sanitize-recover=all", "-DOMPPLACE_CHECKED", f"-I{folder}"]
     flags += ["-g", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-Werror"]
     run(*CC, *flags, *NATIVE.glob("*.c"), "-o", folder / _protocol.WORKER_LIBRARY)
-    # Its constructor starts the sanitizer before libgomp's calls our getenv.
-    run(*CC, *flags, "-Wl,-z,initfirst", PROGRAMS / "hello.c", "-o", folder / "starter.so")
+    # Its constructor starts the sanitizer before any library calls a hook of ours.
+    run(*CC, *flags, "-Wl,-z,initfirst", "-nostartfiles", PROGRAMS / "hello.c", "-o", folder / "starter.so")
     return folder, f"{runtime}:{folder}/starter.so"
 
 
@@ -47,6 +47,8 @@ def test_no_report(native, sanitized, tmp_path, children):
     scripts = TREES if "libtsan" in runtime else [*TREES, FORKS]
     commands = [[native.program("tree"), script] for script in scripts] + [[native.program("nests")]]
     commands += [[native.program("lawful"), case] for case in CASES]
+    turns = [native.turns(family) for family in ("renamed", "gnu", "third")]
+    commands += [[native.python("gnu"), PROGRAMS / "turns.py", "1", *turns]]
     for command in commands:
         variables = OMPProcessManager(children=children).env(0, command)
         env = {
@@ -69,4 +71,4 @@ def test_no_report(native, sanitized, tmp_path, children):
         done = run("setarch", "-R", "env", *assignments, *command, stdin=subprocess.DEVNULL, status=None)
         assert (done.returncode, done.stderr) == (0, ""), f"{command}\n{done.stderr}"
     log = (tmp_path / "log").read_text()
-    assert "is pinned to CPU" in log and "give way" in log
+    assert "is pinned to CPU" in log and "give way" in log and "shares a pool" in log

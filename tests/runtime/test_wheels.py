@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from support.running import BY_A_SHELL, PROGRAMS, need_cores, ompplace, run, show
+from support.running import BY_A_SHELL, PROGRAMS, need_cores, ompplace, run, show, under_manager
 
 from ompplace import OMPProcessManager
 
@@ -40,6 +40,39 @@ def test_results_equal_an_unplaced_runs(tmp_path):
     assert placed["results"] == pytest.approx(unplaced["results"], rel=1e-9) and len(placed["results"]) == 7
 
 
+ONE_POOL = """
+import json, os, threading, sklearn.cluster, lightgbm, numpy, threadpoolctl, torch
+def read(thread, name):
+    return open(f"/proc/self/task/{thread}/{name}").read()
+def working_threads(work):  # other than this one
+    work()
+    threads = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+    before = {each: read(each, "schedstat") for each in threads if "ompplace" not in read(each, "comm")}
+    work()
+    return [each for each in before if read(each, "schedstat") != before[each]]
+rows = numpy.random.default_rng(0).random((50000, 8))
+clusters = sklearn.cluster.KMeans(4, n_init=1).fit(rows)
+trees = lightgbm.train({"verbose": -1}, lightgbm.Dataset(rows, rows[:, 0]), 2)
+compiled, tensor = torch.compile(lambda each: each.sin().sum()), torch.rand(1 << 20)
+jobs = [lambda: clusters.predict(rows), lambda: trees.predict(rows), tensor.exp, lambda: compiled(tensor)]
+teams = [working_threads(job) for job in jobs]
+with threadpoolctl.threadpool_limits(1):
+    limited = working_threads(lambda: clusters.fit(rows))
+print(json.dumps([teams, limited]))
+"""
+
+
+@needs("torch", "sklearn", "lightgbm")
+@pytest.mark.slow
+def test_real_wheels_and_compiled_code_have_the_same_threads(tmp_path):
+    env = {"OMP_NUM_THREADS": 2, "OPENBLAS_NUM_THREADS": 1, "OMP_WAIT_POLICY": "passive"}
+    env["TORCHINDUCTOR_CACHE_DIR"] = tmp_path
+    teams, limited = json.loads(
+        ompplace("run", "--", *BY_A_SHELL, sys.executable, "-c", ONE_POOL, env=env).stdout
+    )
+    assert len(set(teams[0]).intersection(*teams)) == 1 and not limited
+
+
 def test_scikit_learn_1_2_2s_libgomp_is_not_preloaded(native, tmp_path):
     if "OMPPLACE_TEST_OLD_SKLEARN" not in os.environ:
         pytest.skip("OMPPLACE_TEST_OLD_SKLEARN does not name a folder with scikit-learn 1.2.2")
@@ -48,7 +81,7 @@ def test_scikit_learn_1_2_2s_libgomp_is_not_preloaded(native, tmp_path):
     (native.make_venv(tmp_path, ["gnu"]) / "old.pth").write_text(f"{folder}\n")
     command = [tmp_path / "bin/python", PROGRAMS / "teams.py", "gnu"]
     assert json.loads(run(*command, env={"LD_PRELOAD": old}).stdout)["counts"] == [2000]
-    assert json.loads(ompplace("run", "--", *command).stdout)["counts"] == [1000]
+    assert json.loads(under_manager(*command))["counts"] == [1000]
     assert "scikit-learn 1.2.2" in {found["owner"] for found in show("--", *command)["runtime"]["found"]}
 
 
