@@ -99,8 +99,8 @@ def test_every_runtime(team, rival, family, through):
 
 
 @slow
-def test_two_copies_that_take_turns_give_way_to_each_other(team):
-    team("gnu", "renamed", through=BY_A_SHELL).becomes(GIVEN_WAY)
+def test_two_copies_that_keep_apart_give_way_to_each_other(team):
+    team("gnu", "renamed", options=["--runtime", "none"]).becomes(GIVEN_WAY)
 
 
 @live

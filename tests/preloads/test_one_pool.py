@@ -10,7 +10,8 @@ import pytest
 from support.native import CC
 from support.running import BY_A_SHELL, IN_GUEST, OMPPLACE, PATIENCE, PROGRAMS, need_cores, run, under_manager
 
-pytestmark = [pytest.mark.live, pytest.mark.gives_way]
+pytestmark = pytest.mark.gives_way
+live = pytest.mark.live  # Only those that many CPUs could change are worth a guest.
 RUN = [*OMPPLACE, "run", "--"]
 SLEEPING = {"OMP_WAIT_POLICY": "passive"}  # Teams here may outnumber the CPUs.
 PRELUDE = """
@@ -62,6 +63,7 @@ WAYS = pytest.mark.parametrize("way", [RUN, "manager"], ids=["run", "manager"])
 
 @WAYS
 @pytest.mark.parametrize("order", ["renamed gnu third", "gnu third renamed"])
+@live
 def test_every_way_to_open_a_region(said, order, way):
     code = """
         first, *later = both()
@@ -75,6 +77,7 @@ def test_every_way_to_open_a_region(said, order, way):
 
 
 @WAYS
+@live
 def test_random_calls_give_what_they_give_alone(native, way):
     libraries = [native.turns(family) for family in ("renamed", "gnu", "third")]
     count = {"OMP_NUM_THREADS": "2"}  # for threads that have set none, and whatever mask the manager gives
@@ -126,6 +129,7 @@ def test_in_every_process_below_run(said):
     assert said(code, way=[*RUN[:-1], "-n", 2, "--"]) == [[True]] * 10
 
 
+@live
 def test_a_smaller_team_costs_the_other_library_no_thread(said):
     code = """
         large, small = both(count=5)
@@ -137,6 +141,7 @@ def test_a_smaller_team_costs_the_other_library_no_thread(said):
 
 
 @pytest.mark.parametrize("ending", ["thread", "pause"])
+@live
 def test_spare_threads_end_with_the_pool(said, ending):
     code = f"""
         def work():
@@ -286,6 +291,7 @@ def test_copies_keep_apart_where_sharing_is_not_safe_or_not_wanted(native, said,
 
 
 @pytest.mark.parametrize("policy", ["true", "spread"])
+@live
 def test_binding_in_the_script_leaves_every_copy_all_the_cpus(said, policy):
     need_cores(2)
     code = f"""

@@ -72,5 +72,5 @@ elif how == "hard-pause":
     libraries[0].team_sleeps()
     libraries[0].omp_pause_resource_all(HARD_PAUSE)
 elif how == "own-blocktime":
-    ctypes.CDLL(None).kmp_set_blocktime(5000)
+    libraries[0].kmp_set_blocktime(5000)
 work()
