@@ -10,11 +10,12 @@ static Mask pool;
 
 static void take_cores(const char *listed)
 {
-    Mask unusable = {0}, own = {0}, chosen;
+    static Whereabouts team;
+    Mask unusable = {0}, chosen;
     read_cores(listed);
     add_pinned(&unusable);
     add_claimed(&unusable);
-    choose_cores(&(Request){8, &pool, &unusable, &own, 0}, &chosen);
+    choose_cores(&(Request){8, &pool, &unusable, &team, 0}, &chosen);
     add_siblings(&chosen);
     if (!lock_cpus(PINS, 0, &chosen))
         exit(1);

@@ -77,6 +77,8 @@ def prepare_workers(
             warnings += [*launch.warnings, *overrides(launch.plan, launch.counts, users_variables(environ))]
         placement = launches[key].plan.for_rank(rank)
         env = changed(environ, launches[key].changes(placement))
+        if launches[key].is_plain:
+            placement = placement._replace(bind="none")
         workers.append(Worker(placement=placement, path=path, argv=argv, env=env))
     launcher = job.situation.launcher
     if launcher and launcher.rank:  # Rank 0 prints those that all have in common.

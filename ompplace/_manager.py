@@ -42,7 +42,7 @@ class Manager:
     """Starts each worker of a job with its mask, memory policy, variables and preload."""
 
     def __init__(self, job: Job, warn: Callable[[str], None] = warn) -> None:
-        self._job, self._warn = job._replace(sets_counts=True, preloads_runtime=True), warn
+        self._job, self._warn = job._replace(sets_counts=True, preloads_runtime=True, is_plain=False), warn
         self.topology: Topology = job.topology
         self.plan: Plan = job.plan
         self._roster = Roster(job.plan)

@@ -269,6 +269,13 @@ class Options(Record):
         """Whether the options say who the workers are, so that no launcher does."""
         return bool(self.workers or self.map or self.strategy or self.claim)
 
+    @property
+    def spells_out_plan(self) -> bool:
+        """Whether they say which CPUs the job gets, or how it is bound to them."""
+        named = self.cpus or self.near or self.smt or self.children or self.reserve or self.rank is not None
+        chosen = (self.bind, self.kind, self.l3) != ("auto", "all", "packed")
+        return bool(self.has_layout or named or chosen or self.memory not in ("auto", "none"))
+
 
 # By keyword. The class keeps just the defaults.
 DECLARED: dict[str, Option] = {name: each for name, each in vars(Options).items() if isinstance(each, Option)}

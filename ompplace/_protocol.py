@@ -66,12 +66,13 @@ ON = "1"
 OFF = "0"
 
 # The values of ROLE. A wrapper passes the worker's variables on, so it has no value of its own.
+PLAIN = "plain"  # every process of a job whose CPUs nobody has spelled out
 WORKER = "worker"
 HELPER = "helper"
 PARENT = "parent"
 UNDER_PARENT = "under-parent"  # a worker that finds its own placement, or a wrapper on the way to one
 UNDER_UNKNOWN_PARENT = "under-unknown-parent"  # the same behind a shell, where any worker may be the parent
-PLANNED_ROLES = (WORKER, PARENT, UNDER_PARENT, UNDER_UNKNOWN_PARENT)
+PLANNED_ROLES = (PLAIN, WORKER, PARENT, UNDER_PARENT, UNDER_UNKNOWN_PARENT)
 
 # The values of SPIN.
 SPIN_AUTO = "auto"

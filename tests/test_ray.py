@@ -16,7 +16,7 @@ ray.init(num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", obje
 class Model:
     def where(self):
         loaded = open("/proc/self/maps").read()
-        return sorted(os.sched_getaffinity(0)), os.environ["OMP_NUM_THREADS"], "libgomp" in loaded
+        return sorted(os.sched_getaffinity(0)), os.environ["OMP_NUM_THREADS"], "ompplace-worker" in loaded
 
 def start():
     return Model.options(**ompplace.ray.options(cores=1)).remote()

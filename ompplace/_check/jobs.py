@@ -14,10 +14,22 @@ def jobs_in(sample: Sample) -> tuple[JobReport, ...]:
     everyone = {each.pid: each for each in (*sample.others, *sample.processes)}
     members: dict[object, list[Process]] = {}
     for process in everyone.values():
-        if process.busy or process.pid in sample.queued or _claimant(process, sample):
+        if (
+            process.busy
+            or process.pid in sample.queued
+            or _claimant(process, sample)
+            or held_by(process, sample)
+        ):
             members.setdefault(_job_of(process, everyone, sample), []).append(process)
     in_order = sorted(members.values(), key=lambda group: min((each.started, each.pid) for each in group))
     return tuple(_describe(group, sample) for group in in_order)
+
+
+def held_by(process: Process, sample: Sample) -> CpuSet:
+    """A lock on a core names no holder, but a thread of the holder's is pinned there."""
+    if not process.threads or len(process.mask) == 1:  # It is confined as a whole.
+        return CpuSet()
+    return cpus_of([thread for thread in process.threads if len(thread.mask) == 1]) & sample.pinned
 
 
 def _claimant(process: Process, sample: Sample) -> int | None:
@@ -54,13 +66,14 @@ def _describe(group: list[Process], sample: Sample) -> JobReport:
     first = max(group, key=lambda process: (bool(process.busy), process.name != group[0].name))
     origin = origin_of(first, sample) if first.pid in sample.by_pid else first
     state, running = _state(group, busy, sample), CpuSet(thread.cpu for thread in busy)
+    held = CpuSet().union(*(held_by(process, sample) for process in group))
     return JobReport(
         pid=origin.pid,
         user=first.user,
         name=origin.title or origin.name,
         state=state,
         threads=len(busy),
-        cpus=running if state == PINNED else cpus_of(busy),
+        cpus=running if state == PINNED else cpus_of(busy) if busy else held,
         running=running,
         claim=sample.claims.get(_claimant(first, sample) or -1, CpuSet()),
         waiting=round(sum(thread.waiting for thread in busy) / max(1, len(busy)), 2),

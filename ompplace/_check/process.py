@@ -118,6 +118,11 @@ class Process:
         return protocol.role_in(self.variables) == protocol.WORKER
 
     @property
+    def is_plain(self) -> bool:
+        """Under ompplace, but with a mask that is its own."""
+        return protocol.role_in(self.variables) == protocol.PLAIN
+
+    @property
     def workers(self) -> int:
         """How many its launch has."""
         return self.count(protocol.WORKERS) or 1
@@ -149,7 +154,7 @@ class Process:
     def planned(self) -> CpuSet:
         """Its CPUs in the plan. Parents and their workers move within the pool and the reserved cores."""
         has_lost_its_role = self.is_wiped and protocol.ROLE not in self.variables
-        if has_lost_its_role or self.bind == "none":
+        if has_lost_its_role or self.bind == "none" or self.is_plain:
             return CpuSet()
         cpus = _mask_in(self.variables.get(protocol.CPUS, ""))
         return cpus | self.reserved if cpus else cpus
@@ -160,12 +165,12 @@ class Process:
 
     @property
     def has_hidden_plan(self) -> bool:
-        return self.is_wiped and not self.planned and self.has_our_library
+        return self.is_wiped and not self.planned and not self.is_plain and self.has_our_library
 
     @property
     def reserved(self) -> CpuSet:
         """Those that it may use, as a parent may."""
-        is_in_family = self.is_planned and not self.is_worker
+        is_in_family = self.is_planned and not self.is_worker and not self.is_plain
         return _mask_in(self.variables.get(protocol.RESERVED, "")) if is_in_family else CpuSet()
 
     @cached_property

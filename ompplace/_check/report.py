@@ -89,7 +89,7 @@ class JobReport(Record):
     """One job of the host. `state` is "pinned", "floating", "given-way", "idle" or "queued".
 
     Its busy `threads` are pinned to `cpus` or may run there, were last `running` on those CPUs, and spent the
-    part `waiting` of their time in a queue.
+    part `waiting` of their time in a queue. The `cpus` of an idle job are those that its team still holds.
     """
 
     pid: int

@@ -64,6 +64,10 @@ def take_sample(pids: list[int] | None, interval: float, all_users: bool = False
         holders = [
             pid for each in sample.claims for pid in with_descendants([each], children)[:_TO_THE_COMMAND]
         ]
+        if sample.pinned:
+            holders += [
+                pid for pid, stat in table.items() if not stat.is_kernel_thread and _may_hold_pins(pid)
+            ]
         others = {*busy, *holders, *sample.queued} & table.keys() - {process.pid for process in processes}
         sample.others = [reader.outline(pid) for pid in sorted(others)]
     _measure(sample, processes, interval)
@@ -82,6 +86,15 @@ def take_sample(pids: list[int] | None, interval: float, all_users: bool = False
     ended = [pid for pid in sample.roots if pid not in sample.by_pid and not sample.is_survey]
     sample.notes += [f"process {pid} ended during the check" for pid in ended]
     return sample
+
+
+def _may_hold_pins(pid: int) -> bool:
+    """Any user may ask for a thread's mask, which is far quicker than reading its status."""
+    try:
+        sizes = {len(os.sched_getaffinity(thread)) for thread in procfs.thread_ids(pid)}
+    except OSError:
+        return False
+    return 1 in sizes and len(sizes) > 1
 
 
 def children_in(table: dict[int, procfs.Stat]) -> dict[int, list[int]]:
@@ -225,7 +238,7 @@ def _settle_masks(process: Process, sample: Sample) -> None:
     On its way home a worker's first thread has one CPU for a moment. And where a team has every CPU, it gives
     way to the start of `check` itself.
     """
-    is_homing = process.variables.get(protocol.HOME) == protocol.ON and len(process.planned) > 1
+    is_homing = process.variables.get(protocol.HOME) == protocol.ON and len(process.planned) != 1
     has_no_rival = process.teams == GIVEN_WAY and not rivals_of(process, sample)
     deadline = time.monotonic() + (_RETURN_SECONDS if has_no_rival else _RETURN_SECONDS / 50)
     while (has_no_rival and process.teams == GIVEN_WAY) or (is_homing and len(process.mask) == 1):

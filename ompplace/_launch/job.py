@@ -26,6 +26,7 @@ class Job(Record):
     id: str
     claim: Claim | None = None
     may_roam: bool = False  # The user has left open where a small team goes, so it takes any idle cores.
+    is_plain: bool = False  # Nobody has spelled out its CPUs, unless its command has children.
     sets_counts: bool = False  # also for a lone worker
     preloads_runtime: bool = False  # also under --runtime auto
     forces_counts: bool = False  # as --threads does. Otherwise the user's are ceilings.
@@ -55,7 +56,9 @@ def make_job(
     if not options.claim:
         plan = make_plan(*situation.for_planner(situation.options))
         is_spelled_out = options.has_layout or options.cpus or options.near or options.l3 == "spread"
-        return _job(situation, plan)._replace(may_roam=topology.is_this_machine and not is_spelled_out)
+        is_plain = topology.can_pin and not situation.options.spells_out_plan
+        may_roam = topology.is_this_machine and not is_spelled_out
+        return _job(situation, plan)._replace(may_roam=may_roam, is_plain=is_plain)
     from ompplace._situation.claims import plan_claim
 
     plan, claim = plan_claim(*situation.for_planner(situation.options), hold_claim, report)

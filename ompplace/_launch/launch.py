@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 from ompplace import _protocol as protocol
+from ompplace._cpuset import CpuSet
 from ompplace._launch.cores import listed_cores
-from ompplace._launch.counts import Counts
-from ompplace._launch.environment import Changes, place_variables, users_variables, worker_changes
+from ompplace._launch.counts import Counts, users_counts
+from ompplace._launch.environment import (
+    Changes,
+    changed,
+    given_in,
+    place_variables,
+    users_variables,
+    worker_changes,
+)
 from ompplace._launch.preloads import Preloads
 from ompplace._options import Options
 from ompplace._plan import Placement, Plan
+from ompplace._planning.teams import team_of
 from ompplace._programs.known import Known
 from ompplace._record import Record
 from ompplace._topology import Topology
@@ -31,6 +40,8 @@ class Launch(Record):
     allocator: tuple[str, ...] = ()
     may_list_places: bool = False
     may_roam: bool = False
+    is_plain: bool = False  # It sets no mask and no memory policy, and its teams earn their pins.
+    inner_variables: Mapping[str, str] = {}  # that an `env` in the command sets
     settings: Mapping[str, str] = {}  # for the runtime, in every worker
     facts: Mapping[str, str] = {}  # ompplace's own variables, in every worker
     shortfalls: tuple[str, ...] = ()  # what was asked for, and cannot be had for this program
@@ -52,6 +63,22 @@ class Launch(Record):
         preloads = (*self.allocator, *self.preloads.paths)
         return worker_changes(placement, {**given, **self.settings}, facts, preloads, self.base, removed)
 
+    def as_it_runs(self) -> Plan:
+        """The plan with the teams that OpenMP will start, where a count of the user's wins."""
+
+        def sized(placement: Placement, worker: Placement) -> Placement:
+            variables = {**changed(self.base, self.changes(worker)), **self.inner_variables}
+            count = users_counts(variables).get(protocol.OMP_NUM_THREADS, placement.threads)
+            if placement.children:  # A child's own count is the plan's, unless it is the user's.
+                return placement._replace(children=tuple(sized(each, worker) for each in placement.children))
+            if placement is not worker and protocol.OMP_NUM_THREADS in given_in(variables):
+                return placement
+            team = placement.team if count >= len(placement.team) else CpuSet(list(placement.team)[:count])
+            team = team_of(self.topology, placement.share, count) if self.is_plain else team
+            return placement._replace(threads=count, team=team)
+
+        return self.plan._replace(placements=tuple(sized(each, each) for each in self.plan))
+
     def _facts_of(self, placement: Placement, as_variables: bool) -> dict[str, str]:
         facts = {}
         if placement.share != placement.cpus and placement.bind != "none":
@@ -62,7 +89,8 @@ class Launch(Record):
         if worker.bind in ("threads", "strict") and len(placement.cpus) > 1:
             facts[protocol.CORES] = listed_cores(self.topology, placement.share)
         if placement.bind in ("threads", "strict"):
-            facts[protocol.TEAM] = str(placement.team)
+            cores = self.topology._cores_in(placement.share) if self.is_plain else ()
+            facts[protocol.TEAM] = str(CpuSet(core._lowest() for core in cores) or placement.team)
         if self.may_roam:
             facts[protocol.ROAM] = protocol.ON
         if self.counts.has_default and not as_variables:

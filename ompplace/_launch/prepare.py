@@ -13,7 +13,7 @@ from ompplace._launch.shortfalls import debug_shortfalls, pinning_shortfalls, pl
 from ompplace._launch.spin import requested_spin, spin_shortfalls, variables_to_sleep
 from ompplace._options import Options, is_off, options_as_text
 from ompplace._plan import Plan
-from ompplace._planning.teams import with_siblings
+from ompplace._planning.teams import as_alone, with_siblings
 from ompplace._programs.known import known_program
 from ompplace._runtime.choice import Choice, users_preloads
 from ompplace._runtime.program import Program
@@ -30,7 +30,10 @@ def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: st
 
         options, plan = adapt(job.situation, plan, known, program, cwd)
     counts = choose_counts(options, plan.workers, base, job.sets_counts, job.forces_counts)
-    if counts.mode == PLAIN and not options.smt:
+    is_plain = job.is_plain and not options.children
+    if is_plain:
+        plan = as_alone(job.topology, options, plan)
+    elif counts.mode == PLAIN and not options.smt:
         wanted = users_counts(users_variables(program.environ))
         wanted.pop(protocol.NUMEXPR_LIMIT, None)
         plan = with_siblings(job.topology, plan, max(wanted.values(), default=0))
@@ -55,6 +58,8 @@ def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: st
     may_list_places = bind != "threads" or choice.accepts_preloads or options.bind != "auto"
 
     facts = launch_facts(job.options, plan) | _library_facts(preloads, options, job.id)
+    if is_plain:
+        facts[protocol.ROLE] = protocol.PLAIN
     if options.children:
         from ompplace._launch.parent import parent_facts
 
@@ -77,6 +82,8 @@ def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: st
         allocator=allocator,
         may_list_places=may_list_places,
         may_roam=roams,
+        is_plain=is_plain,
+        inner_variables={name: value for name, value in program.environ.items() if base.get(name) != value},
         settings=settings | _runtime_settings(choice, spin, job.kmp_defaults, users),
         facts=facts,
         shortfalls=tuple(shortfalls),

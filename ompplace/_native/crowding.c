@@ -4,44 +4,72 @@
 #include "crowding.h"
 #include "delays.h"
 #include "host.h"
-#include "next.h"
+#include "seats.h"
 #include "spinning.h"
 #include "state.h"
 #include "team.h"
 
+#include <fcntl.h>
 #include <sys/prctl.h>
-#include <sys/syscall.h>
 
 static const int64_t
     /* A rival on a thread's CPU builds this backlog in 40 to 65 ms, and a passing command does not. */
     CROWDED_BACKLOG = 15 * MS,
     LOOK_INTERVAL = 30 * MS, IDLE_LOOK_INTERVAL = 80 * MS,
-    IDLE_WORK = MS, /* of the whole process, in one interval */
+    LONGEST_INTERVAL = 500 * MS,
+    TIME_TO_SEE_WORK = 500 * MS, /* The leader that has started the watcher may be about to pause. */
     /* A trial must outlast a quota's period of 100 ms. */
     TRIAL_BACKLOG = 8 * MS, TRIAL_INTERVAL = 10 * MS, TRIAL_LENGTH = 200 * MS,
-    /* A rival builds this one in 90 ms. After a shorter burst, a rest would only begin when it was over. */
-    HEAVY_BACKLOG = 14 * MS,
+    /* Two full teams build this one in 65 ms, and one rival beside a team of two in 110 to 280. After a shorter
+     * burst, a rest would only begin when it was over. Right after a rest, a sixth of it is proof enough. */
+    HEAVY_BACKLOG = 120 * MS, RELAPSE_BACKLOG = 20 * MS,
     /* Rests double while trials end early. The longest and a trial together stay under a second. */
-    SHORTEST_REST = 40 * MS, LONGEST_REST = 640 * MS,
-    RESTING_BACKLOG = MS, /* in a shortest rest; with more, the rival seems to be there still */
+    SHORTEST_REST = 10 * MS, LONGEST_REST = 640 * MS,
     REVIEW_INTERVAL = 150 * MS; /* of the places, against other jobs' pins and claims */
 
 /* Reading every CPU's load takes milliseconds on a large host, which an idle or a pinned team rarely spends. */
 enum { IDLE_REVIEWS_A_MEASUREMENT = 16, PINNED_REVIEWS_A_MEASUREMENT = 4 };
 
-enum { STACK_SIZE = 64 * 1024 };
+/* While a team is pinned, one member pays for the watcher. That gets this part of the time, and may save some. */
+enum { TIMES_OWN_WORK = 400, MOST_SAVED_MS = 2000 };
 
-static pthread_mutex_t watchers_lock = PTHREAD_MUTEX_INITIALIZER; /* for starting and ending it */
-static pthread_t watcher;
-static pid_t watchers_thread;
-static bool has_watcher;
 static int is_dismissed;
-static PER_THREAD bool is_starting_watcher;
+static sigset_t blocked_signals; /* in the program's thread that started the watcher */
+
+void set_dismissed(bool is_to_stop)
+{
+    STORE(is_dismissed, is_to_stop);
+    if (is_to_stop)
+        wake_waiter(&is_dismissed);
+}
+
+/* A profiler or a garbage collector may signal each thread, and wait for its answer. Signals for the process as a
+ * whole stay blocked, since those are for the program's own threads. */
+static void take_own_signals(void)
+{
+    static char status[4096];
+    sigset_t pending;
+    sigemptyset(&pending);
+    if (sigpending(&pending) || sigisemptyset(&pending))
+        return;
+    int file = open_file("/proc/thread-self/status", O_RDONLY);
+    ssize_t size = read_at(file, status, sizeof status - 1, 0);
+    close_file(file);
+    status[size > 0 ? size : 0] = 0;
+    const char *line = strstr(status, "\nSigPnd:");
+    unsigned long long own = line ? strtoull(line + strlen("\nSigPnd:"), NULL, 16) : 0;
+    for (int number = 1; number <= 64; number++)
+        if (!(own >> (number - 1) & 1) || sigismember(&blocked_signals, number))
+            sigdelset(&pending, number);
+    pthread_sigmask(SIG_UNBLOCK, &pending, NULL);
+    pthread_sigmask(SIG_BLOCK, &pending, NULL);
+}
 
 /* False if the watcher is to stop. */
 static bool sleep_for(int64_t time)
 {
     wait_while_equal(&is_dismissed, false, time);
+    take_own_signals();
     return !LOAD(is_dismissed);
 }
 
@@ -89,193 +117,127 @@ static void tend_places(Reviews *reviews, bool is_idle)
     }
 }
 
-static bool wait_for_crowding(void)
+typedef struct {
+    int64_t worked, earliest_look;
+} Pace;
+
+/* Lengthens the interval, if the watcher has used more than its part. */
+static int64_t paced(Pace *pace, int64_t interval)
 {
-    int64_t interval = LOOK_INTERVAL, worked = time_on(CLOCK_PROCESS_CPUTIME_ID);
+    int64_t now = time_on(CLOCK_MONOTONIC), worked = time_on(CLOCK_THREAD_CPUTIME_ID);
+    if (pace->earliest_look < now - MOST_SAVED_MS * MS)
+        pace->earliest_look = now - MOST_SAVED_MS * MS;
+    pace->earliest_look += TIMES_OWN_WORK * (worked - pace->worked);
+    pace->worked = worked;
+    if (pace->earliest_look > now + LONGEST_INTERVAL)
+        pace->earliest_look = now + LONGEST_INTERVAL;
+    return pace->earliest_look - now > interval ? pace->earliest_look - now : interval;
+}
+
+/* Gives the heavy backlog too, since the crowding has begun to build that. */
+static bool wait_for_crowding(int64_t *heavy)
+{
+    int64_t begun = time_on(CLOCK_MONOTONIC);
+    Pace pace = {.worked = time_on(CLOCK_THREAD_CPUTIME_ID)};
     Reviews reviews = {0};
-    restart_delays((Backlog){0});
-    while (true) {
+    restart_delays(0);
+    for (bool was_busy = true;;) {
         show(has_team_that_spins_regardless() ? WATCHER_CANNOT : WATCHER_SPINS);
-        if (!sleep_for(interval))
+        if (!sleep_for(paced(&pace, was_busy ? LOOK_INTERVAL : IDLE_LOOK_INTERVAL)))
             return false;
-        int64_t before = worked;
-        worked = time_on(CLOCK_PROCESS_CPUTIME_ID);
-        interval = worked - before < IDLE_WORK ? IDLE_LOOK_INTERVAL : LOOK_INTERVAL;
-        if (interval == LOOK_INTERVAL && read_delays().light >= CROWDED_BACKLOG)
+        Delays delays = read_delays();
+        *heavy = delays.heavy;
+        if (delays.light >= CROWDED_BACKLOG)
             return true;
-        tend_places(&reviews, interval == IDLE_LOOK_INTERVAL);
+        if (state.earns_pins && time_on(CLOCK_MONOTONIC) - begun > TIME_TO_SEE_WORK && !has_team_to_watch())
+            return false;
+        if (delays.has_busy_member && !was_busy)
+            reviews.next_time = 0;
+        was_busy = delays.has_busy_member;
+        tend_places(&reviews, !was_busy);
     }
 }
 
-/* While the threads wait even without spinning, a trial is all but sure to fail. */
+/* While the threads wait even without spinning, a trial is all but sure to fail. A young rest is checked often,
+ * since its rival may be a burst, and sleeping beside nobody is what costs most. */
 static void rest_for(int64_t least)
 {
     set_teams(SLEEPING);
-    for (int64_t rested = SHORTEST_REST; rested <= LONGEST_REST; rested += SHORTEST_REST) {
-        review_places();
-        restart_delays((Backlog){0});
-        if (!sleep_for(SHORTEST_REST) || (rested >= least && read_delays().light < RESTING_BACKLOG))
+    review_places();
+    for (int64_t rested = 0; rested < LONGEST_REST;) {
+        int64_t interval = rested < TRIAL_LENGTH ? TRIAL_INTERVAL : LOOK_INTERVAL;
+        restart_delays(0);
+        rested += interval;
+        if (!sleep_for(interval) || (!read_delays().light && rested >= least))
             return;
     }
 }
 
 typedef enum { CLEAR, LIGHT, HEAVY } Crowding;
 
-/* Spinning in a heavy crowd wastes CPU time. So where one is likely, a trial starts halfway to its end. */
-static Crowding run_trial(bool is_heavy_likely)
+/* Spinning in a heavy crowd wastes CPU time, so after a rest the watcher looks more often. */
+static Crowding run_trial(int64_t *heavy, int64_t interval)
 {
     int64_t end = time_on(CLOCK_MONOTONIC) + TRIAL_LENGTH;
     Crowding crowding = CLEAR;
     set_teams(FLOATING);
     review_places();
-    restart_delays((Backlog){.heavy = is_heavy_likely ? HEAVY_BACKLOG / 2 : 0});
-    while (time_on(CLOCK_MONOTONIC) < end && sleep_for(is_heavy_likely ? TRIAL_INTERVAL : LOOK_INTERVAL)) {
-        Backlog backlog = read_delays();
-        if (backlog.heavy >= HEAVY_BACKLOG)
+    restart_delays(*heavy);
+    for (int readings = 0; time_on(CLOCK_MONOTONIC) < end || readings < readings_for_all_threads(); readings++) {
+        if (!sleep_for(time_on(CLOCK_MONOTONIC) < end ? interval : LOOK_INTERVAL))
+            break;
+        Delays delays = read_delays();
+        if ((*heavy = delays.heavy) >= HEAVY_BACKLOG)
             return HEAVY;
-        if (backlog.light >= TRIAL_BACKLOG)
+        if (delays.light >= TRIAL_BACKLOG)
             crowding = LIGHT;
     }
     return crowding;
 }
 
-static bool give_way_until_clear(void)
+static bool give_way_until_clear(int64_t heavy)
 {
     int64_t rest = SHORTEST_REST;
-    bool is_heavy_likely = true;
+    Crowding crowding = LIGHT;
     debug("its teams are crowded, and give way");
     show(WATCHER_YIELDS);
     while (!LOAD(is_dismissed)) {
         int64_t begun = time_on(CLOCK_MONOTONIC);
-        Crowding crowding = run_trial(is_heavy_likely);
+        crowding = run_trial(&heavy, crowding == HEAVY ? TRIAL_INTERVAL : LOOK_INTERVAL);
         if (crowding == CLEAR)
             return !LOAD(is_dismissed);
         if (time_on(CLOCK_MONOTONIC) - begun >= TRIAL_LENGTH / 2) /* This crowd comes and goes. */
             rest = SHORTEST_REST;
-        is_heavy_likely = crowding == HEAVY;
         if (crowding == HEAVY) {
             rest_for(rest);
+            heavy = HEAVY_BACKLOG - RELAPSE_BACKLOG;
             rest = rest < LONGEST_REST ? 2 * rest : rest;
         }
     }
     return false;
 }
 
-static void *watch(void *unused)
+void stop_giving_way(void)
 {
-    watchers_thread = this_thread();
-    if (open_delays()) {
-        while (wait_for_crowding() && give_way_until_clear()) {
-            debug("its teams are no longer crowded");
-            drop_roaming_places();
-            set_teams(PINNED);
-        }
-        set_teams(PINNED);
-    } else {
+    set_teams(PINNED);
+}
+
+bool watch_teams(const sigset_t *programs_blocked_signals)
+{
+    blocked_signals = *programs_blocked_signals;
+    if (!open_delays()) {
         debug("cannot see its threads wait, so its teams never give way");
         show(WATCHER_CANNOT);
-        for (Reviews reviews = {0}; sleep_for(IDLE_LOOK_INTERVAL);)
+        for (Reviews reviews = {0}; !state.earns_pins && sleep_for(IDLE_LOOK_INTERVAL);)
             tend_places(&reviews, true);
-    }
-    return unused;
-}
-
-/* glibc takes the program's thread-local data out of the stack, however large that is. */
-#ifdef __GLIBC__
-size_t __pthread_get_minstack(const pthread_attr_t *attributes);
-DECLARE_NEXT(__pthread_get_minstack)
-#endif
-
-static size_t least_stack(const pthread_attr_t *attributes)
-{
-#ifdef __GLIBC__
-    if (NEXT(__pthread_get_minstack))
-        return NEXT(__pthread_get_minstack)(attributes);
-#endif
-    (void)attributes;
-    return 0;
-}
-
-static bool start_watcher(void)
-{
-    pthread_attr_t attributes;
-    sigset_t before;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_SIZE + least_stack(&attributes));
-    STORE(is_dismissed, false);
-    block_signals(&before); /* The new thread inherits that, and so takes none of the program's. */
-    is_starting_watcher = true;
-    int error = pthread_create(&watcher, &attributes, watch, NULL);
-    is_starting_watcher = false;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
-    return !error;
-}
-
-static void end_watcher(void)
-{
-    int cancel_state;
-    STORE(is_dismissed, true);
-    wake_waiter(&is_dismissed);
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    pthread_join(watcher, NULL);
-    pthread_setcancelstate(cancel_state, NULL);
-    has_watcher = false;
-}
-
-void keep_watcher_with_teams(void)
-{
-    KEEP_ERRNO;
-    pthread_mutex_lock(&watchers_lock);
-    bool is_wanted = !LOAD(state.is_sandboxed) && has_team_to_watch();
-    if (is_wanted && !has_watcher)
-        has_watcher = start_watcher();
-    else if (!is_wanted && has_watcher)
-        end_watcher();
-    pthread_mutex_unlock(&watchers_lock);
-}
-
-/* A thread counts against limits for a moment after it has been joined. Under a debugger that can be long. */
-static void wait_until_gone(pid_t thread)
-{
-    int64_t end = time_on(CLOCK_MONOTONIC) + 1000 * MS;
-    while (!syscall(SYS_tgkill, getpid(), thread, 0) && time_on(CLOCK_MONOTONIC) < end)
-        sched_yield();
-}
-
-bool dismiss_watcher(void)
-{
-    if (is_starting_watcher)
         return false;
-    pthread_mutex_lock(&watchers_lock);
-    bool had_watcher = has_watcher;
-    if (has_watcher) {
-        end_watcher();
-        wait_until_gone(watchers_thread);
     }
-    pthread_mutex_unlock(&watchers_lock);
-    return had_watcher;
-}
-
-static void after_member(void *unused)
-{
-    (void)unused;
-    keep_watcher_with_teams();
-}
-
-void *run_watched_member(void *member)
-{
-    void *result;
-    pthread_cleanup_push(after_member, NULL);
-    result = run_member(member);
-    pthread_cleanup_pop(true);
-    return result;
-}
-
-void forget_watcher_in_fork(void)
-{
-    watchers_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    has_watcher = false;
-    if (count_runtimes())
+    for (int64_t heavy; wait_for_crowding(&heavy) && give_way_until_clear(heavy);) {
+        debug("its teams are no longer crowded");
+        drop_roaming_places();
         set_teams(PINNED);
+    }
+    return_earned_places();
+    set_teams(PINNED);
+    return true;
 }

@@ -1,8 +1,10 @@
-/* The watcher: a thread that lives while a team does, and makes the teams give way while they are crowded. */
+/* What the watcher does: it pins teams that have earned that, and makes them give way while they are crowded. */
 #pragma once
 #include "common.h"
 
-void keep_watcher_with_teams(void); /* after a member has been added or removed */
-bool dismiss_watcher(void);         /* False if there was none. */
-void *run_watched_member(void *member);
-void forget_watcher_in_fork(void);
+#include <signal.h>
+
+/* Returns when it is dismissed, or when the teams that had to earn it are idle. False if it could not see them. */
+bool watch_teams(const sigset_t *programs_blocked_signals);
+void set_dismissed(bool is_to_stop);
+void stop_giving_way(void);

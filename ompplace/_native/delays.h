@@ -1,12 +1,15 @@
-/* How long the teams' threads wait for CPUs, by the kernel's own figures. For the watcher alone. */
+/* How long the teams' threads work, and wait for CPUs, by the kernel's own figures. For the watcher alone. */
 #pragma once
 #include "kernel.h"
 
-/* A thread's waiting grows both, and the passing of time wears them down: `heavy` much faster than `light`. */
+/* Waiting grows both backlogs, and the passing of time wears them down. */
 typedef struct {
-    int64_t light, heavy;
-} Backlog;
+    int64_t light; /* that of the worst thread */
+    int64_t heavy; /* that of all together, beyond what sleeping would cost a team of their size */
+    bool has_busy_member;
+} Delays;
 
 bool open_delays(void); /* False if the kernel gives no such figures. */
-void restart_delays(Backlog backlog);
-Backlog read_delays(void); /* the worst of each kind */
+void restart_delays(int64_t heavy); /* What has gone before no longer counts. */
+Delays read_delays(void);
+int readings_for_all_threads(void); /* A reading takes only a few of a large team's. */

@@ -82,9 +82,10 @@ void choose_edits(Edits *edits, const Successor *next)
 {
     List environment = next->environment;
     bool is_helper = same(next->role, HELPER);
+    bool is_started_by_job = is_helper || (state.is_plain && LOAD(state.computes));
     Linkage linkage = linkage_of(next->path);
-    /* A static wrapper passes the library on. A static helper may be a container's runtime, which cannot. */
-    bool keeps_library = linkage != IS_FOREIGN && !(linkage == IS_STATIC && is_helper)
+    /* A static wrapper passes the library on. What the job starts may be a container's runtime, which cannot. */
+    bool keeps_library = linkage != IS_FOREIGN && !(linkage == IS_STATIC && is_started_by_job)
                          && can_be_preloaded(state.library);
     is_helper |= !keeps_library;
     edit(edits, environment, ROLE, is_helper ? HELPER : next->role);
@@ -96,7 +97,7 @@ void choose_edits(Edits *edits, const Successor *next)
         edits->kept_preload = state.library;
     else
         edits->dropped_preloads = state.preloads;
-    if (is_helper && is_joblibs_worker(next->argv))
+    if ((is_helper || state.is_plain) && is_joblibs_worker(next->argv))
         divide_for_joblib(edits, environment);
     if (linkage != IS_MISSING) /* Python tries each folder of PATH. */
         debug("starts %s as %s%s", next->path ? next->path : "a program", is_helper ? HELPER : next->role,

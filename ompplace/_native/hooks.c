@@ -1,11 +1,11 @@
 /* Where libraries ask for their settings, and a program begins a sandbox. */
 #include "counts.h"
-#include "crowding.h"
 #include "next.h"
 #include "spinning.h"
 #include "state.h"
 #include "team.h"
 #include "variables.h"
+#include "watcher.h"
 
 #include <stdarg.h>
 #include <sys/prctl.h>

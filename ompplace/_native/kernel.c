@@ -138,6 +138,18 @@ pid_t this_thread(void)
     return (pid_t)syscall(SYS_gettid);
 }
 
+/* The kernel numbers a thread's clock by its id: make_thread_cpuclock in include/linux/posix-timers.h. */
+pid_t id_of(pthread_t thread)
+{
+    clockid_t clock;
+    return pthread_getcpuclockid(thread, &clock) ? 0 : ~(clock >> 3);
+}
+
+bool has_usual_class(pid_t thread)
+{
+    return (syscall(SYS_sched_getscheduler, thread) & ~SCHED_RESET_ON_FORK) == SCHED_OTHER;
+}
+
 int64_t time_on(clockid_t clock)
 {
     struct timespec now = {0};

@@ -27,6 +27,8 @@ bool is_pinned_to(pid_t thread, int cpu);
 void move_threads(const Mask *from, const Mask *to);
 void set_memory_policy(int mode, const Mask *nodes);
 pid_t this_thread(void);
+pid_t id_of(pthread_t thread); /* without a system call, so not after vfork. 0 if it has ended. */
+bool has_usual_class(pid_t thread);
 
 #define MS INT64_C(1000000) /* Times are in nanoseconds. */
 int64_t time_on(clockid_t clock);

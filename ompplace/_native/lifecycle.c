@@ -1,14 +1,15 @@
 #include "lifecycle.h"
 #include "counts.h"
-#include "crowding.h"
 #include "locks.h"
 #include "placements.h"
 #include "pools.h"
 #include "programs.h"
 #include "python.h"
+#include "seats.h"
 #include "spinning.h"
 #include "team.h"
 #include "variables.h"
+#include "watcher.h"
 
 /* Asking whether a lock is free costs more than a small region. */
 enum { ASKING_INTERVAL_MS = 20 };
@@ -145,7 +146,9 @@ static void find_role(const char *given_role)
     prepare_locks(number_in(environ, LOCK_SPACE));
     /* Any other program is a wrapper until it loads or uses OpenMP, as R and Julia do late. */
     state.computes = is_python() || has_loaded_openmp_code();
-    if (same(given_role, WORKER)) {
+    if (state.is_plain) {
+        state.role = AS_WORKER;
+    } else if (same(given_role, WORKER)) {
         state.role = state.computes ? AS_WORKER : AS_WRAPPER;
         if (state.computes)
             leave_share();
@@ -195,6 +198,10 @@ static void follow_placement(void)
 
 void note_openmp_use(void)
 {
+    if (state.is_plain) { /* Every process is the same there, and has no placement to take. */
+        STORE(state.computes, true);
+        return;
+    }
     KEEP_ERRNO;
     bool has_moved = false;
     lock_state();
@@ -259,6 +266,7 @@ void enter_region(const Runtime *runtime, unsigned threads)
             pin_team_if_free(runtime);
     }
     follow_placement();
+    note_region_start();
     if (threads != 1 && state.goes_home)
         go_home();
 }
@@ -269,6 +277,8 @@ static const char *role_of_successor(List environment, bool is_new_process)
     bool is_child = is_new_process || getpid() != state.pid || role == AS_FORK;
     bool is_in_doubt = state.parentage != NO_PARENT && may_be_parent(getsid(state.pid));
     const char *given_role = value_in(environment, ROLE); /* The shell of system() has changed it. */
+    if (state.is_plain && same(given_role, PLAIN))
+        return PLAIN;
     if (role == AS_HELPER || same(given_role, HELPER))
         return HELPER;
     if (state.is_inherited)

@@ -6,8 +6,8 @@
 #include "next.h"
 #include "preload.h"
 #include "regions.h"
+#include "seats.h"
 #include "sharing.h"
-#include "team.h"
 #include "threads.h"
 #include "variables.h"
 
@@ -127,5 +127,7 @@ EXPORT int pthread_setaffinity_np(pthread_t thread, size_t size, const cpu_set_t
     const Runtime *caller = runtime_at(__builtin_return_address(0));
     if (caller && caller->is_gnu)
         memcpy(&first_place, cpus, size < sizeof first_place ? size : sizeof first_place);
+    else if (id_of(thread))
+        note_new_mask_of(id_of(thread));
     return NEXT(pthread_setaffinity_np)(thread, size, cpus);
 }

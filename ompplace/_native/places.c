@@ -1,5 +1,4 @@
 #include "places.h"
-#include "cores.h"
 #include "host.h"
 #include "locks.h"
 #include "state.h"
@@ -26,6 +25,11 @@ int places_for(int threads)
 {
     int planned = count_cpus(&state.placement->team), cores = cores_in_pool();
     int most = planned && cores > planned ? cores : planned;
+    if (state.is_plain) { /* Its planned team has one CPU of each core. */
+        whole = state.placement->team;
+        add_siblings(&whole);
+        most = count_cpus(&whole);
+    }
     return threads < most ? threads : most;
 }
 
@@ -45,6 +49,11 @@ int count_free_cores(void)
 {
     find_unusable(NULL);
     return cores_in_pool() - count_cores(&unusable);
+}
+
+bool may_find_places(int size)
+{
+    return count_free_cores() >= (size < cores_in_pool() ? size : cores_in_pool());
 }
 
 bool has_unknown_work(int own_threads)
@@ -98,27 +107,26 @@ static bool lock_places(int size)
     return places.count;
 }
 
-static bool take_planned_places(int size)
+static bool take_planned_places(const Request *request)
 {
     const Mask *team = &state.placement->team;
     memset(&places.cpus, 0, sizeof places.cpus);
-    for (int cpu = NO_CPU, count = 0; count < size; count++) {
-        if ((cpu = next_cpu(team, cpu)) == NO_CPU)
-            return false;
+    for (int cpu = NO_CPU, count = 0; count < request->size && (cpu = next_cpu(team, cpu)) != NO_CPU; count++)
         add_cpu(&places.cpus, cpu);
-    }
+    if (state.is_plain)
+        add_siblings_for(request, &places.cpus);
     places.home = next_cpu(team, NO_CPU);
-    return lock_places(size);
+    return count_cpus(&places.cpus) == request->size && lock_places(request->size);
 }
 
-bool take_places(int size, int leaders_cpu, const Mask *own, const Mask *busy)
+bool take_places(int size, int leaders_cpu, const Whereabouts *team, const Mask *busy)
 {
-    if (!roams(size) && take_planned_places(size))
+    Request request = {size, &state.placement->cpus, &unusable, team, leaders_cpu};
+    if (!roams(size) && take_planned_places(&request))
         return true;
     bool has_a_choice = size < cores_in_pool() || size > count_cpus(&state.placement->team);
     for (int tries = 0; has_a_choice && tries < MOST_TRIES; tries++) {
         find_unusable(busy);
-        Request request = {size, &state.placement->cpus, &unusable, own, leaders_cpu};
         if ((places.home = choose_cores(&request, &places.cpus)) == NO_CPU)
             return false;
         if (lock_places(size))

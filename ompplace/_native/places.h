@@ -1,7 +1,7 @@
 /* The CPUs that this process holds for its pinned team: one for each thread, on cores that no other job has
- * pinned or claimed. The caller has the state's lock. */
+ * pinned or claimed. A team gets a core for each thread if it fits. The caller has the state's lock. */
 #pragma once
-#include "kernel.h"
+#include "cores.h"
 
 typedef struct {
     Mask cpus;
@@ -17,8 +17,9 @@ bool roams(int size);
 int count_free_cores(void);
 bool has_unknown_work(int own_threads); /* on the host, beyond those and other jobs' pinned teams */
 
-/* `own` has the CPUs that the team is on now, and `busy` those that others were seen to use. */
-bool take_places(int size, int leaders_cpu, const Mask *own, const Mask *busy);
+bool may_find_places(int size); /* by the locks alone, which is quicker to ask than where a large team is */
+/* `busy` has the CPUs that others were seen to use. */
+bool take_places(int size, int leaders_cpu, const Whereabouts *team, const Mask *busy);
 bool are_places_claimed(void);
 bool have_places_free_siblings(void);
 bool are_idle_cores_better(const Mask *busy); /* There is one, and a place has a busy sibling. */

@@ -3,6 +3,7 @@
 #include "pools.h"
 #include "preload.h"
 #include "sharing.h"
+#include "watcher.h"
 
 uintptr_t intercept(WORDS(AS_PARAMETER))
 {
@@ -20,6 +21,8 @@ uintptr_t intercept(WORDS(AS_PARAMETER))
         return 0;
     }
     uintptr_t result = original_of(call.function, libgomp->number)(WORDS(AS_ARGUMENT));
+    if (call.purpose == RUNS_REGION || call.purpose == ENDS_REGION || call.purpose == WAITS_FOR_TEAM)
+        note_work_in_region();
     if (call.purpose == RUNS_REGION || call.purpose == ENDS_REGION)
         end_region();
     else if (call.purpose == ENDS_THREADS && !libgomp->omp.get_level())

@@ -148,7 +148,7 @@ static void discount_parents_threads(Libgomp *copy)
     if (grown == 1)
         __atomic_fetch_sub(copy->suspects[last].word, copy->suspects[last].at_fork - 1, __ATOMIC_RELAXED);
     debug("libgomp %s the parent's threads", grown == 1 ? "no longer counts" : "still counts");
-    copy->suspect_count = 0;
+    STORE(copy->suspect_count, 0);
 }
 
 /* For the thread that starts it. */
@@ -166,8 +166,10 @@ void note_new_thread(const Runtime *runtime)
         dlinfo(runtime->handle, RTLD_DI_TLS_DATA, &thread_data[runtime->number]);
     }
 #endif
+    __atomic_add_fetch(&copy->threads_started, 1, __ATOMIC_RELAXED);
+    if (!LOAD(copy->suspect_count))
+        return;
     lock_state();
-    copy->threads_started++;
     if (copy->suspect_count)
         discount_parents_threads(copy);
     unlock_state();

@@ -167,7 +167,7 @@ static SpinCount *only_word_with(SpinCount count, const Object *libgomp)
 void find_spin_count(const Runtime *libgomp)
 {
     Control *control = &controls[libgomp->number];
-    lock_state();
+    assert_locked();
     if (control->known_count) {
         control->word = only_word_with(control->known_count, &libgomp->object);
         control->known_count = 0;
@@ -177,7 +177,6 @@ void find_spin_count(const Runtime *libgomp)
         STORE(control->waiting, SPINS_UNLESS_CROWDED);
         write_spin_count(control->word);
     }
-    unlock_state();
 }
 
 void take_blocktime_in_hand(const Runtime *libomp)

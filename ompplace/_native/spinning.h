@@ -17,7 +17,7 @@ SpinCount spin_count_of(const Runtime *libgomp); /* how often its idle threads l
 void choose_waiting(const Runtime *runtime); /* as it starts */
 /* What to tell a library that finds a variable unset. `caller` is in that library. */
 const char *default_for_waiting(const char *name, const void *caller);
-void find_spin_count(const Runtime *libgomp); /* before its first thread starts */
+void find_spin_count(const Runtime *libgomp); /* as its first thread is enrolled. Others have none. */
 void take_blocktime_in_hand(const Runtime *libomp); /* Our tool will call the next two. */
 void follow_spinning(uint64_t *has_lowered); /* at each barrier, with a word that belongs to the task */
 void let_go_of_blocktime(const Runtime *libomp);

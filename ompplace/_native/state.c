@@ -9,7 +9,9 @@ State state = {.placement = &state.launch, .debug_file = ""};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static sigset_t holders_signals;
-static PER_THREAD bool holds_lock;
+static PER_THREAD bool holds_lock, has_blocked_signals;
+static Mask all_cpus;
+static const Mask *floating_mask; /* NULL for the placement's */
 
 static const char *copy_of(const char *name)
 {
@@ -32,6 +34,8 @@ bool read_state(void)
     state.is_inherited = same(value_in(environ, INHERIT), ON);
     state.goes_home = same(value_in(environ, HOME), ON);
     state.gives_way = IS_ONE_OF(value_in(environ, SPIN), SPIN_AUTO, SPIN_NEVER);
+    state.is_plain = same(value_in(environ, ROLE), PLAIN);
+    state.earns_pins = state.is_plain && state.gives_way;
     state.may_roam = same(value_in(environ, ROAM), ON);
     state.shares_pool = !same(value_in(environ, SHARE_POOL), OFF);
     state.cores = copy_of(CORES);
@@ -68,6 +72,33 @@ bool has_our_mask(void)
            || (state.parentage != NO_PARENT && may_use_all(0, &state.launch.cpus));
 }
 
+bool is_ours_to_place(pid_t thread)
+{
+    return floats_in(thread, LOAD(state.placement)) && has_usual_class(thread);
+}
+
+/* From Linux 6.2 a mask that was set is remembered, and the thread no longer grows with its cpuset: user_cpus_ptr
+ * in kernel/sched. So where the cpuset alone has confined the process, its threads get every CPU back. */
+void learn_how_to_float(void)
+{
+    static bool has_learned;
+    assert_locked();
+    if (has_learned || !state.is_plain || !has_mask(0, &state.launch.cpus))
+        return;
+    has_learned = true;
+    memset(&all_cpus, 0xff, sizeof all_cpus);
+    if (set_mask(0, &all_cpus) && has_mask(0, &state.launch.cpus))
+        STORE(floating_mask, &all_cpus);
+    else
+        set_mask(0, &state.launch.cpus);
+}
+
+void let_float(pid_t thread)
+{
+    const Mask *mask = LOAD(floating_mask);
+    set_mask(thread, mask ? mask : &LOAD(state.placement)->cpus);
+}
+
 static void require(bool is_true)
 {
 #ifdef OMPPLACE_CHECKED
@@ -90,11 +121,17 @@ void block_signals(sigset_t *before)
     pthread_sigmask(SIG_BLOCK, &all, before);
 }
 
+void note_signals_blocked(void)
+{
+    has_blocked_signals = true;
+}
+
 void lock_state(void)
 {
-    sigset_t before;
+    sigset_t before = {0};
     require(!holds_lock);
-    block_signals(&before);
+    if (!has_blocked_signals)
+        block_signals(&before);
     pthread_mutex_lock(&lock);
     holders_signals = before;
     holds_lock = true;
@@ -106,7 +143,8 @@ void unlock_state(void)
     sigset_t before = holders_signals;
     holds_lock = false;
     pthread_mutex_unlock(&lock);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (!has_blocked_signals)
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 /* Its holder, if any, was another thread. It is not held across a fork, as others' handlers may need it. */

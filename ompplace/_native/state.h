@@ -33,6 +33,8 @@ typedef struct {
 
     /* The rest is as the launch gave it. The texts are copies, since a title overwrites the originals. */
     Placement launch;
+    bool is_plain;   /* Nobody has spelled out its CPUs, so the mask is the program's. */
+    bool earns_pins; /* So is that of each thread, until its team has been busy for a while. */
     bool pins_threads, keeps_mask, is_strict, is_inherited, goes_home, gives_way, may_roam, shares_pool;
     const char *depth, *library, *preloads, *runtime_preloads, *program, *cores, *debug_file;
 } State;
@@ -43,8 +45,12 @@ bool read_state(void);
 bool is_our_launch(List environment);
 bool floats_in(pid_t thread, const Placement *placement);
 bool has_our_mask(void);
+bool is_ours_to_place(pid_t thread); /* It floats, and the program has not changed its scheduling class. */
+void learn_how_to_float(void);       /* before the first pin, in a thread that floats */
+void let_float(pid_t thread);
 
 void block_signals(sigset_t *before);
+void note_signals_blocked(void); /* for good, in the calling thread, which spares the lock two system calls */
 
 /* One lock covers `state` and the teams. It blocks signals, so that no handler can find it held. */
 void lock_state(void);

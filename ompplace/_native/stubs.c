@@ -27,6 +27,8 @@ static const struct {
     {"omp_fulfill", KEEPS_APART},
     {"GOMP_parallel_end", ENDS_REGION},
     {"GOMP_parallel", RUNS_REGION},
+    {"GOMP_barrier", WAITS_FOR_TEAM},
+    {"GOMP_loop_end", WAITS_FOR_TEAM},
     {"omp_set_dynamic", CHANGES_SETTING},
     {"omp_set_nested", CHANGES_SETTING},
     {"omp_set_schedule", CHANGES_SETTING},

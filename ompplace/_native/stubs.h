@@ -14,6 +14,7 @@ typedef enum {
     RUNS_REGION,
     BEGINS_REGION, /* and returns inside it, as before GCC 4.9 */
     ENDS_REGION,
+    WAITS_FOR_TEAM,
     CHANGES_SETTING,
     CONCERNS_LEVELS, /* the limit on nested teams, which is one for all threads before GCC 11 */
     ENDS_THREADS,

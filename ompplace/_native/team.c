@@ -1,124 +1,47 @@
-/* A member is a thread that a runtime has started, and its leader is the thread that it was started by.
- * The leader for whose team the process has places is the owner. Each of its members has a seat, one of those
- * CPUs. Another is the owner's home, and nobody's seat. A mask that the program has set is never touched.
- */
+/* Under a spelled-out plan a team is pinned as it starts. Otherwise it earns its places: the watcher pins it once
+ * it has seen it at work, and takes them back when it has been idle for a while. */
 #include "team.h"
 #include "host.h"
 #include "places.h"
+#include "seats.h"
 #include "spinning.h"
 #include "state.h"
 
-struct Member {
-    const Runtime *runtime; /* NULL in a free slot */
-    void *(*body)(void *), *argument;
-    const void *leader; /* NULL once that has ended. libomp then lends the thread to the next leader. */
-    pid_t leaders_thread;
-    pid_t thread; /* 0 until it has settled */
-    int seat;
-    bool may_pin, is_starting_child, is_nested, has_member_for_leader;
-};
+static const int64_t
+    IDLE_TIME = 2000 * MS,   /* longer than the serial steps of a job that is at work */
+    SHRINK_TIME = 1000 * MS; /* A library may change its team's size at every call. */
 
-static Member members[MOST_CPUS];
-static int slots_used;
+enum { CLASSES_A_REVIEW = 8 };
+
 static bool has_wanted_pins;
-/* For each CPU, a bit for each runtime with a member there. One leader runs one team at a time. */
-static uint16_t seats[MOST_CPUS];
-_Static_assert(MOST_RUNTIMES <= 16, "a bit for each runtime");
-
-static const void *owner;
-static int home;
-static bool is_giving_way;
+static int64_t full_size_time; /* when the pinned team last needed all its places */
 
 static pthread_key_t leader_key;
-static PER_THREAD Member *own_record;
-static PER_THREAD char identity; /* Its address stands for the thread. */
-
-#define EACH_MEMBER(member)                                                                                   \
-    for (Member *member = members; member < members + slots_used; member++)                                   \
-        if (member->runtime)
+static PER_THREAD bool is_leader, has_enrolled_members;
 
 bool is_member(void)
 {
     return own_record;
 }
 
-static bool can_give_way(const Member *member)
+bool has_led_a_team(void)
 {
-    Waiting waiting = waiting_of(member->runtime);
-    return waiting == SPINS_UNLESS_CROWDED || (waiting == SLEEPS && member->seat != NO_CPU);
-}
-
-/* A thread that goes on spinning keeps its pin, since two such threads on one CPU are far slower. */
-static bool is_to_float(const Member *member)
-{
-    return member->seat == NO_CPU || member->is_starting_child || (is_giving_way && can_give_way(member));
-}
-
-/* Whoever has confined the leader, be it the program or `fix`, may have chosen our very CPU for the member. */
-static bool has_moved_leader(const Member *member)
-{
-    return !may_use_all(member->leaders_thread, &state.placement->cpus);
-}
-
-static void unpin(const Member *member)
-{
-    if (member->seat != NO_CPU && member->thread && is_pinned_to(member->thread, member->seat))
-        set_mask(member->thread, &state.placement->cpus);
-}
-
-static void pin(const Member *member)
-{
-    assert_locked();
-    bool floats = !is_to_float(member) && member->thread && floats_in(member->thread, state.placement);
-    if (floats && pin_to(member->thread, member->seat))
-        debug("thread %d is pinned to CPU %d", member->thread, member->seat);
-}
-
-static void give_seat(Member *member)
-{
-    assert_locked();
-    if (!owner || member->leader != owner || !member->may_pin || member->seat != NO_CPU)
-        return;
-    int bit = 1 << member->runtime->number, cpu = NO_CPU;
-    do
-        cpu = next_cpu(&places.cpus, cpu);
-    while (cpu != NO_CPU && (cpu == home || seats[cpu] & bit));
-    if (cpu == NO_CPU)
-        return;
-    STORE(seats[cpu], seats[cpu] | bit);
-    STORE(member->seat, cpu);
-    pin(member);
-}
-
-static void take_seat_away(Member *member)
-{
-    assert_locked();
-    if (member->seat == NO_CPU)
-        return;
-    unpin(member);
-    STORE(seats[member->seat], seats[member->seat] & ~(1 << member->runtime->number));
-    STORE(member->seat, NO_CPU);
-}
-
-static void give_up_places(void)
-{
-    EACH_MEMBER(member)
-        take_seat_away(member);
-    drop_places();
-    STORE(owner, NULL);
+    return is_leader;
 }
 
 static void end_leader(void *unused)
 {
     (void)unused;
+    if (!has_enrolled_members && owner_of_places() != this_leader()) /* libgomp ends them by itself. */
+        return;
     lock_state();
     EACH_MEMBER(member) {
-        if (member->leader == &identity) {
+        if (member->leader == this_leader()) {
             take_seat_away(member);
             member->leader = NULL;
         }
     }
-    if (owner == &identity) {
+    if (owner_of_places() == this_leader()) {
         give_up_places();
         debug("the pinned team has ended");
     }
@@ -134,13 +57,21 @@ static void become_leader(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, make_leader_key);
-    pthread_setspecific(leader_key, &identity);
+    pthread_setspecific(leader_key, this_leader());
+    is_leader = true;
+}
+
+static bool has_worked_lately(const Member *member)
+{
+    return member->busy_time && time_on(CLOCK_MONOTONIC_COARSE) - member->busy_time < IDLE_TIME;
 }
 
 /* A watcher for each nested region would cost many times as much as the region. */
 static bool is_to_be_watched(const Member *member)
 {
     Waiting waiting = waiting_of(member->runtime);
+    if (state.earns_pins)
+        return has_worked_lately(member);
     return !member->is_nested && (waiting == SLEEPS ? member->may_pin : waiting != SPINS_BY_CHOICE);
 }
 
@@ -162,50 +93,84 @@ static int places_needed(const void *leader, const Runtime *starting, int size)
     return places_for(size);
 }
 
-static void find_own_cpus(const Member *one, Mask *own)
+static void note_whereabouts(Whereabouts *team, pid_t thread, int *cpu)
 {
     bool is_running;
-    int cpu = cpu_of(one->leaders_thread, &is_running);
+    if ((*cpu = cpu_of(thread, &is_running)) == NO_CPU)
+        return;
+    team->cpus[team->count++] = (short)*cpu;
     if (is_running)
-        add_cpu(own, cpu);
+        add_cpu(&team->own, *cpu);
+}
+
+/* Gives the leader's CPU. */
+static int locate_team(const Member *one, Whereabouts *team)
+{
+    int leaders_cpu;
+    note_whereabouts(team, one->leaders_thread, &leaders_cpu);
     EACH_MEMBER(member) {
-        if (member->leader == one->leader && (cpu = cpu_of(member->thread, &is_running), is_running))
-            add_cpu(own, cpu);
+        if (member->leader == one->leader && member->thread && team->count < MOST_CPUS)
+            note_whereabouts(team, member->thread, &member->last_cpu);
     }
+    return leaders_cpu;
+}
+
+static bool has_thread_of_programs(const void *leader)
+{
+    EACH_MEMBER(member) {
+        if (member->leader == leader && member->thread && !member->is_pinned && !member->is_programs
+            && !is_ours_to_place(member->thread))
+            leave_alone(member);
+        if (member->leader == leader && member->is_programs)
+            return true;
+    }
+    return false;
 }
 
 /* For the team of this `one` member. Without `busy`, nothing is known of others' work. */
 static void take_places_for(const Member *one, int size, const Mask *busy)
 {
-    static Mask own, others;
-    bool is_leader = one->leader == &identity, is_running;
+    static Whereabouts team;
+    static Mask others;
+    bool is_caller = one->leader == this_leader(), is_running;
     assert_locked();
-    own = owner ? places.cpus : (Mask){0};
-    if (owner)
+    team.own = owner_of_places() ? places.cpus : (Mask){0};
+    team.count = 0;
+    if (owner_of_places())
         give_up_places();
+    if (size < 2 || (state.earns_pins && !may_find_places(size)))
+        return;
+    int cpu = busy || state.earns_pins ? locate_team(one, &team)
+              : is_caller              ? sched_getcpu()
+                                       : cpu_of(one->leaders_thread, &is_running);
+    if (!state.earns_pins) /* A new team has touched no memory, and is best off near its leader. */
+        team.count = 0;
     if (busy) {
-        find_own_cpus(one, &own);
-        CPU_XOR_S(sizeof others, others.part, busy->part, own.part);
+        CPU_XOR_S(sizeof others, others.part, busy->part, team.own.part);
         CPU_AND_S(sizeof others, others.part, others.part, busy->part);
     }
-    int cpu = is_leader ? sched_getcpu() : cpu_of(one->leaders_thread, &is_running);
-    if (size < 2 || !take_places(size, cpu, &own, busy ? &others : NULL))
+    if ((state.earns_pins && has_thread_of_programs(one->leader))
+        || !take_places(size, cpu, &team, busy ? &others : NULL))
         return;
-    STORE(home, places.home);
-    STORE(owner, one->leader);
-    debug("the team of thread %d has %d places, from CPU %d", one->leaders_thread, size, home);
-    EACH_MEMBER(member)
-        give_seat(member);
-    if (is_leader && state.goes_home) /* Not every runtime tells us of its regions. */
+    debug("the team of thread %d has %d places", one->leaders_thread, size);
+    full_size_time = time_on(CLOCK_MONOTONIC_COARSE);
+    learn_how_to_float();
+    seat_team(one->leader, team.count ? cpu : NO_CPU);
+    if (is_caller && state.goes_home) /* Not every runtime tells us of its regions. */
         go_home();
+}
+
+static bool wants_places(const Member *member)
+{
+    bool is_free = !owner_of_places() || owner_of_places() == member->leader;
+    bool is_outermost = !member->is_nested && !member->has_member_for_leader;
+    return is_free && is_outermost && member->may_pin && member->leader
+           && (!state.earns_pins || has_worked_lately(member));
 }
 
 static bool may_have_places(const Member *member)
 {
-    bool is_free = !owner || owner == member->leader;
-    bool is_outermost = !member->is_nested && !member->has_member_for_leader;
-    return is_free && is_outermost && member->may_pin && member->leader
-           && floats_in(member->leaders_thread, state.placement);
+    return wants_places(member) && is_ours_to_place(member->leaders_thread);
 }
 
 /* Nobody should wait here while the host is measured, so where that is needed, it is left to the watcher. */
@@ -214,13 +179,13 @@ static void take_places_at_once(const Member *member, int size)
     bool has_watcher = state.gives_way && is_to_be_watched(member);
     if (!has_watcher || !roams(size) || !has_unknown_work(size))
         take_places_for(member, size, NULL);
-    else if (owner)
+    else if (owner_of_places())
         give_up_places();
 }
 
 bool has_floating_team(void)
 {
-    return !LOAD(owner) && LOAD(has_wanted_pins);
+    return !owner_of_places() && LOAD(has_wanted_pins);
 }
 
 void pin_team_if_free(const Runtime *runtime)
@@ -231,24 +196,28 @@ void pin_team_if_free(const Runtime *runtime)
     lock_state();
     EACH_MEMBER(member) {
         if (!member->leader && member->runtime == runtime && !runtime->is_gnu) {
-            member->leader = &identity;
-            member->leaders_thread = this_thread();
-            has_new_members = true;
+            member->leader = this_leader();
+            member->leaders_thread = id_of(pthread_self());
+            has_new_members = has_enrolled_members = true;
         }
-        if (member->leader == &identity && member->may_pin && !member->is_nested)
+        if (member->leader == this_leader() && member->may_pin && !member->is_nested)
             one = member;
     }
     bool is_left_to_watcher = one && state.gives_way && is_to_be_watched(one) && !has_new_members;
-    if (one && !owner && !is_left_to_watcher && may_have_places(one))
-        take_places_at_once(one, places_needed(&identity, NULL, 0));
+    if (one && !owner_of_places() && !state.earns_pins && !is_left_to_watcher && may_have_places(one))
+        take_places_at_once(one, places_needed(this_leader(), NULL, 0));
     unlock_state();
 }
 
 static const Member *member_of_floating_team(void)
 {
+    const void *refused = NULL; /* A team's members mostly lie side by side. */
     EACH_MEMBER(member) {
-        if (!owner && may_have_places(member))
+        if (owner_of_places() || member->leader == refused || !wants_places(member))
+            continue;
+        if (is_ours_to_place(member->leaders_thread))
             return member;
+        refused = member->leader;
     }
     return NULL;
 }
@@ -258,9 +227,10 @@ bool pin_team_unless_it_roams(void)
     lock_state();
     const Member *one = member_of_floating_team();
     int size = one ? places_needed(one->leader, NULL, 0) : 0;
-    if (one && !roams(size))
+    bool must_measure = one && roams(size) && (!state.earns_pins || has_unknown_work(size + 1 /* the watcher */));
+    if (one && !must_measure)
         take_places_for(one, size, NULL);
-    bool may_find_cores = one && roams(size) && count_free_cores() >= size;
+    bool may_find_cores = must_measure && count_free_cores() >= size;
     unlock_state();
     return may_find_cores;
 }
@@ -268,8 +238,8 @@ bool pin_team_unless_it_roams(void)
 static const Member *member_of_pinned_team(void)
 {
     EACH_MEMBER(member) {
-        if (owner && member->leader == owner && !has_moved_leader(member))
-            return member;
+        if (owner_of_places() && member->leader == owner_of_places())
+            return has_moved_leader(member) ? NULL : member;
     }
     return NULL;
 }
@@ -277,7 +247,7 @@ static const Member *member_of_pinned_team(void)
 bool may_have_busy_siblings(void)
 {
     lock_state();
-    bool result = owner && roams(places.count) && have_places_free_siblings();
+    bool result = owner_of_places() && roams(places.count) && have_places_free_siblings();
     unlock_state();
     return result;
 }
@@ -286,23 +256,68 @@ void pin_team_beside(const Mask *busy)
 {
     lock_state();
     const Member *one = member_of_floating_team();
-    if (owner && roams(places.count) && are_idle_cores_better(busy))
+    if (owner_of_places() && roams(places.count) && are_idle_cores_better(busy))
         one = member_of_pinned_team();
     if (one)
         take_places_for(one, places_needed(one->leader, NULL, 0), busy);
     unlock_state();
 }
 
+static bool is_pinned_team_at_work(void)
+{
+    EACH_MEMBER(member) {
+        if (member->leader == owner_of_places() && has_worked_lately(member))
+            return true;
+    }
+    return false;
+}
+
+/* A real-time thread that is pinned could wait for ever behind another. There is no hook for every way to become
+ * one, so a few are asked at each review. */
+static void hand_over_other_classes(void)
+{
+    static int next_slot;
+    for (int asked = 0; asked < CLASSES_A_REVIEW && asked < count_slots(); asked++) {
+        Member *member = &members[next_slot++ % count_slots()];
+        if (is_enrolled(member) && member->is_pinned && !has_usual_class(member->thread))
+            leave_alone(member);
+    }
+    next_slot %= count_slots() + !count_slots();
+}
+
+static bool needs_other_size(void)
+{
+    int needed = places_needed(owner_of_places(), NULL, 0);
+    int64_t now = time_on(CLOCK_MONOTONIC_COARSE);
+    if (needed >= places.count)
+        full_size_time = now;
+    if (!state.earns_pins) /* It has taken more as it grew. */
+        return needed < places.count;
+    return needed > places.count || now - full_size_time > SHRINK_TIME;
+}
+
 void review_places(void)
 {
     lock_state();
+    hand_over_other_classes();
     const Member *one = member_of_pinned_team();
-    if (one && are_places_claimed()) {
+    if (state.earns_pins && owner_of_places() && !is_pinned_team_at_work()) {
+        debug("the pinned team is idle, and returns its places");
+        give_up_places();
+    } else if (one && are_places_claimed()) {
         debug("another job has claimed some of the team's cores");
         give_up_places();
-    } else if (one && places_needed(owner, NULL, 0) < places.count) {
-        take_places_for(one, places_needed(owner, NULL, 0), NULL);
+    } else if (one && needs_other_size()) {
+        take_places_for(one, places_needed(one->leader, NULL, 0), NULL);
     }
+    unlock_state();
+}
+
+void return_earned_places(void)
+{
+    lock_state();
+    if (state.earns_pins)
+        give_up_places();
     unlock_state();
 }
 
@@ -317,56 +332,64 @@ void drop_roaming_places(void)
 /* The places are taken with the team's last member, and so before its region begins. */
 static void find_places(const Member *member, int size)
 {
-    int started = size_of_team(&identity, member->runtime->number);
-    bool needs_more = !owner || (!member->is_nested && places_for(size ? size : started) > places.count);
+    int started = size_of_team(this_leader(), member->runtime->number);
+    bool needs_more = !owner_of_places() || (!member->is_nested && places_for(size ? size : started) > places.count);
     if (started >= places_for(size) && needs_more && may_have_places(member))
-        take_places_at_once(member, places_needed(&identity, member->runtime, size ? size : started));
+        take_places_at_once(member, places_needed(this_leader(), member->runtime, size ? size : started));
 }
 
-Member *add_member(const Runtime *runtime, bool may_pin, int size, void *(*body)(void *), void *argument)
+static void enrol_new_member(Member *member, int size)
 {
-    Member *member = members;
-    become_leader();
     lock_state();
-    while (member < members + slots_used && member->runtime)
-        member++;
-    if (member == members + COUNT(members)) {
-        unlock_state();
-        return NULL;
-    }
-    if (member == members + slots_used)
-        slots_used++;
-    *member = (Member){runtime, body, argument, &identity, this_thread(), .seat = NO_CPU, .may_pin = may_pin};
-    member->is_nested = is_starting_nested_team(runtime);
-    member->has_member_for_leader = own_record;
-    STORE(has_wanted_pins, has_wanted_pins || may_pin);
+    enrol(member, STARTING);
+    has_enrolled_members = true;
+    find_spin_count(member->runtime);
+    STORE(has_wanted_pins, has_wanted_pins || member->may_pin);
     if (state.is_strict && state.role != AS_HELPER)
         hold_strict_places();
-    if (may_pin)
+    if (member->may_pin && !state.earns_pins)
         find_places(member, size);
     give_seat(member);
-    if (may_pin && member->seat == NO_CPU && size_of_team(&identity, runtime->number) >= size)
+    if (member->may_pin && member->seat == NO_CPU && size_of_team(this_leader(), member->runtime->number) >= size)
         debug("a new thread floats, since %s",
-              owner == &identity ? "all seats are taken" : "its team has no places");
+              owner_of_places() == this_leader() ? "all seats are taken" : "its team has no places");
     unlock_state();
+}
+
+Member *add_member(const Runtime *runtime, bool may_pin, int size, ThreadBody *body, void *argument)
+{
+    become_leader();
+    Member *member = new_member((Member){
+        runtime, body, argument, this_leader(), id_of(pthread_self()),
+        .may_pin = may_pin,
+        .is_nested = is_starting_nested_team(runtime),
+        .has_member_for_leader = own_record,
+        .seat = NO_CPU,
+        .last_cpu = NO_CPU,
+    });
+    /* libomp keeps its threads for good, and passes them from one leader to the next. */
+    if (member && (!state.earns_pins || !runtime->is_gnu))
+        enrol_new_member(member, size);
     return member;
 }
 
 void remove_member(void *record)
 {
     Member *leaver = record;
+    if (leave_unless_enrolled(leaver))
+        return;
     lock_state();
     bool frees_a_seat = leaver->seat != NO_CPU;
     take_seat_away(leaver);
-    leaver->runtime = NULL;
+    leave(leaver);
     /* A team that shrinks and grows again starts its new threads before the old ones have gone. */
     bool has_owner_members = false;
     EACH_MEMBER(member) {
-        has_owner_members |= member->leader == owner;
+        has_owner_members |= member->leader == owner_of_places();
         if (frees_a_seat)
             give_seat(member);
     }
-    if (owner && !has_owner_members)
+    if (owner_of_places() && !has_owner_members)
         give_up_places();
     unlock_state();
 }
@@ -375,7 +398,13 @@ void settle_member(const Runtime *runtime)
 {
     if (!own_record)
         return;
+    if (runtime == own_record->runtime && !is_enrolled(own_record)) {
+        own_record->thread = id_of(pthread_self());
+        note_as_running(own_record);
+        return;
+    }
     lock_state();
+    enrol(own_record, RUNNING);
     if (runtime != own_record->runtime) { /* libomp would take this thread's one CPU for all that there are. */
         take_seat_away(own_record);
         own_record->leader = NULL;
@@ -415,65 +444,26 @@ void *run_member(void *record)
     return result;
 }
 
-/* The owner may run anywhere in the mask, and the scheduler can leave it far from its team, or on the seat of
- * a member that spins waiting for it. So it moves to its home, and gets its mask back. */
-void go_home(void)
+static void enrol_running_members(void)
 {
-    if (LOAD(owner) != &identity || LOAD(is_giving_way))
-        return;
-    KEEP_ERRNO;
-    if (sched_getcpu() == LOAD(home))
-        return;
-    const Placement *placement = LOAD(state.placement);
-    const Mask *mask = has_mask(0, &placement->cpus) ? &placement->cpus : &placement->share;
-    if (floats_in(0, placement) && pin_to(0, LOAD(home)))
-        set_mask(0, mask);
-}
-
-/* This may run after vfork, so it takes no lock. */
-static bool is_on_own_seat(void)
-{
-    int seat = own_record ? LOAD(own_record->seat) : NO_CPU;
-    return seat != NO_CPU && is_pinned_to(0, seat);
-}
-
-bool is_own_seat(size_t size, const cpu_set_t *cpus)
-{
-    int seat = own_record ? LOAD(own_record->seat) : NO_CPU;
-    return seat != NO_CPU && CPU_COUNT_S(size, cpus) == 1 && CPU_ISSET_S(seat, size, cpus);
-}
-
-/* After vfork or _Fork the record is another thread's, and the lock may be held for ever. */
-static bool owns_record(void)
-{
-    return own_record && own_record->thread == this_thread();
-}
-
-void unpin_for_child(void)
-{
-    if (owns_record()) {
-        lock_state();
-        own_record->is_starting_child = true;
-        unlock_state();
+    for (Member *member = members; member < members + count_slots(); member++) {
+        if (enrol(member, RUNNING)) {
+            find_spin_count(member->runtime);
+            give_seat(member);
+        }
     }
-    if (is_on_own_seat())
-        set_mask(0, &LOAD(state.placement)->cpus);
 }
 
-void pin_again(void)
+/* By the mask alone we could not tell the program's pin from ours, if it chose the same CPU. */
+void hand_over_thread(pid_t thread)
 {
-    if (!owns_record())
-        return;
     lock_state();
-    own_record->is_starting_child = false;
-    pin(own_record);
+    enrol_running_members();
+    EACH_MEMBER(member) {
+        if (member->thread == thread)
+            leave_alone(member);
+    }
     unlock_state();
-}
-
-static void leave_alone(Member *member)
-{
-    take_seat_away(member);
-    member->may_pin = false;
 }
 
 void unpin_for_good(void)
@@ -481,47 +471,34 @@ void unpin_for_good(void)
     lock_state();
     EACH_MEMBER(member)
         leave_alone(member);
-    if (owner)
+    if (owner_of_places())
         give_up_places();
     unlock_state();
 }
 
-static bool has_left_seat(const Member *member)
+int list_team_threads(Watched threads[MOST_TEAM_THREADS])
 {
-    return !is_to_float(member) && member->thread && !is_pinned_to(member->thread, member->seat);
-}
-
-void set_pinning(bool pins)
-{
-    assert_locked();
-    if (pins && !is_giving_way) /* Unpinning is tried again, since a leader may be confined for a moment. */
-        return;
-    /* Once the others float too, nothing would show that such a mask is the program's. */
-    EACH_MEMBER(member) {
-        if (has_left_seat(member))
-            leave_alone(member);
-    }
-    STORE(is_giving_way, !pins);
-    EACH_MEMBER(member) {
-        if (!is_to_float(member))
-            pin(member);
-        else if (member->seat != NO_CPU && !has_moved_leader(member))
-            unpin(member);
-    }
-}
-
-int list_threads_that_can_give_way(pid_t threads[MOST_TEAM_THREADS])
-{
-    pid_t *next = threads, last_leader = 0;
+    Watched *next = threads;
+    pid_t last_leader = 0;
     lock_state();
-    for (const Member *member = members; member < members + slots_used; member++) {
-        bool is_listed = member->runtime && can_give_way(member);
-        bool has_new_leader = is_listed && member->leader && member->leaders_thread != last_leader;
-        *next++ = is_listed ? member->thread : 0;
-        *next++ = has_new_leader ? last_leader = member->leaders_thread : 0;
+    enrol_running_members();
+    for (const Member *member = members; member < members + count_slots(); member++) {
+        bool gives_way = is_enrolled(member) && can_give_way(member);
+        bool has_new_leader = gives_way && member->leader && member->leaders_thread != last_leader;
+        *next++ = (Watched){gives_way || (state.earns_pins && is_enrolled(member)) ? member->thread : 0, gives_way};
+        *next++ = (Watched){has_new_leader ? last_leader = member->leaders_thread : 0, true};
     }
     unlock_state();
     return (int)(next - threads);
+}
+
+void note_busy_thread(int position, pid_t thread)
+{
+    Member *member = &members[position / 2];
+    lock_state();
+    if (is_enrolled(member) && member->thread == thread)
+        member->busy_time = time_on(CLOCK_MONOTONIC_COARSE);
+    unlock_state();
 }
 
 static bool has_member_that(bool (*is_wanted)(const Member *))
@@ -529,7 +506,7 @@ static bool has_member_that(bool (*is_wanted)(const Member *))
     bool has_one = false;
     lock_state();
     EACH_MEMBER(member)
-        has_one |= is_wanted(member);
+        has_one = has_one || is_wanted(member);
     unlock_state();
     return has_one;
 }
@@ -551,13 +528,9 @@ bool has_team_to_watch(void)
 
 void forget_teams_in_fork(void)
 {
-    if (!slots_used)
+    if (!count_slots())
         return;
-    unpin_for_child();
-    forget_places_in_fork();
-    memset(seats, 0, sizeof seats);
-    slots_used = 0;
-    has_wanted_pins = false;
-    own_record = NULL;
-    owner = NULL;
+    forget_seats_in_fork();
+    forget_members_in_fork();
+    has_wanted_pins = is_leader = false;
 }

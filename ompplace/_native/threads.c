@@ -1,16 +1,18 @@
 #include "threads.h"
 #include "consumers.h"
-#include "crowding.h"
 #include "lifecycle.h"
 #include "next.h"
 #include "pages.h"
 #include "pools.h"
-#include "spinning.h"
+#include "seats.h"
 #include "team.h"
+#include "watcher.h"
 
 EXPORT int thrd_create(void *thread, int (*body)(void *), void *argument);
 
+DECLARE_NEXT(fork)
 DECLARE_NEXT(pthread_create)
+DECLARE_NEXT(sched_setaffinity)
 DECLARE_NEXT(thrd_create)
 
 typedef __typeof__(pthread_create) Creator;
@@ -35,8 +37,6 @@ static int start_member(const Runtime *runtime, Creator *create, pthread_t *thre
 {
     note_openmp_use();
     note_new_thread(runtime);
-    if (runtime->is_gnu)
-        find_spin_count(runtime);
     bool may_pin = pins_threads_of(runtime) && (runtime->is_gnu || runtime == LOAD(runtime_of_tool));
     int size = runtime->is_gnu ? size_of_starting_team(runtime) : (int)requested_threads;
     Member *member = add_member(runtime, may_pin, size, body, argument);
@@ -61,9 +61,30 @@ EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, T
 EXPORT int thrd_create(void *thread, int (*body)(void *), void *argument)
 {
     unpin_for_child();
-    int result = NEXT(thrd_create)(thread, body, argument);
+    int failure = NEXT(thrd_create)(thread, body, argument);
+    if (failure && dismiss_watcher())
+        failure = NEXT(thrd_create)(thread, body, argument);
     pin_again();
-    return result;
+    return failure;
+}
+
+EXPORT pid_t fork(void)
+{
+    pid_t child = NEXT(fork)();
+    return child < 0 && errno == EAGAIN && getpid() == state.pid && dismiss_watcher() ? NEXT(fork)() : child;
+}
+
+void note_new_mask_of(pid_t thread)
+{
+    KEEP_ERRNO;
+    if (has_living_members() && getpid() == state.pid)
+        hand_over_thread(thread ? thread : this_thread());
+}
+
+EXPORT int sched_setaffinity(pid_t thread, size_t size, const cpu_set_t *cpus)
+{
+    note_new_mask_of(thread);
+    return NEXT(sched_setaffinity)(thread, size, cpus);
 }
 
 static int start_pool_thread(pthread_t *thread, const pthread_attr_t *attributes, ThreadBody *body, void *argument)

@@ -6,6 +6,7 @@
 #include "team.h"
 #include "threads.h"
 #include "variables.h"
+#include "watcher.h"
 
 typedef void *(*Lookup)(const char *);
 typedef struct {
@@ -35,7 +36,10 @@ static void on_barrier(int kind, int endpoint, void *region, uint64_t *tasks_dat
 {
     enum { BEGINS = 1 };
     (void)kind, (void)region, (void)caller;
-    if (endpoint == BEGINS && tasks_data)
+    if (endpoint != BEGINS)
+        return;
+    note_work_in_region();
+    if (tasks_data && waiting_of(runtime_of_tool) == SPINS_UNLESS_CROWDED)
         follow_spinning(tasks_data);
 }
 
@@ -73,7 +77,7 @@ static int start_tool(Lookup lookup, int device, void *data)
         return false;
     take_blocktime_in_hand(runtime_of_tool);
     bool gives_way = waiting_of(runtime_of_tool) == SPINS_UNLESS_CROWDED;
-    if (gives_way)
+    if (gives_way || state.earns_pins)
         set_callback(OMPT_CALLBACK_SYNC_REGION, on_barrier);
     /* A tool makes each region a little slower, so this one retires where it has nothing more to do. */
     bool has_work = gives_way || state.parentage != NO_PARENT || pins_threads_of(runtime_of_tool);

@@ -54,6 +54,23 @@ def with_siblings(topology: Topology, plan: Plan, threads: int) -> Plan:
     return plan._replace(placements=(placement,), unused=tuple(each for each in unused if each.cpus))
 
 
+def as_alone(topology: Topology, options: Options, plan: Plan) -> Plan:
+    """For a lone worker that keeps the mask and memory policy which it inherits, and so its usual count."""
+    if not options.team_size and plan[0].threads == len(plan[0].team):
+        threads = min(len(topology.allowed), max(1, int(topology.quota or len(topology.allowed))))
+        plan = with_siblings(topology, plan, threads)
+        plan = plan._replace(placements=(plan[0]._replace(threads=threads),))
+    return plan._replace(
+        placements=(plan[0]._replace(cpus=topology.allowed, memory="none", memory_nodes=()),)
+    )
+
+
+def team_of(topology: Topology, share: CpuSet, threads: int) -> CpuSet:
+    """A core for each thread if they fit, and otherwise a CPU."""
+    fits = threads <= len(topology._cores_in(share))
+    return Draft(topology, Options()).table.team(share, 1 if fits else ALL_SIBLINGS, threads)
+
+
 def _spread(draft: Draft, share: CpuSet, threads: int) -> CpuSet:
     """The cores for a team that takes the share's L3 groups in turn."""
     table, fast = draft.table, share - draft.topology.efficiency

@@ -78,7 +78,7 @@ def _layouts(topology: Topology, given: Collection[str], plan: Planner, pool: in
             except PlanError:
                 continue
             sizes = [] if "--threads" in given else _smaller_teams(topology, full, goes_far=not workers)
-            teams = either("--smt", "all", "1") if topology.default_smt > 1 else either("--smt", "all")
+            teams = either("--smt", "all", "1")
             teams += [{"--threads": str(size)} for size in sizes]
             for team in teams:
                 yield from (

@@ -16,6 +16,7 @@ from ompplace._launch.spin import standing_against
 from ompplace._linux import adopt_orphans
 from ompplace._options import DECLARED, parse_options
 from ompplace._plan import Plan
+from ompplace._planning.teams import as_alone
 from ompplace._runtime.allocator import choose_allocator
 from ompplace._runtime.chooser import choose_runtime
 from ompplace._runtime.program import identify
@@ -63,8 +64,9 @@ class Tuner:
 
     def _plan(self, choices: Mapping[str, str]) -> Plan:
         job = self._job(choices)
-        # Only a launch knows the workers that a known program starts.
-        return prepare(job, self._first.argv, self._environ).plan if self._has_own_workers else job.plan
+        if self._has_own_workers:  # Only a launch knows those that a known program starts.
+            return prepare(job, self._first.argv, self._environ).plan
+        return as_alone(job.topology, job.options, job.plan) if job.is_plain else job.plan
 
     def _extras(self, fixed: set[str]) -> dict[str, list[str]]:
         """The other ways to wait, the runtimes that are proved safe, and the installed allocators."""

@@ -19,7 +19,7 @@ from ompplace.cli._planning import given_environment, typed_job
 
 def launch_by_variables(job: Job, command: list[str], environ: Mapping[str, str]) -> Launch:
     """It has no name of its own, since its file serves many starts."""
-    return prepare(job._replace(id="", preloads_runtime=True), command, environ)
+    return prepare(job._replace(id="", preloads_runtime=True, is_plain=False), command, environ)
 
 
 def variables_json(changes: Changes) -> dict[str, object]:

@@ -7,13 +7,15 @@ from ompplace._cpuset import CpuSet
 from ompplace._dispatch import prepare
 from ompplace._launch.command import resolve
 from ompplace._launch.counts import DIVIDED, PLAIN
+from ompplace._launch.environment import users_variables
 from ompplace._launch.job import Job
 from ompplace._launch.launch import Launch
+from ompplace._launch.spin import requested_spin, standing_against
 from ompplace._options import is_disabled
 from ompplace._plan import Placement, Plan
 from ompplace._planning.visibility import visible_gpus
 from ompplace._process import locks
-from ompplace._protocol import DISABLE
+from ompplace._protocol import DISABLE, SPIN, SPIN_ALWAYS, SPIN_AUTO, SPIN_NEVER
 from ompplace._render.cpu_map import Labels, draw, summary
 from ompplace._render.terminal import BOLD, COLOURS, DIM, GREEN, WIDTH, YELLOW, Painter, table, wrapped
 from ompplace._runtime.choice import Choice
@@ -28,6 +30,11 @@ from ompplace.cli.render.devices import device_labels, devices_json
 _LETTERS = string.digits + string.ascii_lowercase + string.ascii_uppercase
 _MOST_ROWS = 64
 _HEADING = 10
+_SPINS = {
+    SPIN_AUTO: "idle threads spin, unless their team is heavily crowded",
+    SPIN_ALWAYS: "idle threads wait as they do alone, and no team gives way",
+    SPIN_NEVER: "idle threads sleep at once",
+}
 
 
 def main(arguments: Arguments) -> int:
@@ -37,7 +44,7 @@ def main(arguments: Arguments) -> int:
     job = typed_job(arguments, environ)
     launch = prepare(job, arguments.operands, environ)
     by_variables = launch_by_variables(job, arguments.operands, environ)  # which also lists the runtimes
-    plan, topology, choice = launch.plan, job.topology, by_variables.preloads.choice
+    plan, topology, choice = launch.as_it_runs(), job.topology, by_variables.preloads.choice
     if not choice.is_users:
         choice = choice._replace(preload=launch.preloads.choice.preload, reason=launch.preloads.choice.reason)
     warnings = (*choice.warnings, *dict.fromkeys((*launch.shortfalls, *by_variables.shortfalls)))
@@ -51,8 +58,8 @@ def main(arguments: Arguments) -> int:
         machine["devices"] = devices_json(topology, visible)
         described = {
             "workers": [
-                {**each.to_json(), **variables_json(by_variables.changes(each, as_variables=True))}
-                for each in plan
+                {**each.to_json(), **variables_json(by_variables.changes(listed, as_variables=True))}
+                for each, listed in zip(plan, by_variables.plan, strict=True)
             ],
             "reserved": str(plan.reserved),
             "left_out": {reason: str(cpus) for reason, cpus in plan.left_out.items()},
@@ -65,6 +72,8 @@ def main(arguments: Arguments) -> int:
             "plan": described,
             "runtime": choice._replace(warnings=warnings).to_json(),
             "known": known,
+            "plain": launch.is_plain,
+            "spin": _spin(launch),
             "allocator": next(iter(launch.allocator), None),
         }
         emit(json.dumps(whole, indent=1))
@@ -76,7 +85,9 @@ def main(arguments: Arguments) -> int:
             _workers(plan, (job.options if plan[0].children else launch.options).keeps_counts, paint),
             [
                 *_limits(job, plan, claims),
-                *_section("others", [_dependence(job, launch)]),
+                *_section("pins", [_pins(launch)]),
+                *_section("spin", _waiting(launch)),
+                *_section("others", [_dependence(job, launch, plan)]),
                 *_section("known", _known(launch)),
                 *_section("children", [_children(launch)]),
                 *_runtime(choice, paint),
@@ -91,14 +102,37 @@ def main(arguments: Arguments) -> int:
     return 0
 
 
-def _dependence(job: Job, launch: Launch) -> str:
-    """Which part of the drawing depends on who else is running."""
+def _spin(launch: Launch) -> str | None:
+    """None where the command gets no library of ours, and so waits as it does alone."""
+    return launch.settings.get(SPIN) or requested_spin(launch.options.spin, users_variables(launch.base))
+
+
+def _waiting(launch: Launch) -> list[str]:
+    spin = _spin(launch)
+    own = standing_against(spin, {**users_variables(launch.base), **launch.inner_variables})
+    return [f"{spin}: " + (f"your {' and '.join(own)} stands" if own else _SPINS[spin])] if spin else []
+
+
+def _pins(launch: Launch) -> str:
     worker = launch.plan[0].children[0] if launch.plan[0].children else launch.plan[0]
+    mask = "the program keeps its mask and memory policy; " if launch.is_plain else ""
+    if worker.bind not in ("threads", "strict"):
+        return f"{mask}ompplace pins no thread"
+    if launch.is_plain and _spin(launch) != SPIN_ALWAYS:
+        return f"{mask}a team is pinned once it is busy, and until it is idle again"
+    return f"{mask}a team is pinned as it starts"
+
+
+def _dependence(job: Job, launch: Launch, plan: Plan) -> str:
+    """Which part of the drawing depends on who else is running."""
+    worker = plan[0].children[0] if plan[0].children else plan[0]
     if job.options.claim and job.topology.is_this_machine:
         return "which cores the claim gets depends on other jobs' claims and pins"
     is_small = worker.threads < len(job.topology._cores_in(worker.cpus))
-    if launch.may_roam and worker.bind == "threads" and is_small:
-        return "only the team's size is fixed: as it starts, it takes idle cores that no other job holds"
+    if launch.is_plain and worker.bind == "threads" and not is_small:
+        return "a team floats while another job holds any of its cores"
+    if (launch.may_roam or launch.is_plain) and worker.bind == "threads" and is_small:
+        return "only the team's size is fixed: it takes idle cores that no other job holds"
     if launch.may_roam and worker.bind == "strict":
         return "the team's cores are chosen at the launch, and are free ones if there are enough"
     if worker.bind == "threads":
@@ -226,6 +260,8 @@ def _children(launch: Launch) -> str:
     if launch.options.children:
         fate = "each takes a placement above" if placement.children else "they float"
         return f"the command is a parent of {counted(launch.options.children, 'child')}; {fate}"
+    if launch.is_plain:
+        return "are treated as the command itself is"
     if launch.options.inherit:
         return "get the worker's mask, counts, preload and pins"
     if launch.counts.mode == DIVIDED:

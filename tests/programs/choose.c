@@ -1,4 +1,5 @@
-/* choose CORES SIZE LEADERS_CPU UNUSABLE_CPU...: prints the leader's CPU and the chosen ones, as cores.c gives. */
+/* choose CORES SIZE CPUS UNUSABLE_CPU...: prints the leader's CPU and the chosen ones, as cores.c gives.
+ * CPUS is the leader's, or with commas, that of each thread. */
 #include "cores.c"
 #include "kernel.c"
 
@@ -6,13 +7,22 @@
 
 int main(int count, char **words)
 {
-    static Mask pool, unusable, own, chosen;
+    static Mask pool, unusable, chosen;
+    static Whereabouts team;
     read_cores(words[1]);
     for (const Core *core = cores; core < cores + core_count; core++)
-        add_cpu(&pool, cpus[core->start]);
+        for (int at = core->start; at < core->end; at++)
+            add_cpu(&pool, cpus[at]);
     for (int at = 4; at < count; at++)
         add_cpu(&unusable, atoi(words[at]));
-    printf("%d", choose_cores(&(Request){atoi(words[2]), &pool, &unusable, &own, atoi(words[3])}, &chosen));
+    for (char *next = strchr(words[3], ',') ? words[3] : NULL; next;)
+        team.cpus[team.count++] = (short)atoi(strsep(&next, ","));
+    int size = atoi(words[2]);
+    Request request = {least(size, core_count), &pool, &unusable, &team, atoi(words[3])};
+    printf("%d", choose_cores(&request, &chosen));
+    request.size = size;
+    if (size > core_count)
+        add_siblings_for(&request, &chosen);
     for (int cpu = NO_CPU; (cpu = next_cpu(&chosen, cpu)) != NO_CPU;)
         printf(" %d", cpu);
     return 0;

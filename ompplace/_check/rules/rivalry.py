@@ -50,7 +50,7 @@ def _judge_cluster(cluster: list[Process], sample: Sample) -> Diagnosis | None:
 
 def _are_helpers(rivals: list[Process], sample: Sample) -> bool:
     """Whether these are one worker and children of one thread each, which are meant to share its CPUs."""
-    worker = next((p for p in sample.lineage(rivals[0]) if p.is_worker), None)
+    worker = next((p for p in sample.lineage(rivals[0]) if p.is_worker or p.is_plain), None)
     worker = worker and origin_of(worker, sample)
     return worker is not None and all(
         each is worker
