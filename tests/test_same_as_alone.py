@@ -1,6 +1,6 @@
 """The first rule, on real programs: under plain `run` each has its output, status and counts from alone.
 
-Every process prints its own counts. "Alone" is on the plan's CPUs, so that SMT makes no difference.
+Every process prints its own counts. CI also runs the quick rows in a guest with SMT and two nodes.
 """
 
 import os
@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from support.running import OMPPLACE, PROGRAMS, need_cores, run
-
-from ompplace import OMPProcessManager
+from support.running import CORES, HOST, OMPPLACE, PROGRAMS, need_cores, run
 
 pytestmark = pytest.mark.gives_way
-(PLACEMENT,) = OMPProcessManager().plan
+CPUS = len(HOST.allowed)
+NODE = next(node.cpus & HOST.allowed for node in HOST.nodes if node.cpus & HOST.allowed)
 PORT = 20000 + os.getpid() % 9000
 TORCHRUN = f"--master-addr 127.0.0.1 --master-port {PORT} --nproc-per-node 2 pools.py torch"
 ENTRY_POINT = "import sys; from torch.distributed.run import main; main(sys.argv[1:])"
@@ -30,6 +29,8 @@ class Row(NamedTuple):
 
 
 QUICK = {
+    "the mask, the policy and the count": Row("RUN python inherited.py", shows=f"{CPUS} threads"),
+    "the same on one node": Row(f"taskset -c {NODE} RUN python inherited.py", shows=f"{len(NODE)} threads"),
     "forks stride by their parent's count": Row("RUN $STRIDES", shows="1000 steps"),
     "a fork's thread fills its buffer": Row("RUN sh -c '$STRIDES in-thread; exit'", shows="1000 steps"),
 }
@@ -41,7 +42,7 @@ SLOW = {
     "accelerate": Row(f"RUN accelerate launch {ACCELERATE} pools.py torch", "accelerate", "'torch': 1"),
     "Dask": Row("RUN python dask_cluster.py", "distributed", "'blas': [1]"),
     "Ray": Row("RUN python ray_task.py", "ray", "'blas': [1]"),
-    "Snakemake": Row(f"RUN snakemake --quiet --cores {PLACEMENT.threads}", "snakemake", "OMP_NUM_THREADS"),
+    "Snakemake": Row(f"RUN snakemake --quiet --cores {CPUS}", "snakemake", "OMP_NUM_THREADS"),
     "setdefault": Row("RUN python set_default.py", "sklearn torch", "'torch': 1, 'sklearn': 1"),
     "a tuned server": Row("OMP_NUM_THREADS=1 RUN python web_server.py", "fastapi uvicorn torch", '"torch":1'),
     "one BLAS thread": Row(
@@ -49,7 +50,7 @@ SLOW = {
     ),
     "Julia": Row("RUN julia -e 'using LinearAlgebra; @show BLAS.get_num_threads()'", "julia", "threads() = "),
     "a grant": Row("PBS_JOBID=1.host NCPUS=1 RUN python raise_counts.py", "numba numexpr", "2 2"),
-    "make with one ready target": Row("RUN make -j8", "make sklearn", f"'sklearn': {PLACEMENT.threads}"),
+    "make with one ready target": Row("RUN make -j8", "make sklearn", f"'sklearn': {len(CORES)}"),
 }
 
 CASES = [
@@ -77,4 +78,4 @@ def test_the_same_as_alone(native, tmp_path, name):
         assert row.shows in done.stdout, done.stderr
         return done.returncode, sorted(done.stdout.splitlines()), done.stderr.count("ompplace: ")
 
-    assert outcome(*OMPPLACE, "run", "--") == outcome("taskset", "-c", PLACEMENT.cpus)
+    assert outcome(*OMPPLACE, "run", "--") == outcome()

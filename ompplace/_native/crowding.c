@@ -20,9 +20,7 @@ static const int64_t
     TIME_TO_SEE_WORK = 500 * MS, /* The leader that has started the watcher may be about to pause. */
     /* A trial must outlast a quota's period of 100 ms. */
     TRIAL_BACKLOG = 8 * MS, TRIAL_INTERVAL = 10 * MS, TRIAL_LENGTH = 200 * MS,
-    /* Two full teams build this one in 65 ms, and one rival beside a team of two in 110 to 280. After a shorter
-     * burst, a rest would only begin when it was over. Right after a rest, a sixth of it is proof enough. */
-    HEAVY_BACKLOG = 120 * MS, RELAPSE_BACKLOG = 20 * MS,
+    RELAPSE_BACKLOG = 20 * MS, /* Right after a rest, this much of the heavy one is proof enough. */
     /* Rests double while trials end early. The longest and a trial together stay under a second. */
     SHORTEST_REST = 10 * MS, LONGEST_REST = 640 * MS,
     REVIEW_INTERVAL = 150 * MS; /* of the places, against other jobs' pins and claims */

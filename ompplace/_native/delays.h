@@ -9,6 +9,10 @@ typedef struct {
     bool has_busy_member;
 } Delays;
 
+/* Two full teams build this in 65 ms, and one rival beside a team of two in 110 to 280. After a shorter burst, a
+ * rest would only begin when it was over. */
+#define HEAVY_BACKLOG (120 * MS)
+
 bool open_delays(void); /* False if the kernel gives no such figures. */
 void restart_delays(int64_t heavy); /* What has gone before no longer counts. */
 Delays read_delays(void);

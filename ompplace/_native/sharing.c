@@ -210,7 +210,8 @@ void end_region(void)
 
 const Runtime *runtime_to_pause(const Runtime *libgomp, int function)
 {
-    unsigned own = 1u << libgomp->number;
+    /* A program that asks the preload takes it for the only runtime. */
+    unsigned own = libgomp == preloaded_runtime() ? ~0u : 1u << libgomp->number;
     for (int number = 0; number < MOST_COPIES && !open_regions && !is_pool_thread(); number++)
         if (users_of[number] & own)
             return (users_of[number] &= ~own) || !original_of(function, number) ? NULL : runtime_numbered(number);

@@ -71,17 +71,53 @@ def test_every_real_machine_fits(reference, capsys):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ("", "forks and programs get whole cores, and choose their own counts"),
+        ("", "are treated as the command itself is"),
+        ("--smt 1", "forks and programs get whole cores, and choose their own counts"),
         ("-n 2", "forks and programs get whole cores, and the worker's counts"),
         (
             "--bind worker",
             "forks and programs get whole cores, and the team's size as a default",
         ),
-        ("--inherit", "get the worker's mask, counts, preload and pins"),
+        ("--smt 1 --inherit", "get the worker's mask, counts, preload and pins"),
         ("--bind none -n 2", "inherit the worker's mask and all its variables"),
     ],
 )
 def test_a_line_says_what_children_get(tree, options, words):
     assert (
         f"\nchildren  {words}\n" in ompplace("show", "--sysroot", tree(TWO_SOCKETS), *options.split()).stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "expected"),
+    [
+        ("", {}, ("0-15", 16, "0-15", "none")),
+        ("--threads 4", {}, ("0-15", 4, "0-3", "none")),
+        ("", {"OMP_NUM_THREADS": 8}, ("0-15", 8, "0-7", "none")),
+        ("-- env OMP_NUM_THREADS=99 true", {}, ("0-15", 99, "0-15", "none")),
+        ("--smt 1", {}, ("0-7", 8, "0-7", "none")),
+        ("-n 2", {"OMP_NUM_THREADS": 3}, ("0-3", 3, "0-2", "prefer")),
+        ("-n 2", {"OMP_NUM_THREADS": 7}, ("0-3", 4, "0-3", "prefer")),
+    ],
+    ids=str,
+)
+def test_it_draws_the_mask_and_the_team_that_the_program_will_have(tree, words, env, expected):
+    worker = show("--sysroot", tree(TWO_SOCKETS), *words.split(), env=env)["plan"]["workers"][0]
+    assert (worker["cpus"], worker["threads"], worker["team"], worker["memory"]) == expected
+
+
+@pytest.mark.gives_way
+@pytest.mark.parametrize(
+    ("options", "env", "words"),
+    [
+        ("", {}, "once it is busy, and until it is idle again spin auto: idle threads spin"),
+        ("--spin always", {}, "pinned as it starts spin always:"),
+        ("-n 2", {"OMPPLACE_SPIN": "never"}, "pinned as it starts spin never: idle threads sleep"),
+        ("", {"OMP_WAIT_POLICY": "active"}, "spin auto: your OMP_WAIT_POLICY stands"),
+    ],
+    ids=str,
+)
+def test_it_says_when_a_team_is_pinned_and_how_it_waits(tree, options, env, words):
+    assert words in " ".join(
+        ompplace("show", "--sysroot", tree(TWO_SOCKETS), *options.split(), env=env).stdout.split()
     )

@@ -128,7 +128,7 @@ def test_the_command_line_obeys_on_request(tree):
 
     assert cpus("--from", "vllm") == ["0-1", "4-5"]
     assert cpus("--from", "sglang", "-n", 2) == ["0-3", "4-7"]
-    assert cpus() == ["0-15"]
+    assert cpus() == ["0-31"]
 
 
 def test_same_cores_as_vllm_on_real_machines(reference):

@@ -77,7 +77,7 @@ def test_when_the_variables_are_obeyed(tree):
         return [w["cpus"] for w in show("--sysroot", root, *words, env=OPEN_MPI | more)["plan"]["workers"]]
 
     assert cpus() == ["4-7"]
-    assert cpus("-n", 1) == cpus(OMPPLACE_ROLE="worker", OMPPLACE_CHILDREN=2) == ["0-7"]
+    assert (cpus("-n", 1), cpus(OMPPLACE_ROLE="worker", OMPPLACE_CHILDREN=2)) == (["0-7"], ["0-15"])
 
 
 @pytest.mark.live

@@ -33,10 +33,10 @@ FOUR = {"SLURM_CPUS_PER_TASK": 4}
         ("", {"NCPUS": 3, "PBS_JOBID": "1.pbs"}, [], (3, "worker")),
         ("quota 2", FOUR, [], (2, "worker")),
         # The mask is the grant, in CPUs or in cores; or there is no grant.
-        ("allowed 0-1,18-19", FOUR, [], (2, "threads")),
-        ("allowed 0-3,18-21", FOUR, [], (4, "threads")),
-        ("", {"SLURM_CPUS_ON_NODE": 36}, [], (18, "threads")),
-        ("", {"NCPUS": 3, "SLURM_CPUS_PER_TASK": "x"}, [], (18, "threads")),
+        ("allowed 0-1,18-19", FOUR, [], (4, "threads")),
+        ("allowed 0-3,18-21", FOUR, [], (8, "threads")),
+        ("", {"SLURM_CPUS_ON_NODE": 36}, [], (36, "threads")),
+        ("", {"NCPUS": 3, "SLURM_CPUS_PER_TASK": "x"}, [], (36, "threads")),
     ],
 )
 def test_a_grant_acts_as_a_quota(tree, limits, variables, options, expected):

@@ -76,7 +76,6 @@ SEEN = """
 def seen(*names, **added):
     output = subprocess.check_output(["env", "-0"], env={**os.environ, **added}, text=True)
     variables = dict(entry.split("=", 1) for entry in output.split("\\0") if entry)
-    assert variables["OMPPLACE_ROLE"] == "helper"
     say(*map(variables.get, names))
 """
 USERS = {"OMP_NUM_THREADS": "1", "OMP_PLACES": "cores", "KMP_AFFINITY": "it's $odd", "OMP_THREAD_LIMIT": "1"}

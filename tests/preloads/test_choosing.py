@@ -43,3 +43,19 @@ def test_a_team_keeps_together_near_its_leader(chooser, machine, size, leader, u
         chooser, listed_cores(topology, topology.online), size, leader, *parse_mask(unusable or "99")
     ).stdout.split()
     assert (int(words[0]), str(CpuSet(map(int, words[1:])))) == (home, chosen)
+
+
+@pytest.mark.parametrize(
+    ("threads_cpus", "unusable", "chosen"),
+    [
+        pytest.param("1,9,25,14", "", "1,8-10", id="each on its own node, and together there"),
+        pytest.param("1,2,3,9", "3-7", "0-2,9", id="beside other jobs on that node"),
+        pytest.param("1,2,3,9", "2-7", "0-1,8-9", id="elsewhere if its node is full"),
+        pytest.param("0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,30,31", "", "0-15,24-25", id="siblings too"),
+    ],
+)
+def test_a_team_that_has_worked_stays_on_its_nodes(chooser, machine, threads_cpus, unusable, chosen):
+    topology, size = machine(SERVER), threads_cpus.count(",") + 1
+    cores = listed_cores(topology, topology.online)
+    words = run(chooser, cores, size, threads_cpus, *parse_mask(unusable or "99")).stdout.split()
+    assert str(CpuSet(map(int, words[1:]))) == chosen

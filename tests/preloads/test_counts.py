@@ -73,9 +73,12 @@ def test_a_count_above_the_cores_gets_their_siblings(tree):
         (worker,) = show("--sysroot", tree(TWO_SOCKETS), *words, env=variables)["plan"]["workers"]
         return worker["cpus"], worker["threads"]
 
-    assert planned(OMP_NUM_THREADS=8) == planned("--smt", 1, OMP_NUM_THREADS=16) == ("0-7", 8)
-    assert planned(OMP_NUM_THREADS=10) == ("0-15", 10)
-    assert planned(MKL_NUM_THREADS=99) == planned("--", "env", "OMP_NUM_THREADS=16", "true") == ("0-15", 16)
+    whole = ["--cpus", "0-15"]
+    assert planned(*whole, OMP_NUM_THREADS=8) == ("0-7", 8)
+    assert planned("--smt", 1, OMP_NUM_THREADS=16) == ("0-7", 16)
+    assert planned(*whole, OMP_NUM_THREADS=10) == ("0-15", 10)
+    assert planned(*whole, MKL_NUM_THREADS=99) == ("0-15", 16)
+    assert planned(*whole, "--", "env", "OMP_NUM_THREADS=16", "true") == ("0-15", 16)
 
 
 @pytest.mark.live

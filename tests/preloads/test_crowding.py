@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 from collections import Counter
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import psutil
@@ -16,7 +17,7 @@ from ompplace import OMPProcessManager, _protocol
 
 pytestmark = [pytest.mark.alone, pytest.mark.gives_way]
 live, slow = pytest.mark.live, pytest.mark.slow  # Only those that many CPUs could change are worth a guest.
-(PLACEMENT,) = OMPProcessManager().plan
+(PLACEMENT,) = OMPProcessManager(smt="all").plan
 SEAT = max(PLACEMENT.team)
 
 
@@ -47,7 +48,18 @@ def team(native, start):
 
 @pytest.fixture
 def rival(native):
-    return partial(rival_on, SEAT, native.plain_program("spinner"))
+    """As many as it takes to make sleeping pay: one for each doubling of the team. Gives the last."""
+
+    @contextmanager
+    def rival(**keywords):
+        with ExitStack() as stack:
+            cpus = list(PLACEMENT.team)[-(PLACEMENT.threads - 1).bit_length() :]
+            yield [
+                stack.enter_context(rival_on(cpu, native.plain_program("spinner"), **keywords))
+                for cpu in cpus
+            ][-1]
+
+    return rival
 
 
 def assert_gives_way_and_comes_back(team, rival, calm=READY, crowded=GIVEN_WAY):
@@ -91,8 +103,20 @@ def test_a_lightly_crowded_team_is_only_unpinned(native, team, rival, family):
     one.becomes(READY)
 
 
+@live
 @slow
-@pytest.mark.parametrize("through", [(), BY_A_SHELL], ids=["preloaded", "behind a shell"])
+def test_a_large_team_beside_one_command_is_only_unpinned(native, team):
+    if PLACEMENT.threads < 8:
+        pytest.skip("needs 8 CPUs")
+    one = team("gnu")
+    one.becomes(READY)
+    with rival_on(SEAT, native.plain_program("spinner")):
+        one.becomes(UNPINNED)
+        assert usual(one.looks(seconds=3)) == UNPINNED
+
+
+@slow
+@pytest.mark.parametrize("through", [(), BY_A_SHELL], ids=["directly", "behind a shell"])
 @pytest.mark.parametrize("family", ["renamed", "llvm", "intel"])
 def test_every_runtime(team, rival, family, through):
     assert_gives_way_and_comes_back(team(family, through=through), rival)
@@ -132,7 +156,7 @@ def test_real_copies_of_libgomp(team, rival, on_real_libgomp, source):
 @pytest.mark.parametrize("how", ["fork", "helper"])
 def test_forks_and_helpers(team, rival, how, family):
     """Their parent's team holds the places, so they float."""
-    child = team(family, how=how, options=["--cpus", PLACEMENT.cpus])  # Idle siblings would make room for it.
+    child = team(family, how=how, options=["--smt", "all"])
     assert child.pid != child.process.pid
     assert_gives_way_and_comes_back(child, rival, calm=UNPINNED)
 
@@ -186,10 +210,11 @@ def test_another_users_process(team, rival):
 )
 def test_a_choice_to_spin_stands(team, rival, family, how, options, env):
     one = team(family, how=how, options=options, env=env)
+    one.becomes(READY)
     with rival():
         seen = one.looks()
     assert {state.place for state in seen} == {"pinned"} and usual(seen) == READY
-    assert one.watcher() is None
+    assert one.watcher() == (None if "always" in (*options, *env.values()) else _protocol.WATCHER_SPINS)
 
 
 @slow
@@ -240,7 +265,7 @@ def test_after_a_hard_pause_libomp_cannot_give_way(team):
 @live
 @slow
 def test_strict_places_stay(team, rival):
-    one = team("gnu", options=["--bind", "strict"])
+    one = team("gnu", options=["--bind", "strict", "--smt", "all"])
     assert_gives_way_and_comes_back(one, rival, crowded=State("sleeps", "pinned"))
 
 
@@ -272,6 +297,7 @@ def test_a_team_that_starts_before_main_with_much_thread_local_data(build, start
 @slow
 def test_no_word_is_written_without_proof(team, rival):
     one = team("gnu", how="twin-word", through=BY_A_SHELL)
+    one.becomes(READY)
     with rival():
         assert {state.place for state in one.looks()} == {"pinned"}
     one.becomes(READY)

@@ -137,7 +137,7 @@ def test_no_message_where_the_library_cannot_be_seen(native, tmp_path):
 
 def test_each_decision_goes_into_the_debug_file(native, tmp_path):
     command = ["sh", "-c", 'cd /; "$0"; exit', native.program()]
-    done = ompplace("run", "--", *command, env={"OMPPLACE_DEBUG": "log"}, cwd=tmp_path)
+    done = ompplace("run", "--smt", 1, "--", *command, env={"OMPPLACE_DEBUG": "log"}, cwd=tmp_path)
     log = (tmp_path / "log").read_text()
     for part in ("sh: starts as wrapper", f"starts {native.program()} as worker", "is pinned to CPU"):
         assert part in log

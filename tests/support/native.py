@@ -133,6 +133,8 @@ if __name__ == "__main__":  # builds ahead, for a guest
     for family in ("gnu", *RENAMED):
         native.turns(family)
     native.program("regions")
+    native.program("earning")
+    native.program("earning", "llvm")
     native.program("nests")
     native.program("member_starts")
     native.program("lawful")
