@@ -19,6 +19,7 @@ SUITES = (
     "home",
     "turns",
     "crowding",
+    "short_teams",
     "watching",
     "sharing",
     "children",

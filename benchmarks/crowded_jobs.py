@@ -6,6 +6,7 @@ With an argument two workers of a pool do that at once, and it prints the sum.
 import itertools
 import multiprocessing
 import sys
+import threading
 import time
 from collections.abc import Callable
 from functools import cache
@@ -113,7 +114,28 @@ def training() -> Job:
     return epoch
 
 
+def faiss_requests() -> Job:
+    """Four clients, each of whose searches has a new thread, and so a new team."""
+    import faiss
+
+    rows = np.random.default_rng(0).random((50000, 32), dtype=np.float32)
+    index = faiss.IndexFlatL2(32)
+    index.add(rows)
+
+    def in_threads(count: int, work: Job) -> None:
+        threads = [threading.Thread(target=work) for _ in range(count)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    return lambda: in_threads(
+        4, lambda: [in_threads(1, lambda: index.search(rows[:16], 4)) for _ in range(20)]
+    )
+
+
 JOBS = {
+    "faiss in request threads": faiss_requests,
     "boosting": boosting,
     "encoder": encoder,
     "small operations": small_operations,

@@ -125,7 +125,7 @@ def _light_crowding() -> None:
     recipes = {"nothing": [], "run": [*RUN, "--"]}
     for work, pause in ((3, 7), (30, 70), (100, 200)):
         rival = partial(busy_process, work / 1000, pause / 1000)
-        for job, times in race(recipes, TEAM_JOBS, rival=rival).items():
+        for job, times in race(recipes, TEAM_JOBS, rival=rival, rounds=25).items():
             title = f"{job}, {work} ms in {work + pause}: against nothing"
             compare(title, times["run"], times["nothing"], at_most=1.03)
     (times,) = race(recipes, ["DataLoader"], rounds=25).values()

@@ -1,11 +1,12 @@
-/* watched THREADS idle|alone|team: starts a team, and then sleeps, works alone, or keeps the team at work. */
+/* watched THREADS work|idle: starts a team, and then keeps it at work or sleeps. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-static void work(void)
+static void region(int threads)
 {
+#pragma omp parallel num_threads(threads)
     for (volatile int step = 0; step < 20000; step++)
         ;
 }
@@ -14,15 +15,10 @@ int main(int count, char **words)
 {
     if (count != 3)
         return 2;
-    int threads = atoi(words[1]);
-#pragma omp parallel num_threads(threads)
-    work();
+    region(atoi(words[1]));
     puts("ready");
     fflush(stdout);
-    if (!strcmp(words[2], "idle"))
-        pause();
-    for (int has_team = !strcmp(words[2], "team");;) {
-#pragma omp parallel num_threads(threads) if (has_team)
-        work();
-    }
+    while (!strcmp(words[2], "work"))
+        region(atoi(words[1]));
+    return pause();
 }

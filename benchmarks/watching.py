@@ -12,16 +12,17 @@ from pathlib import Path
 
 from benchmarks.measure import Settings, build, duration, report, skipped
 from benchmarks.recipes import busy_process
-from ompplace import OMPProcessManager, _protocol
+from ompplace import _protocol
 
-MANY_THREADS = 248
+TEAM_SIZES = (8, 64, 240)
 
 
 @contextmanager
-def _running(*command: object) -> Iterator[list[Path]]:
+def _running(*words: object) -> Iterator[list[Path]]:
     """Gives the folders of its threads."""
-    words = [sys.executable, "-m", "ompplace", "run", "--", *map(str, command)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "ompplace", "run", *map(str, words)], stdout=subprocess.PIPE
+    ) as process:
         try:
             process.stdout.readline()
             time.sleep(1.5)
@@ -30,11 +31,30 @@ def _running(*command: object) -> Iterator[list[Path]]:
             process.kill()
 
 
-def _watchers_load(threads: list[Path]) -> float:
+def _watchers_use(threads: list[Path]) -> tuple[float, float, float]:
+    """The part of a CPU that it takes, and how many looks it has and files it reads in a second."""
     watcher = next(each for each in threads if (each / "comm").read_text().strip() in _protocol.WATCHER_NAMES)
-    before, begun = int((watcher / "schedstat").read_text().split()[0]), time.perf_counter_ns()
-    time.sleep(5)
-    return (int((watcher / "schedstat").read_text().split()[0]) - before) / (time.perf_counter_ns() - begun)
+
+    def counters() -> list[float]:
+        ran = int((watcher / "schedstat").read_text().split()[0]) / 1e9
+        looks = (watcher / "status").read_text().partition("\nvoluntary_ctxt_switches:")[2].split()[0]
+        reads = (watcher / "io").read_text().partition("syscr:")[2].split()[0]
+        return [ran, int(looks), int(reads), time.perf_counter()]
+
+    before = counters()
+    time.sleep(10)
+    ran, looks, reads, seconds = (now - then for now, then in zip(counters(), before, strict=True))
+    return ran / seconds, looks / seconds, reads / seconds
+
+
+def _cost(program: Path, size: int) -> None:
+    """A team that has too few CPUs is left idle, under a plan that keeps its watcher."""
+    is_at_work = size <= len(os.sched_getaffinity(0))
+    words = ["--", program, size, "work"] if is_at_work else ["--smt", "all", "--", program, size, "idle"]
+    with _running(*words) as threads:
+        load, looks, reads = _watchers_use(threads)
+    figures = f"{100 * load:.2g}% of a CPU; a look: {duration(load / looks)}, {reads / looks:.0f} files"
+    report(f"watching {size} {'busy' if is_at_work else 'idle'} threads", figures, 100 * load, at_most=0.3)
 
 
 def _seconds_until(condition: Callable[[], bool]) -> float:
@@ -46,7 +66,7 @@ def _seconds_until(condition: Callable[[], bool]) -> float:
 
 def _reactions(program: Path) -> None:
     rng, ins, outs, flaps = random.Random(0), [], [], 0
-    with _running(program, OMPProcessManager().plan[0].threads, "team") as threads:
+    with _running("--", program, len(os.sched_getaffinity(0)), "work") as threads:
 
         def is_pinned() -> bool:
             return any(len(os.sched_getaffinity(int(each.name))) == 1 for each in threads[1:])
@@ -68,14 +88,8 @@ def _reactions(program: Path) -> None:
 def run(settings: Settings) -> None:
     if not (program := build(settings, "watched.c", "-fopenmp")):
         return skipped("the watcher", "gcc with OpenMP")
-    _reactions(program)
-    # The watcher reads each thread's figures as often as it would if all were at work on CPUs of their own.
-    with _running(program, MANY_THREADS, "alone") as threads:
-        load = 100 * _watchers_load(threads)
-    figures = f"{load:.2g}% of a CPU, {load / MANY_THREADS:.2g}% of the team's"
-    report(f"watching {MANY_THREADS} threads", figures, load / MANY_THREADS, at_most=0.1)
-    for size in (MANY_THREADS, 2):
-        with _running(program, size, "idle") as threads:
-            report(
-                f"{size} threads, while the program is idle", f"{100 * _watchers_load(threads):.2g}% of a CPU"
-            )
+    if settings.only in "reactions":
+        _reactions(program)
+    for size in sorted({*TEAM_SIZES, min(len(os.sched_getaffinity(0)), *TEAM_SIZES)}):
+        if settings.only in f"cost of {size}":
+            _cost(program, size)

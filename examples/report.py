@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -22,12 +23,14 @@ def note_mask(_: int) -> None:
 
 
 try:
-    openmp = ctypes.CDLL(None)  # the preloaded runtime, if there is one
-    if not hasattr(openmp, "GOMP_parallel"):
-        openmp = ctypes.CDLL("libgomp.so.1")
+    openmp = ctypes.CDLL("libgomp.so.1")
 except OSError:
     sys.exit("this example needs GCC's OpenMP runtime, libgomp")
-openmp.GOMP_parallel(note_mask, None, 0, 0)  # what `#pragma omp parallel` compiles to
+nothing = ctypes.CDLL(None).getpid
+end = time.monotonic() + 1
+while time.monotonic() < end:  # A team is pinned once it has been busy.
+    openmp.GOMP_parallel(nothing, None, 0, 0)  # what `#pragma omp parallel` compiles to
+openmp.GOMP_parallel(note_mask, None, 0, 0)
 
 names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
 facts = {

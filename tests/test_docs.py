@@ -89,13 +89,16 @@ def test_the_readmes_map_is_what_show_draws(tree, capsys):
 
 
 @pytest.mark.guest
+@pytest.mark.gives_way
 def test_the_page_on_run_has_what_its_example_prints():
     if list(map(str, HOST.cores)) != ["0-1", "2-3", "4-5", "6-7"]:
         pytest.skip("needs four cores of two CPUs")
     for prefix in ([], [*OMPPLACE, "run", "--"]):
         lines = run(*prefix, sys.executable, ROOT / "examples/report.py").stdout.splitlines()
-        # The last two depend on the installed runtimes, and on the tests' own --spin always.
-        assert len(lines) == 6 and "\n".join(lines[:4]) in PAGES["run.md"]
+        # Which thread gets which CPU depends on where each has been running.
+        counts, team, masks, *rest = lines
+        assert "\n".join([counts, team]) in PAGES["run.md"] and "\n".join(rest) in PAGES["run.md"]
+        assert len({*masks.split()[3:]}) == (8 if prefix else 1)
 
 
 def test_releases_are_named_by_version():

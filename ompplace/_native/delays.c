@@ -18,6 +18,7 @@ typedef struct {
     pid_t thread; /* 0 in a free slot */
     int file;
     int64_t read_time, ran, waited; /* at the last reading. The time is 0 if there is none that counts. */
+    int64_t own_work;               /* the watcher's CPU time until then */
     int64_t backlog;
 } Gauge;
 
@@ -99,10 +100,11 @@ typedef struct {
     int count;
 } Sample;
 
-static void read_thread(int position, int64_t now, Delays *delays, Sample *sample)
+static void read_thread(int position, int64_t now, int64_t own_work, Delays *delays, Sample *sample)
 {
     Gauge *gauge = &gauges[position], before = *gauge;
     gauge->read_time = read_gauge(gauge) ? now : 0;
+    gauge->own_work = own_work;
     if (!before.read_time || !gauge->read_time)
         return;
     int64_t elapsed = now - before.read_time, waited = gauge->waited - before.waited;
@@ -113,6 +115,7 @@ static void read_thread(int position, int64_t now, Delays *delays, Sample *sampl
     }
     if (!threads[position].can_give_way)
         return;
+    waited = larger(0, waited - (own_work - before.own_work)); /* It may have waited for the watcher. */
     gauge->backlog = larger(0, gauge->backlog + waited - elapsed * LIGHT_PERCENT / 100);
     delays->light = larger(delays->light, gauge->backlog);
     if (before.read_time == last_reading)
@@ -140,9 +143,9 @@ Delays read_delays(void)
     Delays delays = {0};
     Sample sample = {0};
     list_threads();
-    int64_t now = time_on(CLOCK_MONOTONIC);
+    int64_t now = time_on(CLOCK_MONOTONIC), own_work = time_on(CLOCK_THREAD_CPUTIME_ID);
     for (int step = 0; step < thread_count && step < 2 * BATCH; step++)
-        read_thread(positions[(batch_start + step) % thread_count], now, &delays, &sample);
+        read_thread(positions[(batch_start + step) % thread_count], now, own_work, &delays, &sample);
     batch_start = thread_count ? (batch_start + BATCH) % thread_count : 0;
     add_to_heavy_backlog(waiting_of_all(sample), now - last_reading);
     last_reading = now;

@@ -45,6 +45,7 @@ static int start_member(const Runtime *runtime, Creator *create, pthread_t *thre
     int error = create(thread, attributes, run_watched_member, member);
     if (error)
         remove_member(member);
+    note_thread_start();
     keep_watcher_with_teams();
     return error;
 }

@@ -123,6 +123,11 @@ void note_region_start(void)
     count_time(false);
 }
 
+void note_thread_start(void)
+{
+    last_event = time_on(CLOCK_MONOTONIC_COARSE);
+}
+
 void note_work_in_region(void)
 {
     count_time(true);

@@ -4,6 +4,7 @@
 #include "common.h"
 
 void note_region_start(void);
+void note_thread_start(void);       /* The time that it took is not the team's work. */
 void note_work_in_region(void);     /* at a barrier, or at the region's end */
 void keep_watcher_with_teams(void); /* after a member has been added or removed */
 bool dismiss_watcher(void);         /* at a limit on threads. False if there was none. */

@@ -236,7 +236,16 @@ def test_drift(native, start, provoke, threads):
 def test_rewritten_cpuset(native, start, provoke, cgroup):
     inside = cgroup()
     victim = start(
-        *OMPPLACE, "run", "--threads", 2, native.program(), "spin", ready=1, preexec_fn=inside.join
+        *OMPPLACE,
+        "run",
+        "--smt",
+        1,
+        "--threads",
+        2,
+        native.program(),
+        "spin",
+        ready=1,
+        preexec_fn=inside.join,
     )
     inside.narrow(CORES[2] | CORES[3])
     assert "cpuset has changed" in provoke("plan-drift", victim, preexec_fn=inside.join).message

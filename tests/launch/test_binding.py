@@ -64,7 +64,7 @@ def test_strict_places_collapse_the_second_copy(native):
 @pytest.mark.parametrize("order", [("gnu", "renamed"), ("renamed", "gnu")], ids="-".join)
 def test_two_copies(native, wrapped, way, order):
     command = wrapped(way, native.python("gnu", "renamed"), TEAMS, *order)
-    assert_placed(ompplace("run", "--", *command, env=HOSTILE).stdout, 2)
+    assert_placed(ompplace("run", "--", *command, env=HOSTILE).stdout, 2, smt="all")
 
 
 @pytest.mark.parametrize("bind", ["threads", "strict", "worker"])
@@ -93,7 +93,7 @@ def test_native_program(native, wrapped, family, bind):
 def test_libgomp_beside_another_runtime_by_default(native, family):
     python = native.python(family, "gnu", "renamed")
     for order in ((family, "renamed"), ("renamed", family)):
-        assert_placed(ompplace("run", "--", python, TEAMS, *order).stdout, 2)
+        assert_placed(ompplace("run", "--", python, TEAMS, *order).stdout, 2, smt="all")
 
 
 def test_two_workers(native):

@@ -20,7 +20,9 @@ def team(native, *options, **keywords):
 def test_cpuset_on_the_second_node(native, cgroup):
     node = HOST.nodes[1]
     inside = cgroup(cpus=node.cpus, mems=node.id)
-    assert team(native, preexec_fn=inside.join) == planned_masks(OMPProcessManager(cpus=node.cpus).plan[0])
+    assert team(native, preexec_fn=inside.join) == planned_masks(
+        OMPProcessManager(cpus=node.cpus, smt="all").plan[0]
+    )
 
 
 def test_quota_on_a_parent(native, cgroup):
@@ -31,7 +33,7 @@ def test_offline_cpu(native):
     switch = Path("/sys/devices/system/cpu/cpu2/online")
     switch.write_text("0")
     try:
-        masks = team(native).split()
+        masks = team(native, "--smt", 1).split()
     finally:
         switch.write_text("1")
         os.sched_setaffinity(0, HOST.allowed)
@@ -73,7 +75,9 @@ def test_lxcfs_with_a_cpuset(native, cgroup, lxcfs):
     cpus = HOST.cores[-1] | HOST.cores[-2]
     inside = {"preexec_fn": cgroup(cpus=cpus, mems=1).join}
     done = run(*lxcfs(len(cpus)), *OMPPLACE, "run", native.program(), **inside)
-    assert json.loads(done.stdout)["teams"][0] == planned_masks(OMPProcessManager(cpus=cpus).plan[0])
+    assert json.loads(done.stdout)["teams"][0] == planned_masks(
+        OMPProcessManager(cpus=cpus, smt="all").plan[0]
+    )
     done = run(*lxcfs(len(cpus)), "sh", "-c", '"$@" $$', "sh", *OMPPLACE, "check", "--json", **inside)
     assert json.loads(done.stdout)["processes"][0]["mask"] == str(cpus)
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.running import OMPPLACE, ompplace, planned_masks, run
+from support.running import OMPPLACE, ompplace, plain_placement, planned_masks, run
 
 from ompplace import OMPProcessManager, _protocol
 
@@ -69,7 +69,7 @@ def test_inherit_passes_everything_on(native):
 def test_a_program_that_replaces_the_worker_keeps_its_places(native):
     code = f"import os; os.execv({str(native.program())!r}, ['team'])"
     (team,) = json.loads(ompplace("run", "--", sys.executable, "-c", code).stdout)["teams"]
-    assert team == planned_masks(OMPProcessManager().plan[0])
+    assert team == planned_masks(plain_placement())
 
 
 SEEN = """

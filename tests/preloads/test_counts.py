@@ -7,7 +7,17 @@ from pathlib import Path
 
 import pytest
 from support.machines import TWO_SOCKETS
-from support.running import BY_A_SHELL, CORES, HOST, OMPPLACE, json_lines, need_cores, ompplace, show
+from support.running import (
+    BY_A_SHELL,
+    CORES,
+    HOST,
+    OMPPLACE,
+    json_lines,
+    need_cores,
+    ompplace,
+    plain_placement,
+    show,
+)
 
 from ompplace import OMPProcessManager, _protocol
 
@@ -63,7 +73,7 @@ def test_the_users_counts_are_ceilings_unless_threads_are_asked_for(machine, mon
 @pytest.mark.live
 def test_threads_sizes_the_team_and_leaves_the_mask(native, machine):
     (report,) = json_lines(ompplace("run", "--threads", 1, "--", native.program()).stdout)
-    assert report["teams"] == [str(OMPProcessManager().plan[0].cpus)]
+    assert report["teams"] == [str(HOST.allowed)]
     placement = OMPProcessManager(topology=machine(TWO_SOCKETS), threads=3).plan[0]
     assert (str(placement.cpus), placement.places) == ("0-7", "{0,1,2,3,4,5,6,7},{1},{2}")
 
@@ -92,10 +102,10 @@ def test_a_team_above_the_cores_has_a_cpu_for_each_thread(native):
 @pytest.mark.live
 @pytest.mark.parametrize("plain", [True, False], ids=["plain", "manager"])
 def test_a_count_holds_if_it_is_set_before_the_imports(worker, plain):
-    setting = "os.environ['OMP_NUM_THREADS'] = '1'\n"
+    setting, usual = "os.environ['OMP_NUM_THREADS'] = '1'\n", plain_placement().threads if plain else TEAM
     assert worker(setting + SIZES + "say(getenv('MKL_NUM_THREADS'))", plain=plain) == [[1], [1], [None]]
-    assert worker("load('gnu')\n" + setting + SIZES, plain=plain) == [[TEAM]] * 2
-    assert worker(setting + "del os.environ['OMP_NUM_THREADS']\n" + SIZES, plain=plain) == [[TEAM]] * 2
+    assert worker("load('gnu')\n" + setting + SIZES, plain=plain) == [[usual]] * 2
+    assert worker(setting + "del os.environ['OMP_NUM_THREADS']\n" + SIZES, plain=plain) == [[usual]] * 2
 
 
 @pytest.mark.parametrize("setter", ["set_it()", "in_thread(set_it)"])

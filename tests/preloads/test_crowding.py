@@ -11,13 +11,23 @@ from functools import partial
 import psutil
 import pytest
 from support.crowds import GIVEN_WAY, READY, UNPINNED, State, Team, rival_on, threads_of
-from support.running import BY_A_SHELL, IN_GUEST, OMPPLACE, PATIENCE, PROGRAMS, need_cores, ompplace, wait_for
+from support.running import (
+    BY_A_SHELL,
+    IN_GUEST,
+    OMPPLACE,
+    PATIENCE,
+    PROGRAMS,
+    need_cores,
+    ompplace,
+    plain_placement,
+    wait_for,
+)
 
 from ompplace import OMPProcessManager, _protocol
 
 pytestmark = [pytest.mark.alone, pytest.mark.gives_way]
 live, slow = pytest.mark.live, pytest.mark.slow  # Only those that many CPUs could change are worth a guest.
-(PLACEMENT,) = OMPProcessManager(smt="all").plan
+PLACEMENT = plain_placement()
 SEAT = max(PLACEMENT.team)
 
 

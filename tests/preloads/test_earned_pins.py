@@ -65,7 +65,6 @@ def cores_of(cpus):
     return sum(bool(core & cpus) for core in CORES)
 
 
-@live
 def test_a_short_team_holds_nothing(program):
     one = program()
     assert len(one.do("once")) == len(HOST.allowed) and one.is_as_alone()

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from support.running import BY_A_SHELL, OMPPLACE, PROGRAMS, need_cores
+from support.running import BY_A_SHELL, OMPPLACE, PROGRAMS, need_cores, plain_placement
 
 from ompplace import OMPProcessManager
 
@@ -48,9 +48,10 @@ def test_a_fork_has_its_parents_settings(worker, through):
 @pytest.mark.parametrize("plain", [True, False], ids=["plain", "manager"])
 @pytest.mark.parametrize("first", ["pass", "library.team_sum()"], ids=["before work", "after work"])
 def test_each_of_a_pool_has_its_parents_count(worker, first, plain):
+    count = plain_placement().threads if plain else TEAM
     report = "say(len(masks(library).split()))"
     code = POOL + f"{first}\npool(lambda: ({report}, in_thread(lambda: {report})))"
-    assert worker(code, plain=plain) == worker(code, through=BY_A_SHELL, plain=plain) == [[TEAM]] * 4
+    assert worker(code, plain=plain) == worker(code, through=BY_A_SHELL, plain=plain) == [[count]] * 4
 
 
 @pytest.mark.parametrize("way", ["preloaded", "behind a shell", "a wheel's copy"])

@@ -12,6 +12,7 @@ from support.running import (
     json_lines,
     need_cores,
     ompplace,
+    plain_placement,
     planned_masks,
     run,
 )
@@ -21,6 +22,7 @@ from ompplace import OMPProcessManager
 pytestmark = pytest.mark.live
 (PLACEMENT,) = OMPProcessManager().plan
 PINNED, FLOATING = planned_masks(PLACEMENT), floating_masks(PLACEMENT.cpus, PLACEMENT.threads)
+PLAIN = plain_placement()
 
 
 @pytest.fixture(autouse=True)
@@ -116,7 +118,7 @@ def test_xargs_pins_one_of_its_programs(native, start):
     )
     threads = [thread.id for child in psutil.Process(root.pid).children(True) for thread in child.threads()]
     pinned = [min(mask) for mask in map(os.sched_getaffinity, threads) if len(mask) == 1]
-    assert sorted(pinned) == list(PLACEMENT.cpus)[1:] and len(threads) >= 4 * PLACEMENT.threads
+    assert sorted(pinned) == list(PLAIN.cpus)[1:] and len(threads) >= 4 * PLAIN.threads
 
 
 def test_a_second_job_on_the_same_cpus_floats_until_the_first_has_ended(native, start):
@@ -124,10 +126,10 @@ def test_a_second_job_on_the_same_cpus_floats_until_the_first_has_ended(native, 
         return json_lines(ompplace("run", "--", native.program()).stdout)[0]["teams"]
 
     first = start(*OMPPLACE, "run", "--", native.program(), "idle", ready=1)
-    assert team() == [FLOATING]
+    assert team() == [floating_masks(PLAIN.cpus, PLAIN.threads)]
     first.kill()
     first.wait()
-    assert team() == [PINNED]
+    assert team() == [planned_masks(PLAIN)]
 
 
 def test_a_script_that_overwrites_the_preload_leaves_teams_floating(native):
@@ -208,4 +210,4 @@ def test_a_constructor_that_waits_for_another_threads_region(worker, build):
 @pytest.mark.parametrize("family", ["renamed", "llvm", "intel"])
 def test_a_pinned_thread_does_not_pass_for_a_machine_of_one_cpu(native, family):
     done = ompplace("run", "--", native.program("member_starts"), native.library(family))
-    assert done.stdout.split() == [str(PLACEMENT.threads)] * 3
+    assert done.stdout.split() == [str(PLAIN.threads)] * 3

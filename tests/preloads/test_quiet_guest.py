@@ -12,14 +12,15 @@ from support.running import (
     json_lines,
     need_cores,
     ompplace,
+    plain_placement,
     planned_masks,
     run,
 )
 
 from ompplace import OMPProcessManager
 
-(PLACEMENT,) = OMPProcessManager().plan
-PINNED, FLOATING = planned_masks(PLACEMENT), floating_masks(PLACEMENT.cpus, PLACEMENT.threads)
+(PLACEMENT,), PLAIN = OMPProcessManager().plan, plain_placement()
+PINNED, FLOATING = planned_masks(PLAIN), floating_masks(PLAIN.cpus, PLAIN.threads)
 WAYS = [("run", "--"), ("run", "--children", 2, "--")]
 LAWFUL = """
     fork_in_handler pause_before_fork under_a_cancel raw_fork small_stacks mask_after_vfork main_thread_ends
@@ -88,7 +89,7 @@ def test_a_fork_starts_afresh_behind_a_profiler(worker, build):
     profiler = build("-shared", "-fPIC", "-ldl", sources=["profiler.c"], name="libprofiler.so")
     code = "work = lambda: say(masks(load('gnu')))\nwork()\nos.waitpid(in_fork(work), 0)\nos._exit(0)"
     assert worker(code, env={"LD_PRELOAD": profiler}) == [
-        [PINNED],
+        [planned_masks(PLACEMENT)],
         [floating_masks(PLACEMENT.share, PLACEMENT.threads)],
     ]
 

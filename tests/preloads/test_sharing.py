@@ -54,8 +54,8 @@ def test_small_teams_take_cores_of_their_own_on_one_node_and_a_third_waits(job, 
 
 
 @pytest.mark.gives_way
-def test_a_team_that_found_too_few_cores_tries_again_inside_its_region(job):
-    first, second = job("--"), job("--threads", 2, "--", how="spin")
+def test_a_team_that_found_too_few_cores_tries_again(job):
+    first, second = job("--smt", 1, "--"), job("--threads", 2, "--", how="regions")
     assert not pins_of(second)
     first.kill()
     wait_for(lambda: are_apart_and_pinned(second, size=2))
@@ -73,7 +73,7 @@ def test_a_claim_and_a_small_team_keep_apart_in_either_order(job):
 
 @pytest.mark.gives_way
 def test_a_claim_takes_pinned_cores_if_it_must_and_their_team_floats(job):
-    full = job("--")
+    full = job("--smt", 1, "--")
     wait_for(lambda: pins_of(full))
     size, claimant = len(threads_of(full.pid)), job("--claim", 2, "--")
     wait_for(lambda: not pins_of(full) and pins_of(claimant))
@@ -82,14 +82,14 @@ def test_a_claim_takes_pinned_cores_if_it_must_and_their_team_floats(job):
 
 @pytest.mark.gives_way
 def test_containers_that_cannot_see_each_others_locks_do_not_stay_piled(job):
-    teams = [job("--threads", 2, "--", how="spin", env={"OMPPLACE_LOCK_SPACE": space}) for space in (1, 2)]
+    teams = [job("--threads", 2, "--", how="regions", env={"OMPPLACE_LOCK_SPACE": space}) for space in (1, 2)]
     wait_for(lambda: are_apart_and_pinned(*teams, size=2))
 
 
 @pytest.mark.gives_way
 @pytest.mark.parametrize("cpu_of", [max, min], ids=["a sibling", "its CPU"])
 def test_a_small_team_leaves_a_core_that_a_stranger_takes(job, native, cpu_of):
-    team = job("--threads", 2, "--", how="spin")
+    team = job("--threads", 2, "--", how="regions")
     before = wait_for(lambda: pins_of(team))
     with rival_on(cpu_of(before), native.plain_program("spinner")):
         wait_for(lambda: pins_of(team) - before)
@@ -104,7 +104,8 @@ os.waitpid(os.posix_spawn(sys.executable, [sys.executable, "-c", show], os.envir
 os.waitpid(os.fork() or (exec(show), os._exit(0)), 0)
 exec(show)
 """
-    *children, worker = map(json.loads, ompplace("run", "--", sys.executable, "-c", code).stdout.splitlines())
+    done = ompplace("run", "--smt", 1, "--", sys.executable, "-c", code)
+    *children, worker = map(json.loads, done.stdout.splitlines())
     need_cores(2)
     assert children == [list(HOST.allowed)] * 3 and worker == [min(core) for core in CORES]
 

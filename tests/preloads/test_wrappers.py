@@ -3,11 +3,18 @@
 import shutil
 
 import pytest
-from support.running import BY_A_SHELL, floating_masks, json_lines, need_cores, ompplace, planned_masks, run
+from support.running import (
+    BY_A_SHELL,
+    floating_masks,
+    json_lines,
+    need_cores,
+    ompplace,
+    plain_placement,
+    planned_masks,
+    run,
+)
 
-from ompplace import OMPProcessManager
-
-(PLACEMENT,) = OMPProcessManager().plan
+PLACEMENT = plain_placement()
 PINNED, FLOATING = planned_masks(PLACEMENT), floating_masks(PLACEMENT.cpus, PLACEMENT.threads)
 
 
@@ -46,7 +53,7 @@ def test_a_static_program_floats_unless_told_otherwise(build):
     assert masks == FLOATING and "linked statically" in warning and "--bind threads" in warning
     as_alone = floating_masks(PLACEMENT.share, len(PLACEMENT.share))
     assert team("--", *BY_A_SHELL, program) == team("--", "xargs", program, input="") == (as_alone, "")
-    assert team("--bind", "threads", "--", program)[0] == PINNED
+    assert team("--bind", "threads", "--smt", "all", "--", program)[0] == PINNED
 
 
 def test_a_static_wrapper_passes_the_plan_on(native, build):

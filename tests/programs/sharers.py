@@ -40,7 +40,7 @@ def choose_job(room):
     kind = rng.choice(["threads", "threads", "variable", "claim", "full", "stranger"])
     size = rng.randint(2, max(3, len(HOST.cores) // 4))
     is_busy = kind != "full" and size <= room and rng.random() < 0.7
-    program = [rng.choice(programs), "spin" if is_busy else "idle"]
+    program = [rng.choice(programs), "regions" if is_busy else "idle"]
     if kind == "stranger":  # which knows nothing of ompplace
         return kind, ["taskset", "-c", str(rng.choice(list(HOST.online))), spinner], 1
     before = {

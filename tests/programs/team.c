@@ -91,6 +91,17 @@ static void work_briefly(void)
         relax();
 }
 
+/* Keeps a team of the default size busy for ever, in short regions. */
+void team_repeat(void)
+{
+    for (int is_first = 1;; is_first = 0) {
+#pragma omp parallel
+        work_briefly();
+        if (is_first && write(1, "ready\n", 6) < 0)
+            exit(1);
+    }
+}
+
 static void note_sleeps(long *sleeps)
 {
     struct rusage usage;

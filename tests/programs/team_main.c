@@ -1,11 +1,11 @@
-/* team_main [spin [THREADS [MEGABYTES]] | idle | policy]: with no argument, prints its team's masks as JSON. */
+/* team_main [spin [THREADS [MEGABYTES]] | regions | idle | policy]: with no argument, prints its team's masks as JSON. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 const char *team_masks(void);
-void team_spin(int threads);
+void team_spin(int threads), team_repeat(void);
 
 char *volatile memory;
 
@@ -21,6 +21,8 @@ int main(int count, char **words)
     if (!strcmp(verb, "spin")) {
         touch(count > 3 ? atoi(words[3]) : 0);
         team_spin(count > 2 ? atoi(words[2]) : 0);
+    } else if (!strcmp(verb, "regions")) {
+        team_repeat();
     } else if (!strcmp(verb, "idle")) {
         team_masks();
         puts("ready");

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from ompplace import _protocol, parse_mask
-from support.running import PATIENCE, kill_tree
+from support.running import IN_GUEST, PATIENCE, kill_tree
 
 
 class State(NamedTuple):
@@ -31,7 +31,7 @@ def threads_of(pid):
 
 
 class Team:
-    def __init__(self, process, pause=0.02):
+    def __init__(self, process, pause=0.5 if IN_GUEST else 0.02):
         """Without a `pause` before each look, the test itself would be a rival."""
         self.process, self.pause = process, pause
         self.look()
