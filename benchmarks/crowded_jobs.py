@@ -118,7 +118,7 @@ def faiss_requests() -> Job:
     """Four clients, each of whose searches has a new thread, and so a new team."""
     import faiss
 
-    rows = np.random.default_rng(0).random((50000, 32), dtype=np.float32)
+    rows = rng.random((50000, 32), dtype=numpy.float32)
     index = faiss.IndexFlatL2(32)
     index.add(rows)
 

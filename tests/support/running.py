@@ -22,6 +22,11 @@ HOST = Topology.read()
 CORES = [core & HOST.allowed for core in HOST.cores if core & HOST.allowed]
 
 
+def plain_placement():
+    """What plain `run` comes to with OMPPLACE_SPIN=always: a team has every CPU, and is pinned at once."""
+    return OMPProcessManager(smt="all").plan[0]
+
+
 def need_cores(count):
     if len(CORES) < count or HOST.quota:
         pytest.skip(f"needs {count} cores and no quota")
