@@ -10,6 +10,12 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+# isort: split
+# setuptools supplies these.
+from distutils.ccompiler import new_compiler
+from distutils.command.build_scripts import build_scripts
+from distutils.sysconfig import customize_compiler
+
 CYTHON_MODULES = ["_cpuset", "_mask", "_tree", "_sysfs", "_core", "_elf", "_linux", "_locks"]
 PROTOCOL = runpy.run_path("ompplace/_protocol.py")
 NATIVE = Path("ompplace/_native")
@@ -36,6 +42,17 @@ class BuildExt(build_ext):
             # The builder's Python adds its own folder as a run path, which must not reach a wheel.
             self.compiler.linker_so = [word for word in self.compiler.linker_so if "-rpath" not in word]
         super().build_extensions()
+
+
+class BuildCommand(build_scripts):
+    """Compiles the `ompplace` command, where a script would be copied."""
+
+    def run(self) -> None:
+        compiler = new_compiler()
+        customize_compiler(compiler)
+        folder = self.get_finalized_command("build").build_temp
+        objects = compiler.compile(self.scripts, folder, include_dirs=["build/protocol"])
+        compiler.link_executable(objects, "ompplace", self.build_dir, extra_postargs=["-s"])
 
 
 # Level 0 is for debuggers and sanitizers, and compiles in a third of the time.
@@ -83,4 +100,13 @@ if sys.platform == "linux":
         )
     )
 
-setup(ext_modules=extensions, cmdclass={"build_ext": BuildExt})
+script = PROTOCOL["PYTHON_COMMAND"] if sys.platform == "linux" else "ompplace"
+setup(
+    ext_modules=extensions,
+    scripts=["ompplace/cli/command.c"] if sys.platform == "linux" else [],
+    entry_points={
+        "console_scripts": [f"{script} = ompplace.cli:main"],
+        "vllm.general_plugins": ["ompplace = ompplace._vllm:register"],
+    },
+    cmdclass={"build_ext": BuildExt, "build_scripts": BuildCommand},
+)

@@ -57,9 +57,7 @@ def run(settings: Settings) -> None:
         "bare": started(*nothing),
         "import": started(python, "-c", "import ompplace"),
         "python -m ompplace run": started(python, "-m", "ompplace", "run", "--", *nothing),
-        "ompplace run": started(
-            python, Path(sysconfig.get_path("scripts"), "ompplace"), "run", "--", *nothing
-        ),
+        "ompplace run": started(Path(sysconfig.get_path("scripts"), "ompplace"), "run", "--", *nothing),
     }
     if shutil.which("numactl"):
         timers["numactl"] = started("numactl", "-C", min(os.sched_getaffinity(0)), *nothing)

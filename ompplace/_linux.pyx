@@ -14,6 +14,8 @@ cdef extern from "_platform.h" nogil:
     int op_die_with_parent(int signal)
     int op_adopt_orphans()
     long op_get_robust_list(int thread, size_t* head, size_t* size)
+    bint op_forbids_masks()
+    bint op_kills_for_policies()
 
 cdef enum:
     MAX_NODES = 1024  # the most that a kernel can be built for
@@ -53,6 +55,15 @@ def set_memory_policy(int mode, CpuSet nodes not None):
         mask[node // LONG_BITS] |= 1UL << (node % LONG_BITS)
     # The kernel subtracts one from the count of bits.
     check(op_set_mempolicy(mode, mask, MAX_NODES + 1))
+
+
+def forbidden_calls():
+    """Those of our calls that a seccomp filter forbids, as systemd's SystemCallFilter=~@resources does.
+
+    A memory policy that is merely refused, as in Docker, is reported where it is set.
+    """
+    verdicts = {"sched_setaffinity": op_forbids_masks(), "set_mempolicy": op_kills_for_policies()}
+    return tuple([name for name in verdicts if verdicts[name]])
 
 
 def die_with_parent(int signal):

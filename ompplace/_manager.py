@@ -190,7 +190,7 @@ class Manager:
         """Move every thread of this process onto the reserved cores, until `close`. Returns them."""
         if not self.plan.reserved:
             raise PlanError("the plan reserves no core; pass reserve=1 or more")
-        if not self.topology.can_pin:
+        if not self.topology.can_pin or "sched_setaffinity" in self.topology.forbidden_calls:
             self._report("this system cannot pin, so the process stays where it is")
             return self.plan.reserved
         with self._roster.lock:

@@ -3,13 +3,14 @@
 import os
 import threading
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError, warn
 from ompplace._launch.environment import users_variables
-from ompplace._launch.job import make_job
+from ompplace._launch.job import Job, make_job
 from ompplace._launch.pools import limit_later_pools, limit_loaded_pools, restart_advice
 from ompplace._mask import parse_mask
 from ompplace._options import Options, parse_options
@@ -18,7 +19,7 @@ from ompplace._planning.planner import stacking_warnings
 from ompplace._process import procfs
 from ompplace._process.binding import set_policy
 from ompplace._process.threads import MovedThreads
-from ompplace._situation.claims import Claim
+from ompplace._situation.claims import Claim, Turn
 from ompplace._situation.launchers import own_ranks, ranks_in
 from ompplace._topology import Topology
 
@@ -43,11 +44,10 @@ def place(rank: int | None = None, workers: int | None = None, **options: Any) -
         if _is_placed_already(wanted):
             wanted = wanted._replace(rank=None, workers=1)
         before = _machine_before(now, wanted)
-        if _claim and wanted.claim:
-            _claim.release()
-        job = make_job(before, wanted, os.environ)
-        if len(job.plan) > 1:
-            raise PlanError(f"this process can be one of the {len(job.plan)} workers; say which with rank=")
+        if wanted.claim and _claim and _claim._lock.is_held:  # A fork does not hold it.
+            job = _job_in_place_of(_claim, before, wanted)
+        else:
+            job = _job(before, wanted)
         placement = job.plan[0]._replace(rank=own_rank or job.plan[0].rank)
         if _claim:
             _claim.release()
@@ -64,6 +64,27 @@ def place(rank: int | None = None, workers: int | None = None, **options: Any) -
     for message in dict.fromkeys(messages):
         warn(message)
     return placement if placement.bind == "none" else placement._replace(bind="worker")
+
+
+def _job(topology: Topology, options: Options) -> Job:
+    job = make_job(topology, options, os.environ)
+    if len(job.plan) > 1:
+        if job.claim:
+            job.claim.release()
+        raise PlanError(f"this process can be one of the {len(job.plan)} workers; say which with rank=")
+    return job
+
+
+def _job_in_place_of(former: Claim, topology: Topology, options: Options) -> Job:
+    """A claim that waits gives up its cores meanwhile, or two that grow would wait for each other."""
+    with nullcontext() if options.wait else Turn():
+        former.release()
+        try:
+            return _job(topology, options)
+        except BaseException:
+            with Turn():
+                former._take_again()
+            raise
 
 
 def _is_placed_already(options: Options) -> bool:

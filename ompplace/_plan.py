@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any, overload
 
+MASKS_ARE_FORBIDDEN = (
+    "this system forbids sched_setaffinity, so only the thread counts are set, and nothing is pinned; "
+    "allow that call, as in systemd's SystemCallFilter, or silence this with --bind none"
+)
+
 
 class Placement(Record):
     """Where one worker runs.

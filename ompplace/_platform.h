@@ -45,12 +45,41 @@ static inline int op_count_bits(uint64_t word)
 #define op_die_with_parent(signal) prctl(PR_SET_PDEATHSIG, (unsigned long)(signal))
 #define op_adopt_orphans() prctl(PR_SET_CHILD_SUBREAPER, 1UL)
 #define op_get_robust_list(thread, head, size) syscall(SYS_get_robust_list, thread, head, size)
+
+#include <signal.h>
+#include <sys/wait.h>
+
+/* A seccomp filter may kill for a call, so a throwaway process makes it. Gives 0, the error, or -1 for death. */
+static inline int op_try_call(long number, long first, long second, long third)
+{
+    int status = 0;
+    /* Unlike fork, this runs no library's handler, and the child's end sends no signal. */
+    pid_t child = prctl(PR_GET_SECCOMP) > 0 ? (pid_t)syscall(SYS_clone, 0L, 0L, 0L, 0L, 0L) : -1;
+    if (!child) {
+        prctl(PR_SET_DUMPABLE, 0L);
+        signal(SIGSYS, SIG_DFL);
+        _exit(syscall(number, first, second, third) ? errno : 0);
+    }
+    while (child > 0 && waitpid(child, &status, __WALL) < 0 && errno == EINTR)
+        ;
+    return WIFEXITED(status) ? WEXITSTATUS(status) : -(WTERMSIG(status) == SIGSYS);
+}
+
+static inline int op_forbids_masks(void)
+{
+    int outcome = op_try_call(SYS_sched_setaffinity, 0, 0, 0);
+    return outcome && outcome != EINVAL; /* the kernel's own answer to an empty mask */
+}
+
+#define op_kills_for_policies() (op_try_call(SYS_set_mempolicy, 0, 0, 0) < 0)
 #else
 #define op_set_mempolicy(mode, mask, bits) (errno = ENOSYS, -1)
 #define op_get_mempolicy(mode, mask, bits) (errno = ENOSYS, -1)
 #define op_die_with_parent(signal) (errno = ENOSYS, -1)
 #define op_adopt_orphans() (errno = ENOSYS, -1)
 #define op_get_robust_list(thread, head, size) (errno = ENOSYS, -1)
+#define op_forbids_masks() 0
+#define op_kills_for_policies() 0
 #endif
 
 #endif

@@ -48,8 +48,9 @@ class Topology(Record):
     device_source: str | tuple[Device, ...] = ()
 
     quota_source: str = ""  # the scheduler's variable, if `quota` is its grant and not a cgroup's
+    forbidden_calls: tuple[str, ...] = ()  # "sched_setaffinity" or "set_mempolicy", by a seccomp filter
 
-    _incidental = ("is_this_machine", "device_source", "quota_source")
+    _incidental = ("is_this_machine", "device_source", "quota_source", "forbidden_calls")
 
     @staticmethod
     def read(root: str | os.PathLike[str] | None = None) -> Topology:
@@ -86,7 +87,8 @@ class Topology(Record):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle may be opened anywhere, so it holds the devices themselves and claims no machine."""
-        return {**self.__dict__, "is_this_machine": False, "device_source": self.devices}
+        stored = {"is_this_machine": False, "device_source": self.devices, "forbidden_calls": ()}
+        return {**self.__dict__, **stored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickles from 3046706 have `_devices`, and `_live`, which no longer holds for a stored value.

@@ -111,6 +111,24 @@ def test_a_pools_initializer_claims_cores(python, tmp_path):
     assert len({core for core in CORES for cpu in first + second if cpu in core}) == 2 == len(first + second)
 
 
+@pytest.mark.parametrize(
+    "refused", [f"claim={len(CORES)}", "claim=9999", "claim=9999, wait=True", "claim=1, threads=999"]
+)
+def test_a_refused_claim_leaves_the_former_one(python, start, refused):
+    free_cores(2)
+    code = f"""
+        from ompplace._process.locks import claims
+        place(claim=1)
+        before = claims()[os.getpid()]
+        try:
+            place({refused})
+        except Error:
+            say(claims()[os.getpid()] == before)
+    """
+    start(*OMPPLACE, "run", "--claim", 1, "--", "sh", "-c", "echo ready; exec sleep 600", ready=1)
+    assert python(code) == [True]
+
+
 def test_a_worker_of_run_keeps_its_share(python):
     said = python("say([place(1, 2).rank, masks()])", through=[*OMPPLACE, "run", "-n", 2, "--rank", 1, "--"])
     assert said == [[1, [list(OMPProcessManager(2).plan[1].cpus)]]]

@@ -8,13 +8,12 @@ from ompplace._check.mapped import Libraries
 from ompplace._check.process import Copy, Process, Thread
 from ompplace._cpuset import CpuSet
 from ompplace._errors import Error
-from ompplace._machine.cgroup import find_cgroup, read_quota
+from ompplace._machine.cgroup import read_cpuset, read_quota
 from ompplace._mask import parse_mask
 from ompplace._options import options_from_text
 from ompplace._process import procfs
 from ompplace._programs.known import known_program
 from ompplace._runtime.program import identify
-from ompplace._sysfs import Reader
 from ompplace._tree import Folder
 
 ROOT = Folder("/")
@@ -105,7 +104,8 @@ class ProcessReader:
 
     def _process(self, pid: int, stat: procfs.Stat) -> Process:
         process = self._threads_and_kin(pid, stat)
-        process.cpuset, process.quota = _cpuset(pid, self._online), read_quota(ROOT, [], str(pid))
+        process.cpuset = read_cpuset(ROOT, self._online, str(pid))
+        process.quota = read_quota(ROOT, [], str(pid))
         folder = folder_of(process)
         process.command, process.executable = procfs.command(folder), procfs.link(folder, "exe")
         if process.threads:
@@ -140,14 +140,6 @@ def folder_of(process: Process) -> str:
     """A main thread that has exited takes the process's own files with it."""
     first = process.threads[0].tid if process.threads else process.pid
     return str(first) if first == process.pid else f"{process.pid}/task/{first}"
-
-
-def _cpuset(pid: int, online: CpuSet) -> CpuSet:
-    for folder in find_cgroup(ROOT, "cpuset", str(pid)):
-        for name in ("cpuset.cpus.effective", "cpuset.effective_cpus"):
-            if cpus := Reader(ROOT).mask(f"{folder}/{name}"):
-                return cpus & online
-    return online
 
 
 def _read_variables(process: Process, entries: list[str]) -> None:

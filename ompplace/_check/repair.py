@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ompplace._check.cure import Cure
 from ompplace._check.diagnosis import CODES, FAULT
 from ompplace._check.examination import Examination
-from ompplace._check.process import Process
+from ompplace._check.process import Process, Thread, cpus_of
 from ompplace._check.report import Change
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
@@ -13,6 +13,8 @@ from ompplace._errors import Error
 from ompplace._process import procfs
 from ompplace._process.threads import ENDED, Moved, move_threads_of
 from ompplace._text import brief, counted
+
+_AT_WORK = 0.02  # of a CPU. A member of a piled team may get far less than a busy thread does.
 
 
 def plan_cure(sample: Sample, cpus: CpuSet | None) -> tuple[Cure, list[str]]:
@@ -65,6 +67,30 @@ def carry_out(cure: Cure, dry_run: bool) -> tuple[list[Change], list[str]]:
                 notes.append(f"{counted(ended, 'thread')} of {process} ended meanwhile")
         changes += _changes(process, [each for each in results if each.error != ENDED], cure)
     return changes, notes
+
+
+def teams_to_time(cure: Cure, cpus: CpuSet | None) -> dict[Process, list[Thread]]:
+    """The working threads of each process whose move may be taken back. One into `cpus` was asked for."""
+    teams = {each: [thread for thread in each.threads if thread.load >= _AT_WORK] for each in cure.processes}
+    return {
+        process: team
+        for process, team in teams.items()
+        if len(team) > 1
+        and not cure.moves(process).keys().isdisjoint(team)
+        and (not cpus or cpus_of(process.threads) <= cpus)
+    }
+
+
+def take_back(cure: Cure, process: Process) -> str:
+    """Gives the note that says so."""
+    moves = [
+        Moved(thread=each.tid, before=mask, after=each.mask) for each, mask in cure.moves(process).items()
+    ]
+    move_threads_of(process.pid, moves, set(), {})
+    return (
+        f"{process} got slower when its threads were moved, so they are back where they were: "
+        "its regions are short, and its runtime sleeps between them; only a restart mends that"
+    )
 
 
 def _changes(process: Process, results: list[Moved], cure: Cure) -> Iterator[Change]:

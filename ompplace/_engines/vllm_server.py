@@ -49,7 +49,7 @@ class Passed(Record):
 
     @property
     def has_neighbours(self) -> bool:
-        return self.commands > 1 or bool(self.options.claim)
+        return self.commands > 1 or bool(self.options.claim or self.options.cpus)
 
     def given(self, topology: Topology) -> dict[str, str]:
         """The options that apply to the ranks."""

@@ -52,7 +52,9 @@ def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: st
     needs_survey |= any(map(protocol.family_of, users_preloads(program.environ)))
     choice = runtime_choice(program, options.runtime, job.preloads_runtime and bind != "none", needs_survey)
     # Only the worker library can pin, give a count as a default, or make a team give way.
-    preloads = choose_preloads(choice, bind != "none" or counts.has_default or spin == protocol.SPIN_AUTO)
+    cannot_bind = bool(job.topology.forbidden_calls) and options.bind != "none"
+    needs_library = bind != "none" or cannot_bind or counts.has_default or spin == protocol.SPIN_AUTO
+    preloads = choose_preloads(choice, needs_library)
     choice = preloads.choice
     # A place list would put all the teams of such a program on the same CPUs, so it must be asked for.
     may_list_places = bind != "threads" or choice.accepts_preloads or options.bind != "auto"

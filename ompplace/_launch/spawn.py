@@ -121,7 +121,7 @@ def watching_children() -> Iterator[None]:
             return start_helper(path, args, descriptors)
         tracker = subprocess.Popen(args, executable=path, env=original_environment(), pass_fds=descriptors)
         tracker.returncode = 0  # multiprocessing reaps it
-        if mask:
+        if mask and mask != os.sched_getaffinity(0):
             os.sched_setaffinity(tracker.pid, mask)
         return tracker.pid
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from ompplace._record import Record
+from ompplace._sysfs import Reader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ompplace._cpuset import CpuSet
     from ompplace._tree import Tree
 
 # Under cgroup v2 and v1.
@@ -89,6 +91,22 @@ def read_quota(tree: Tree, damaged: list[str], process: str = "self") -> Quota |
         if smallest is None or quota / period < smallest.cpus:
             smallest = Quota(cpus=quota / period, folder=folder)
     return smallest
+
+
+def read_cpuset(tree: Tree, online: CpuSet, process: str = "self") -> CpuSet:
+    """The CPUs that a process could have, whatever its mask."""
+    for folder in find_cgroup(tree, "cpuset", process):
+        for name in ("cpuset.cpus.effective", "cpuset.effective_cpus"):
+            if cpus := Reader(tree).mask(f"{folder}/{name}"):
+                return cpus & online
+    return online
+
+
+def read_memory_limit(tree: Tree) -> float:
+    """The smallest on the way up from this process's cgroup, in bytes."""
+    files = [f"{each}/memory.{names[0]}" for each in find_cgroup(tree, "memory") for names in _MEMORY_NAMES]
+    limits = [tree.text(file).strip() for file in files]
+    return min((int(limit) for limit in limits if limit.isdecimal()), default=float("inf"))
 
 
 def read_free_memory(tree: Tree) -> float:

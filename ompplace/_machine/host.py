@@ -5,7 +5,7 @@ import os
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import TopologyError
-from ompplace._linux import get_memory_policy
+from ompplace._linux import forbidden_calls, get_memory_policy
 from ompplace._machine.cgroup import read_quota
 from ompplace._machine.sysfs import read_tree
 from ompplace._mask import parse_mask
@@ -13,9 +13,15 @@ from ompplace._text import brief
 from ompplace._topology import Node, Topology
 from ompplace._tree import Folder, Tree
 
+_forbidden: tuple[str, ...] | None = None  # Asking takes two forks where there is a filter.
+
 
 def read_this_machine() -> Topology:
-    return read_host(Folder("/"))._replace(device_source="/", is_this_machine=True)
+    global _forbidden
+    _forbidden = forbidden_calls() if _forbidden is None else _forbidden
+    return read_host(Folder("/"))._replace(
+        device_source="/", is_this_machine=True, forbidden_calls=_forbidden
+    )
 
 
 def read_host(tree: Tree) -> Topology:

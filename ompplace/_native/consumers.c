@@ -1,6 +1,6 @@
-/* The loader binds each name by itself, to the first global runtime that has it. If that is too old for a library,
- * or of another kind, the rest of the library's calls go to its own runtime, and it computes wrong numbers with
- * no error. Such a library is bound to its own runtime, whole. */
+/* The loader binds each name by itself, to the first global runtime that has it: _dl_lookup_symbol_x in glibc's
+ * dl-lookup.c. If that is too old for a library, or of another kind, the rest of the library's calls go to its own
+ * runtime, and it computes wrong numbers with no error. Such a library is bound to its own runtime, whole. */
 #include "consumers.h"
 #include "pages.h"
 #include "state.h"
@@ -47,12 +47,13 @@ static bool find_runtime(const void *function, Object *object)
     return known || (function && find_object(function, object) && is_runtime_name(soname_of(object)));
 }
 
-/* With the program's handle, and not RTLD_DEFAULT, which would keep the library that is found loaded for ever. */
+/* With the program's handle, and not RTLD_DEFAULT, which would keep the library that is found loaded for ever:
+ * DL_LOOKUP_ADD_DEPENDENCY in glibc's dl-sym.c. */
 void *find_global(const char *name, const char *version)
 {
     void *program = dlopen(NULL, RTLD_LAZY), *found = dlsym(program, name);
 #ifdef __GLIBC__
-    /* Unlike dlvsym, the loader takes a profiler's definition, which has no version. */
+    /* Unlike dlvsym, the loader takes a profiler's definition, which has no version: check_match in dl-lookup.c. */
     if (version && find_runtime(found, &(Object){0}))
         found = dlvsym(program, name, version);
 #endif
@@ -233,7 +234,8 @@ static void bind_calls(const Object *consumer)
     protect_again(&pages);
 }
 
-/* The list is in the order of loading, where a library comes before those that were loaded for its sake. */
+/* The list is in the order of loading, where a library comes before those that were loaded for its sake:
+ * _dl_add_to_namespace_list in dl-object.c. */
 static void bind_consumers_after(const Object *last)
 {
 #ifdef __GLIBC__

@@ -1,6 +1,7 @@
 /* Allocators call getenv as they start, so this needs no state but the environment. */
 #include "counts.h"
 #include "kernel.h"
+#include "objects.h"
 #include "variables.h"
 
 /* A program may narrow its mask below the default, and then the mask says how many again. */
@@ -15,27 +16,62 @@ int default_count(void)
     return value_in(environ, OMP_NUM_THREADS) ? 0 : default_below_mask();
 }
 
-static bool gets_default(const char *name)
+/* Without MKL, as on Arm, torch up to 2.13 counts the host's cores: intraop_default_num_threads in
+ * ParallelCommon.cpp, and pytorch issue 193859. Under plain `run` it keeps the count that it has alone. */
+static bool is_torch_in_a_plan(const void *caller)
+{
+    int count = number_in(environ, DEFAULT_THREADS);
+    return count > 0 && !same(value_in(environ, ROLE), PLAIN)
+           && IS_ONE_OF(soname_at(caller), "libc10.so", "libtorch_cpu.so") && count <= count_own_cpus();
+}
+
+static bool gets_default(const char *name, const void *caller)
 {
     /* GROMACS stops if a count in its variables differs from the one on its command line. */
     if (starts_with(program_invocation_short_name, "gmx"))
         return false;
-    return IS_ONE_OF(name, MASK_BLIND_COUNTS) || (IS_ONE_OF(name, DEFAULTED_COUNTS) && default_below_mask());
+    return IS_ONE_OF(name, MASK_BLIND_COUNTS) || (IS_ONE_OF(name, DEFAULTED_COUNTS) && default_below_mask())
+           || (same(name, OMP_NUM_THREADS) && is_torch_in_a_plan(caller));
 }
 
-/* MKL, OpenBLAS and BLIS obey the program's OMP_NUM_THREADS only where their own count is unset. */
+/* A count that the program sets may equal ours, so its value does not say whose it is. */
+static struct {
+    const char *name;
+    bool is_assigned; /* in this process */
+} assignments[] = {{OMP_NUM_THREADS, false}, {MKL_NUM_THREADS, false}, {OPENBLAS_NUM_THREADS, false},
+                   {BLIS_NUM_THREADS, false}};
+
+static bool *flag_for(const char *text)
+{
+    for (size_t index = 0; index < COUNT(assignments); index++)
+        if (listed(assignments[index].name, text, strcspn(text, "=")))
+            return &assignments[index].is_assigned;
+    return NULL;
+}
+
+void note_assignment(const char *text)
+{
+    bool *is_assigned = flag_for(text);
+    if (is_assigned)
+        STORE(*is_assigned, true);
+}
+
+/* MKL, OpenBLAS and BLIS obey the program's OMP_NUM_THREADS only where their own count is unset. A shell may have
+ * set both, which cannot be seen from here. The smaller count then holds. */
 static bool overrules_program(const char *name)
 {
     int programs = is_programs_own(environ, OMP_NUM_THREADS) ? number_in(environ, OMP_NUM_THREADS) : NO_NUMBER;
-    return programs > 0 && IS_ONE_OF(name, FOLLOWING_COUNTS) && is_as_given(environ, name);
+    if (programs <= 0 || !IS_ONE_OF(name, FOLLOWING_COUNTS) || !is_as_given(environ, name) || LOAD(*flag_for(name)))
+        return false;
+    return LOAD(*flag_for(OMP_NUM_THREADS)) || programs < number_in(environ, name);
 }
 
-const char *count_for_library(const char *name, const char *value)
+const char *count_for_library(const char *name, const char *value, const void *caller)
 {
     KEEP_ERRNO;
     if (value)
         return overrules_program(name) ? NULL : value;
-    return gets_default(name) ? value_in(environ, DEFAULT_THREADS) : NULL;
+    return gets_default(name, caller) ? value_in(environ, DEFAULT_THREADS) : NULL;
 }
 
 /* A parent has the count of its smallest worker, and a worker that is a new program gets its own. A count that

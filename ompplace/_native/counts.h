@@ -4,5 +4,6 @@
 
 int default_count(void); /* 0 if the mask or a variable says how many */
 /* What getenv answers in place of `value`. */
-const char *count_for_library(const char *name, const char *value);
+const char *count_for_library(const char *name, const char *value, const void *caller);
+void note_assignment(const char *text); /* A variable's name, perhaps with its value, that the program sets. */
 void replace_given_counts(int count); /* before main */

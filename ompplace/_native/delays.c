@@ -46,7 +46,8 @@ static void close_gauge(Gauge *gauge)
     gauge->file = -1;
 }
 
-/* The file has three numbers: the time on a CPU, the time in a queue for one, and the turns. */
+/* The file has three numbers: the time on a CPU, the time in a queue for one, and the turns:
+ * proc_pid_schedstat in the kernel's fs/proc/base.c. */
 static bool read_gauge(Gauge *gauge)
 {
     char text[80] = "/proc/self/task/", *rest;

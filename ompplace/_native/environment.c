@@ -83,9 +83,9 @@ void choose_edits(Edits *edits, const Successor *next)
     List environment = next->environment;
     bool is_helper = same(next->role, HELPER);
     bool is_started_by_job = is_helper || (state.is_plain && LOAD(state.computes));
-    Linkage linkage = linkage_of(next->path);
+    Linkage linkage = next->is_sandboxed ? REJECTS_PRELOADS : linkage_of(next->path);
     /* A static wrapper passes the library on. What the job starts may be a container's runtime, which cannot. */
-    bool keeps_library = linkage != IS_FOREIGN && !(linkage == IS_STATIC && is_started_by_job)
+    bool keeps_library = linkage != REJECTS_PRELOADS && !(linkage == IS_STATIC && is_started_by_job)
                          && can_be_preloaded(state.library);
     is_helper |= !keeps_library;
     edit(edits, environment, ROLE, is_helper ? HELPER : next->role);
@@ -162,6 +162,7 @@ static void write_assignment(FILE *out, const char *name, const char *value)
 /* system and popen take no environment, and swapping `environ` would race with other threads. */
 char *edited_by_shell(const char *command, const Edits *edits)
 {
+    enum { LONGEST_ARGUMENT = 32 * 4096 }; /* MAX_ARG_STRLEN in the kernel's binfmts.h, with the smallest pages */
     const char *preloads = edits->dropped_preloads ? value_in(environ, LD_PRELOAD) : NULL;
     char *line = NULL;
     size_t size;
@@ -180,5 +181,8 @@ char *edited_by_shell(const char *command, const Edits *edits)
     free(kept);
     fputs(command, out);
     fclose(out);
-    return line;
+    if (size < LONGEST_ARGUMENT)
+        return line;
+    free(line); /* The command is better off unedited than not run. */
+    return NULL;
 }

@@ -18,6 +18,7 @@ typedef struct {
     const char *path; /* NULL if it is not known */
     List argv, environment;
     const char *role;
+    bool is_sandboxed; /* Any system call may be fatal, so nothing is looked at. */
 } Successor;
 
 void choose_edits(Edits *edits, const Successor *next);

@@ -52,8 +52,8 @@ static __attribute__((constructor)) void make_workspace_key(void)
 static Workspace *new_workspace(List environment)
 {
     size_t size = sizeof(Workspace) + size_when_edited(environment);
-    pid_t thread = this_thread();
-    if (innermost && innermost->thread != thread)
+    pid_t thread = LOAD(state.is_sandboxed) ? 0 : this_thread();
+    if (innermost && (innermost->thread != thread || !thread))
         free_innermost();
     Workspace *space = map_memory(size);
     if (!space)
@@ -77,14 +77,14 @@ typedef struct {
 static Start begin(const char *path, List argv, List environment, int manner)
 {
     KEEP_ERRNO;
-    Successor next = {path, argv, environment, NULL};
+    Successor next = {.path = path, .argv = argv, .environment = environment};
     Start call = {.environment = environment};
     if (!start())
         return call;
     call.detour = prepare_to_start(&next, manner & IS_NEW_PROCESS);
     if (!next.role || !(call.space = new_workspace(environment)))
         return call;
-    if (manner & IS_SEARCHED)
+    if (manner & IS_SEARCHED && !next.is_sandboxed)
         next.path = find_on_path(path, call.space->path);
     choose_edits(&call.space->edits, &next);
     call.environment = edited(environment, &call.space->edits, call.space->environment);

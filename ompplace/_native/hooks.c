@@ -1,4 +1,4 @@
-/* Where libraries ask for their settings, and a program begins a sandbox. */
+/* Where libraries ask for their settings, and a program changes those or begins a sandbox. */
 #include "counts.h"
 #include "next.h"
 #include "spinning.h"
@@ -12,6 +12,8 @@
 #include <sys/syscall.h>
 
 DECLARE_NEXT(getenv)
+DECLARE_NEXT(setenv)
+DECLARE_NEXT(putenv)
 DECLARE_NEXT(prctl)
 
 EXPORT char *getenv(const char *name)
@@ -19,8 +21,22 @@ EXPORT char *getenv(const char *name)
     /* dlsym may allocate, and the caller may be the allocator. */
     const char *value = next_getenv ? next_getenv(name) : value_in(environ, name);
     if (strstr(name, "_THREADS"))
-        return (char *)count_for_library(name, value);
+        return (char *)count_for_library(name, value, __builtin_return_address(0));
     return (char *)(value ? value : default_for_waiting(name, __builtin_return_address(0)));
+}
+
+EXPORT int setenv(const char *name, const char *value, int overwrites)
+{
+    int result = NEXT(setenv)(name, value, overwrites);
+    if (!result && overwrites)
+        note_assignment(name);
+    return result;
+}
+
+EXPORT int putenv(char *entry)
+{
+    note_assignment(entry);
+    return NEXT(putenv)(entry);
 }
 
 /* A program gives up new privileges before it installs a seccomp filter, and that may kill for any call which
@@ -34,6 +50,8 @@ EXPORT int prctl(int option, ...)
         words[index] = va_arg(rest, unsigned long);
     va_end(rest);
     bool begins_sandbox = option == PR_SET_NO_NEW_PRIVS || option == PR_SET_SECCOMP;
+    if (begins_sandbox)
+        STORE(state.may_start_sandbox, true);
     if (begins_sandbox && !LOAD(state.is_sandboxed) && getpid() == state.pid) {
         KEEP_ERRNO;
         STORE(state.is_sandboxed, true);

@@ -3,7 +3,7 @@
 
 #include <fcntl.h>
 
-/* Gives the file's text from the field of that number on, where the last bracket ends field 2. */
+/* Gives the file's text from the field of that number on, where the last bracket ends field 2: proc_pid_stat(5). */
 static const char *stat_field(char text[512], const char *folder, pid_t id, int number)
 {
     int file = open_file(strcat(strcat(strcpy(text, folder), decimal(id).text), "/stat"), O_RDONLY);
@@ -53,7 +53,7 @@ void add_claimed(Mask *cpus)
     list_locks(CLAIMS, add_range, cpus);
 }
 
-/* The file's fourth word is RUNNING/ALL. */
+/* The file's fourth word is RUNNING/ALL: proc_loadavg(5). */
 int count_running_threads(void)
 {
     char text[80] = {0};
@@ -67,7 +67,7 @@ int count_running_threads(void)
 static uint32_t idle_ticks[MOST_CPUS];
 static int64_t measured_since;
 
-/* A line is "cpuN USER NICE SYSTEM IDLE IOWAIT ...". */
+/* A line is "cpuN USER NICE SYSTEM IDLE IOWAIT ...": proc_stat(5). */
 static void note_line(char *line, Mask *busy, int64_t least_idle)
 {
     if (line[3] == ' ') /* the sum */

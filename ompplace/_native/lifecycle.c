@@ -1,5 +1,6 @@
 #include "lifecycle.h"
 #include "counts.h"
+#include "imports.h"
 #include "locks.h"
 #include "placements.h"
 #include "pools.h"
@@ -104,7 +105,7 @@ static void after_fork(void)
 void return_to_placement_in_fork(void)
 {
     KEEP_ERRNO;
-    if (mask_at_birth)
+    if (mask_at_birth && state.sets_masks)
         set_mask(0, mask_at_birth);
     entered = NULL;
 }
@@ -166,6 +167,7 @@ bool start(void)
     if (!has_started) {
         KEEP_ERRNO;
         has_started = true;
+        bind_imports_to_libc();
         strip_carriage_returns();
         if (read_state())
             find_role(value_in(environ, ROLE));
@@ -299,12 +301,18 @@ static const char *role_of_successor(List environment, bool is_new_process)
 Detour prepare_to_start(Successor *next, bool is_new_process)
 {
     Detour detour = {0};
+    if (LOAD(state.may_start_sandbox)) { /* The next program inherits the filter, and is better off without us. */
+        next->role = is_our_launch(next->environment) ? HELPER : NULL;
+        next->is_sandboxed = true;
+        if (!LOAD(state.is_sandboxed))
+            unpin_for_child();
+        return detour;
+    }
     unpin_for_child();
     if (!is_our_launch(next->environment))
         return detour;
     next->role = role_of_successor(next->environment, is_new_process);
-    detour.has_left_placement = !same(next->role, HELPER) && LOAD(state.placement) != &state.launch
-                                && !LOAD(state.is_sandboxed);
+    detour.has_left_placement = !same(next->role, HELPER) && LOAD(state.placement) != &state.launch;
     if (detour.has_left_placement)
         enter(&state.launch);
     else if (is_new_process || getpid() != state.pid)

@@ -62,8 +62,8 @@ EXPORT void __gmon_start__(void)
     }
 }
 
-/* libgomp binds the loading thread to its first place, and another copy would then see only that. Under strict
- * places that may also have been before an exec. */
+/* libgomp binds the loading thread to its first place (gomp_init_affinity in config/linux/affinity.c), and another
+ * copy would then see only that. Under strict places that may also have been before an exec. */
 static const Mask *cpus_before_binding(const Mask *current)
 {
     if (!memcmp(current, &first_place, sizeof *current))
@@ -80,7 +80,8 @@ static void keep_first_cpus(Mask *cpus, int count)
             CPU_CLR_S(cpu, sizeof *cpus, cpus->part);
 }
 
-/* From GCC 13 libgomp does not ask getenv for the count, so a default reaches it only through this mask. */
+/* From GCC 13, initialize_env in libgomp's env.c walks `environ` itself. So a default count reaches it only
+ * through this mask. */
 static __attribute__((noinline)) void start_libgomp(const Runtime *libgomp, size_t size, cpu_set_t *answer)
 {
     Mask cpus;
@@ -105,8 +106,8 @@ static __attribute__((noinline)) void start_libgomp(const Runtime *libgomp, size
     }
 }
 
-/* libgomp asks as it starts, for its default count, and again for each omp_get_num_procs. Neither may depend on
- * our pinning. */
+/* libgomp asks as it starts, for its default count, and again for each omp_get_num_procs: gomp_init_num_threads
+ * and get_num_procs in config/linux/proc.c. Neither may depend on our pinning. */
 EXPORT int pthread_getaffinity_np(pthread_t thread, size_t size, cpu_set_t *cpus)
 {
     KEEP_ERRNO;

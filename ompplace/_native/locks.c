@@ -8,8 +8,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <link.h>
-#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -18,7 +16,6 @@
 enum {
     MOST_TRIES = 8,
     LONGEST_PAUSE_NS = 400000, /* many times what taking a lock needs */
-    PAST_THE_END = 1 << 30,    /* Mapped from here, the file is not taken for a second copy of the loader. */
     KINDS = NUMBERS + 1,
     SPACES = 1000,
 };
@@ -29,29 +26,16 @@ typedef struct {
     const Mask *cpus; /* counted from there, or NULL for that one byte */
 } Bytes;
 
-/* The first whose mapping does keep it open is used. An administrator makes the first, and the second is the
- * dynamic loader. A mapping does not on overlayfs, where a container's runtime mounts /etc/hosts from
- * elsewhere. That of /dev/zero does not from Linux 7.4. */
-static const char *candidates[] = {"/etc/ompplace.lock", "", "/dev/zero", "/etc/hosts"};
+/* The first whose mapping does keep it open is used. An administrator makes the first. The second is written once,
+ * as a system is installed (machine-id(5)), so no upgrade replaces it. A mapping does not keep its file on
+ * overlayfs, where a container's runtime mounts /etc/hosts from elsewhere. That of /dev/zero does not from
+ * Linux 7.4. */
+static const char *const candidates[] = {"/etc/ompplace.lock", "/etc/machine-id", "/dev/zero", "/etc/hosts"};
 static const char *lock_file;
 static int own_space;
 
-static const char *path_of_loader(void)
-{
-    const ElfW(Phdr) *headers = (const void *)getauxval(AT_PHDR);
-    uintptr_t bias = 0;
-    for (size_t index = 0; index < getauxval(AT_PHNUM); index++) { /* ELF puts these two in this order. */
-        if (headers[index].p_type == PT_PHDR)
-            bias = (uintptr_t)headers - headers[index].p_vaddr;
-        if (headers[index].p_type == PT_INTERP)
-            return (const char *)(bias + headers[index].p_vaddr);
-    }
-    return "";
-}
-
 void prepare_locks(int space)
 {
-    candidates[1] = path_of_loader();
     own_space = space > 0 ? 1 + space % (SPACES - 1) : 0;
 }
 
@@ -118,7 +102,7 @@ static bool is_held(const char *path, Bytes bytes)
 static Lock *lock_bytes(const char *path, Bytes bytes)
 {
     int file = open_file(path, O_RDONLY);
-    void *mapping = take(file, bytes) ? mmap(NULL, 1, PROT_NONE, MAP_PRIVATE, file, PAST_THE_END) : MAP_FAILED;
+    void *mapping = take(file, bytes) ? mmap(NULL, 1, PROT_NONE, MAP_PRIVATE, file, 0) : MAP_FAILED;
     close_file(file);
     if (mapping == MAP_FAILED)
         return NULL;
@@ -181,7 +165,8 @@ typedef struct {
     void *context;
 } Listing;
 
-/* The kernel names any one lock in a range. Going down only into the shorter side bounds the stack. */
+/* The kernel names any one lock in a range: posix_test_lock in fs/locks.c. Going down only into the shorter
+ * side bounds the stack. */
 static void list_range(const Listing *listing, int64_t start, int64_t end)
 {
     while (start < end) {

@@ -40,7 +40,8 @@ static int stop_at_address(struct dl_phdr_info *listing, size_t size, void *data
 }
 
 #ifdef __GLIBC__
-/* From glibc 2.35. It is declared here, and weak, so that a wheel which is built on an older one still uses it. */
+/* From glibc 2.35, as struct dl_find_object in dlfcn.h. It is declared here, and weak, so that a wheel which is
+ * built on an older one still uses it. */
 typedef struct {
     unsigned long long flags;
     const void *start, *end;
@@ -71,7 +72,7 @@ bool find_object(const void *address, Object *object)
 #ifdef __GLIBC__
     /* A fork inherits dl_iterate_phdr's lock, held, if another thread was loading a library. So from glibc
      * 2.36 the segments come from dlinfo, and before that from the file's header if they are beside it. */
-    enum { REQUEST_SEGMENTS = 11 };
+    enum { REQUEST_SEGMENTS = 11 }; /* RTLD_DI_PHDR */
     const ElfW(Ehdr) *header;
     struct link_map *map = loaded_file(address, &header);
     if (!map)
@@ -106,7 +107,7 @@ static uintptr_t number(const Object *object, long tag)
     return entry ? entry->d_un.d_val : 0;
 }
 
-/* glibc relocates some of these addresses on most architectures, and musl none. */
+/* glibc relocates some of these addresses on most architectures (elf_get_dynamic_info), and musl none. */
 static const void *table(const Object *object, long tag)
 {
     uintptr_t address = number(object, tag);
@@ -122,6 +123,18 @@ const char *soname_of(const Object *object)
 {
     size_t offset = number(object, DT_SONAME);
     return offset ? text(object, offset) : "";
+}
+
+const char *soname_at(const void *address)
+{
+#ifdef __GLIBC__
+    const ElfW(Ehdr) *header;
+    const struct link_map *map = loaded_file(address, &header);
+    return map ? soname_of(&(Object){.bias = map->l_addr, .dynamic = map->l_ld}) : "";
+#else
+    Object object;
+    return find_object(address, &object) ? soname_of(&object) : "";
+#endif
 }
 
 bool is_runtime_name(const char *name)
@@ -269,7 +282,7 @@ Definition symbol_at(const Object *object, size_t index)
     return (Definition){text(object, entry->st_name), entry, !versions || !(versions[index] & HIDDEN)};
 }
 
-static void *definition_at(const Object *object, size_t index, const char *name, const char *version)
+static const ElfW(Sym) *definition_at(const Object *object, size_t index, const char *name, const char *version)
 {
     Definition symbol = symbol_at(object, index);
     const ElfW(Half) *versions = table(object, DT_VERSYM);
@@ -279,23 +292,29 @@ static void *definition_at(const Object *object, size_t index, const char *name,
     for (const ElfW(Verdef) *each = table(object, DT_VERDEF); version && each; each = FOLLOW(each, vd_next))
         if (each->vd_ndx == (versions[index] & 0x7fff) && !(each->vd_flags & VER_FLG_BASE))
             fits = same(text(object, ((const ElfW(Verdaux) *)FOLLOW(each, vd_aux))->vda_name), version);
-    return fits ? (void *)(object->bias + symbol.entry->st_value) : NULL;
+    return fits ? symbol.entry : NULL;
 }
 
-void *find_symbol(const Object *object, const char *name, const char *version)
+const ElfW(Sym) *find_entry_of(const Object *object, const char *name, const char *version)
 {
     const HashTable *hashes = table(object, DT_GNU_HASH);
-    void *found = NULL;
+    const ElfW(Sym) *found = NULL;
     if (!hashes) {
         for (size_t index = count_symbols(object); !found && index--;)
             found = definition_at(object, index, name, version);
         return found;
     }
-    uint32_t hash = 5381;
+    uint32_t hash = 5381; /* _dl_new_hash in glibc */
     for (const char *letter = name; *letter; letter++)
         hash = hash * 33 + (unsigned char)*letter;
     size_t index = hashes->bucket_count ? buckets_of(hashes)[hash % hashes->bucket_count] : 0;
     while (index && !(found = definition_at(object, index, name, version)) && !ends_chain(hashes, index))
         index++;
     return found;
+}
+
+void *find_symbol(const Object *object, const char *name, const char *version)
+{
+    const ElfW(Sym) *entry = find_entry_of(object, name, version);
+    return entry ? (void *)(object->bias + entry->st_value) : NULL;
 }

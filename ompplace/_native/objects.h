@@ -40,6 +40,7 @@ typedef struct {
 
 bool find_object(const void *address, Object *object);
 const char *soname_of(const Object *object);
+const char *soname_at(const void *address); /* Unlike find_object, it leaves the message of dlerror alone. */
 bool is_runtime_name(const char *name);
 const char *needed_runtime(const Object *object); /* its name, or NULL */
 bool has_loaded_openmp_code(void);
@@ -56,6 +57,7 @@ size_t count_symbols(const Object *object);
 Definition symbol_at(const Object *object, size_t index);
 /* As dlvsym would say, but without waiting for the loader. A version of NULL stands for the default one. */
 void *find_symbol(const Object *object, const char *name, const char *version);
+const ElfW(Sym) *find_entry_of(const Object *object, const char *name, const char *version);
 
 static inline bool contains(const Object *object, const void *address)
 {

@@ -1,6 +1,6 @@
-/* libgomp ends a pool's surplus threads when a smaller team starts. In a pool that two libraries share, each would
- * so lose its `threadprivate` data to the other's count, and pay for new threads at every turn. So there such a
- * thread waits as a spare, and gets its old number when libgomp next asks for one.
+/* libgomp ends a pool's surplus threads when a smaller team starts: gomp_team_start in team.c. In a pool that two
+ * libraries share, each would so lose its `threadprivate` data to the other's count, and pay for new threads at
+ * every turn. So there such a thread waits as a spare, and gets its old number when libgomp next asks for one.
  *
  * Only the leader walks its lists. A record is freed by the thread or by the leader, whichever lets go last. */
 #include "pools.h"
@@ -121,7 +121,7 @@ PoolThread *add_pool_thread(const Runtime *libgomp, ThreadBody *body, void *argu
     return thread;
 }
 
-/* Under a place list, libgomp says by the attributes where the thread belongs. */
+/* Under a place list, libgomp says by the attributes where the thread belongs: gomp_init_thread_affinity. */
 static void move_to_place(pthread_t thread, const pthread_attr_t *attributes)
 {
 #ifdef __GLIBC__
@@ -173,7 +173,8 @@ void end_pool_thread(void *record)
         free(record);
 }
 
-/* From GCC 9 a thread detaches itself as it leaves. A spare must stay joinable, for omp_pause_resource. */
+/* From GCC 9 a thread detaches itself as it leaves: gomp_thread_start in team.c. A spare must stay joinable, for
+ * gomp_pause_host. */
 int detach_pool_thread(pthread_t thread)
 {
     if (!own_record || !pthread_equal(thread, pthread_self()))
@@ -238,7 +239,7 @@ static unsigned count_working(const Pool *pool)
 }
 
 /* They were let go as an earlier region began, and so need only a turn on a CPU. The wait has an end, because a
- * `target` region on the host has a second pool, which confuses the count. */
+ * `target` region on the host has a second pool (gomp_target_fallback in target.c), which confuses the count. */
 static void wait_for_spares(Pool *pool)
 {
     enum { QUICK_LOOKS = 200, MOST_LOOKS = 100000 };

@@ -37,6 +37,47 @@ const char *find_on_path(const char *name, char path[PATH_MAX])
     }
 }
 
+static bool has_foreign_loader(int file, const ElfW(Phdr) *interpreter)
+{
+    char loader[256] = "";
+    read_at(file, loader, sizeof loader - 1, interpreter->p_offset);
+    return (strstr(loader, "musl") != NULL) != is_built_for_musl;
+}
+
+static bool has_text(int file, off_t start, size_t size, const char *text)
+{
+    char piece[256];
+    size_t length = strlen(text) + 1;
+    for (size_t done = 0; done < size; done += sizeof piece - length) {
+        ssize_t got = read_at(file, piece, sizeof piece, start + done);
+        if (got <= 0 || memmem(piece, got, text, length))
+            return got > 0;
+    }
+    return false;
+}
+
+/* AddressSanitizer ends the program unless it is the first library: AsanCheckDynamicRTPrereqs in asan_linux.cpp.
+ * Our default options turn that off, but a program's own replace them. A linker puts the names of libraries and
+ * symbols into the first segment, which is at `base`. */
+static bool needs_asan_first(int file, const ElfW(Phdr) *dynamic, uintptr_t base)
+{
+    ElfW(Dyn) entries[16];
+    uintptr_t values[DT_STRSZ + 1] = {0}; /* the first for each tag */
+    for (size_t done = 0; done < dynamic->p_filesz; done += sizeof entries) {
+        ssize_t size = read_at(file, entries, sizeof entries, dynamic->p_offset + done);
+        if (size <= 0)
+            return false;
+        for (const ElfW(Dyn) *entry = entries; entry < entries + size / sizeof *entry; entry++)
+            if ((size_t)entry->d_tag < COUNT(values) && !values[entry->d_tag])
+                values[entry->d_tag] = entry->d_un.d_val;
+    }
+    char first_library[24] = "";
+    off_t names = values[DT_STRTAB] - base;
+    read_at(file, first_library, sizeof first_library - 1, names + values[DT_NEEDED]);
+    return (starts_with(first_library, "libasan.so") || starts_with(first_library, "libclang_rt.asan"))
+           && has_text(file, names, values[DT_STRSZ], "__asan_default_options");
+}
+
 static Linkage linkage_of_file(int file)
 {
     ElfW(Ehdr) header;
@@ -45,17 +86,20 @@ static Linkage linkage_of_file(int file)
         return LOADS_PRELOADS;
     if (header.e_ident[EI_CLASS] != __ehdr_start.e_ident[EI_CLASS]
         || header.e_machine != __ehdr_start.e_machine)
-        return IS_FOREIGN;
+        return REJECTS_PRELOADS;
+    Linkage linkage = IS_STATIC;
+    uintptr_t base = 0;
     for (off_t index = 0; index < header.e_phnum; index++) {
-        char loader[256] = "";
         if (read_at(file, &segment, sizeof segment, header.e_phoff + index * sizeof segment) != sizeof segment)
             return LOADS_PRELOADS;
-        if (segment.p_type == PT_INTERP && read_at(file, loader, sizeof loader - 1, segment.p_offset) > 0) {
-            bool is_for_musl = strstr(loader, "musl");
-            return is_for_musl == is_built_for_musl ? LOADS_PRELOADS : IS_FOREIGN;
-        }
+        if (segment.p_type == PT_INTERP)
+            linkage = has_foreign_loader(file, &segment) ? REJECTS_PRELOADS : LOADS_PRELOADS;
+        if (segment.p_type == PT_LOAD && !segment.p_offset)
+            base = segment.p_vaddr;
+        if (segment.p_type == PT_DYNAMIC && needs_asan_first(file, &segment, base))
+            return REJECTS_PRELOADS;
     }
-    return IS_STATIC;
+    return linkage;
 }
 
 Linkage linkage_of(const char *path)

@@ -8,7 +8,7 @@ typedef enum {
     LOADS_PRELOADS, /* or it is a script, or cannot be read */
     IS_MISSING,
     IS_STATIC,
-    IS_FOREIGN, /* It is for another architecture or C library, and its loader would complain or fail. */
+    REJECTS_PRELOADS, /* It is for another architecture or C library, or AddressSanitizer would end it. */
 } Linkage;
 
 Linkage linkage_of(const char *path);

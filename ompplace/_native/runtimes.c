@@ -56,7 +56,7 @@ bool is_starting_nested_team(const Runtime *runtime)
     return runtime->omp.get_level && runtime->omp.get_level() > 1;
 }
 
-/* The leader has joined its new team before it starts the members. */
+/* The leader has joined its new team before it starts the members: gomp_team_start in team.c. */
 int size_of_starting_team(const Runtime *libgomp)
 {
     return libgomp->omp.get_num_threads ? libgomp->omp.get_num_threads() : 0;
@@ -67,13 +67,14 @@ int size_of_starting_team(const Runtime *libgomp)
 static Calls find_calls(const Object *libgomp)
 {
     Calls calls;
-    FIND(get_level), FIND(get_num_threads);
+    FIND(get_level), FIND(get_active_level), FIND(get_num_threads);
     FIND(get_max_threads), FIND(set_num_threads);
     FIND(get_dynamic), FIND(set_dynamic);
     FIND(get_nested), FIND(set_nested);
     FIND(get_max_active_levels), FIND(set_max_active_levels);
     FIND(get_schedule), FIND(set_schedule);
-    FIND(get_default_allocator), FIND(set_default_allocator);
+    calls.begin_region = find_symbol(libgomp, "GOMP_parallel_start", NULL);
+    calls.end_region = find_symbol(libgomp, "GOMP_parallel_end", NULL);
     return calls;
 }
 
@@ -81,7 +82,7 @@ const Runtime *add_runtime(const void *address)
 {
     Runtime runtime = {0}, *added = NULL;
     Libgomp copy = {0};
-    if (!find_object(address, &runtime.object) || !is_runtime_name(soname_of(&runtime.object)))
+    if (!is_runtime_name(soname_at(address)) || !find_object(address, &runtime.object))
         return NULL;
     /* It must stay loaded from here on, since a fork calls it, and it may run another copy's regions. */
     if (!(runtime.handle = dlopen(runtime.object.path, RTLD_LAZY | RTLD_NOLOAD)))
@@ -104,7 +105,7 @@ const Runtime *add_runtime(const void *address)
     return added;
 }
 
-/* A runtime reads the environment as it starts, so at that moment we may too. */
+/* A runtime reads the environment as it starts (initialize_env in libgomp's env.c), so at that moment we may too. */
 void note_runtime_start(const Runtime *started)
 {
     Runtime *runtime = &runtimes[started->number];
@@ -124,8 +125,8 @@ void note_cpu_count(const Runtime *libgomp, int count)
     runtimes[libgomp->number].cpu_count = count;
 }
 
-/* libgomp counts its threads in a private variable, and hardly spins once they outnumber the CPUs. In a fork
- * that count still has the parent's. So the fork notes each variable that could be it. */
+/* libgomp counts its threads in a private variable, and hardly spins once they outnumber the CPUs: do_spin in
+ * config/linux/wait.h. In a fork that count still has the parent's. So the fork notes each variable that could be it. */
 static void note_suspects(const Runtime *runtime, Libgomp *copy)
 {
     uintptr_t start = runtime->object.data_start;
@@ -138,7 +139,8 @@ static void note_suspects(const Runtime *runtime, Libgomp *copy)
         }
 }
 
-/* libgomp raises its count just before it starts a team. If just one suspect has grown, that is it. */
+/* libgomp raises that count, gomp_managed_threads, just before it starts a team's threads: gomp_team_start in
+ * team.c. If just one suspect has grown, that is it. */
 static void discount_parents_threads(Libgomp *copy)
 {
     int grown = 0, last = 0;
@@ -151,21 +153,30 @@ static void discount_parents_threads(Libgomp *copy)
     STORE(copy->suspect_count, 0);
 }
 
+static char *own_thread_data(const Runtime *libgomp)
+{
+    char *data = NULL;
+#ifdef __GLIBC__
+    extern void *__tls_get_addr(size_t *module_and_offset) __attribute__((weak));
+    if (__tls_get_addr)
+        data = __tls_get_addr((size_t[]){copies[libgomp->number].thread_data_id, 0});
+#if !defined(__x86_64__) && !defined(__aarch64__)
+    /* Some ABIs add TLS_DTV_OFFSET to that address. dlinfo does not, but it clears the message of dlerror. */
+    dlinfo(libgomp->handle, RTLD_DI_TLS_DATA, &data);
+#endif
+#endif
+    (void)libgomp;
+    return data;
+}
+
 /* For the thread that starts it. */
 void note_new_thread(const Runtime *runtime)
 {
     Libgomp *copy = &copies[runtime->number];
     if (!copy->thread_data_id || !runtime->omp.get_schedule)
         return;
-#ifdef __GLIBC__
-    /* For a copy that came by dlopen, dlinfo knows the address only once it has been asked for this way. */
-    extern void *__tls_get_addr(size_t *module_and_offset) __attribute__((weak));
-    if (!thread_data[runtime->number]) {
-        if (__tls_get_addr)
-            __tls_get_addr((size_t[]){copy->thread_data_id, 0});
-        dlinfo(runtime->handle, RTLD_DI_TLS_DATA, &thread_data[runtime->number]);
-    }
-#endif
+    if (!thread_data[runtime->number])
+        thread_data[runtime->number] = own_thread_data(runtime);
     __atomic_add_fetch(&copy->threads_started, 1, __ATOMIC_RELAXED);
     if (!LOAD(copy->suspect_count))
         return;
@@ -175,32 +186,39 @@ void note_new_thread(const Runtime *runtime)
     unlock_state();
 }
 
-/* libgomp's pool hangs off the thread's own data. With that as it was at the start, the thread is new to
- * libgomp, and no layout is assumed. */
-static void forget_pool(const Runtime *runtime, char *data)
+/* Under a place list, libgomp pins a thread that is new to it: gomp_init_affinity in gomp_team_start. */
+static __attribute__((noinline)) void run_empty_region(const Calls *omp)
 {
-    const Calls *omp = &runtime->omp;
-    const ElfW(Phdr) *image = runtime->object.thread_data;
-    int threads = omp->get_max_threads(), dynamic = omp->get_dynamic(), nested = omp->get_nested();
-    int levels = omp->get_max_active_levels(), schedule, chunk;
-    uintptr_t allocator = omp->get_default_allocator ? omp->get_default_allocator() : 0;
-    omp->get_schedule(&schedule, &chunk);
+    Mask before;
+    read_mask(0, &before);
+    omp->begin_region(NULL, NULL, 1);
+    omp->end_region();
+    if (!has_mask(0, &before))
+        set_mask(0, &before);
+}
 
-    /* The old pool is never freed, and a leak checker must still find a pointer to it. */
-    void *old_data = lasting_memory(image->p_memsz);
-    if (old_data)
-        memcpy(old_data, data, image->p_memsz);
-    memcpy(data, (const void *)(runtime->object.bias + image->p_vaddr), image->p_filesz);
-    memset(data + image->p_filesz, 0, image->p_memsz - image->p_filesz);
-
-    omp->set_num_threads(threads);
-    omp->set_dynamic(dynamic);
-    omp->set_nested(nested); /* From GCC 11 this also sets the levels, so it comes first. */
-    omp->set_max_active_levels(levels);
-    omp->set_schedule(schedule, chunk);
-    if (omp->set_default_allocator)
-        omp->set_default_allocator(allocator);
-    debug("%s starts afresh, with a count of %d", runtime->object.path, threads);
+/* libgomp's pool hangs off the thread's own data, beside its task, its settings and any loop that it is in. Those
+ * must all stay. So a blank copy of that data runs a region of one thread, which leaves an empty pool behind:
+ * gomp_get_thread_pool in config/posix/pool.h, or gomp_team_start before GCC 6. Only the words which that has changed are taken
+ * over, so no layout is assumed. libgomp then starts threads when the fork first needs a team. */
+static void replace_pool(const Runtime *libgomp, char *data)
+{
+    const ElfW(Phdr) *image = libgomp->object.thread_data;
+    size_t size = image->p_memsz;
+    /* It is kept, since the old pool is never freed, and a leak checker must still find a pointer to that. */
+    char *old = lasting_memory(2 * size), *blank = old + size;
+    if (!old)
+        return;
+    memcpy(old, data, size);
+    memcpy(blank, (const void *)(libgomp->object.bias + image->p_vaddr), image->p_filesz);
+    memcpy(data, blank, size);
+    run_empty_region(&libgomp->omp);
+    for (size_t at = 0; at < size; at += sizeof(void *)) {
+        size_t width = size - at < sizeof(void *) ? size - at : sizeof(void *);
+        if (!memcmp(data + at, blank + at, width))
+            memcpy(data + at, old + at, width);
+    }
+    debug("%s has an empty pool", libgomp->object.path);
 }
 
 /* libomp starts again by itself. In LLVM 14 a place list then crashes it. */
@@ -212,19 +230,19 @@ static void withdraw_from_libomp(void)
             set_own_variable(names[index], NULL);
 }
 
-/* libgomp's next region would wait for the parent's threads for ever. A thread that is inside a region still
- * needs its data. */
+/* libgomp's next region would wait for the parent's threads for ever. A team that is at work cannot be mended.
+ * This is GCC bug 58378. */
 void restart_runtimes_in_fork(void)
 {
     for (int index = 0; index < runtime_count; index++) {
         Libgomp *copy = &copies[index];
         if (!runtimes[index].is_gnu)
             withdraw_from_libomp();
-        if (!copy->threads_started || runtimes[index].omp.get_level() > 0)
+        if (!copy->threads_started || runtimes[index].omp.get_active_level() > 0)
             continue;
         note_suspects(&runtimes[index], copy);
         if (thread_data[index])
-            forget_pool(&runtimes[index], thread_data[index]);
+            replace_pool(&runtimes[index], thread_data[index]);
         thread_data[index] = NULL;
     }
 }

@@ -7,11 +7,10 @@ enum { MOST_RUNTIMES = 16 };
 /* A libgomp's own functions, and not our stubs. An older copy lacks some. */
 typedef struct {
     int (*get_level)(void), (*get_max_threads)(void), (*get_dynamic)(void), (*get_nested)(void);
-    int (*get_max_active_levels)(void), (*get_num_threads)(void);
+    int (*get_max_active_levels)(void), (*get_num_threads)(void), (*get_active_level)(void);
     void (*set_num_threads)(int), (*set_dynamic)(int), (*set_nested)(int), (*set_max_active_levels)(int);
     void (*get_schedule)(int *, int *), (*set_schedule)(int, int);
-    uintptr_t (*get_default_allocator)(void);
-    void (*set_default_allocator)(uintptr_t);
+    void (*begin_region)(void (*body)(void *), void *data, unsigned threads), (*end_region)(void);
 } Calls;
 
 typedef struct {

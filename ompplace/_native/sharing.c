@@ -113,7 +113,7 @@ void find_partners(void)
     }
 }
 
-/* How many teams may nest. Before GCC 11 that takes two settings, and the limit is higher. */
+/* How many teams may nest. Before GCC 11 that takes two settings, and the limit is higher: libgomp's icv.c. */
 static int depth_of_teams(const Calls *omp)
 {
     int levels = omp->get_max_active_levels(), most = omp->get_nested() ? UINT8_MAX : 1;
@@ -127,7 +127,7 @@ static void set_depth_of_teams(const Calls *omp, int depth)
         omp->set_max_active_levels(depth);
 }
 
-/* Before GCC 9 a kind is ignored if it has the flag for "monotonic". */
+/* Before GCC 9 a kind is ignored if it has the flag for "monotonic": omp_set_schedule in icv.c. */
 static void set_schedule(const Calls *omp, int kind, int chunk)
 {
     omp->set_schedule(kind & INT32_MAX, chunk);
@@ -154,7 +154,7 @@ static void trade_rare_settings(const Calls *one, const Calls *other)
     }
 }
 
-/* A team inherits its leader's settings. Trading them a second time puts them back. */
+/* A team inherits its leader's settings: gomp_init_task in task.c. Trading them a second time puts them back. */
 static void trade_settings(const Calls *one, const Calls *other)
 {
     int counts[] = {one->get_max_threads(), other->get_max_threads()};

@@ -1,5 +1,5 @@
-/* libgomp reads a private word at each wait, and has no call to change it. libomp and libiomp5 have a call,
- * but it acts only on the calling thread. */
+/* libgomp reads a private word at each wait, gomp_spin_count_var in config/linux/wait.h, and has no call to change
+ * it. libomp and libiomp5 have a call, but it acts only on the calling thread. */
 #include "spinning.h"
 #include "state.h"
 #include "variables.h"
@@ -14,7 +14,7 @@ enum {
     SHORT_SPIN_COUNT = 1000, /* Tens of microseconds, which keep no thread from a CPU for long. */
     USUAL_BLOCKTIME_MS = 200,
 };
-static const SpinCount ACTIVE_SPIN_COUNT = 30000000000; /* libgomp's own for that policy */
+static const SpinCount ACTIVE_SPIN_COUNT = 30000000000; /* libgomp's own for that policy, in env.c */
 
 typedef struct {
     Waiting waiting;
@@ -83,7 +83,7 @@ static bool has_users_spin_count(void)
     return setting(GOMP_SPINCOUNT) || wait_policy();
 }
 
-/* As libgomp reads it, where 2k is 2000. */
+/* As parse_spincount in libgomp's env.c reads it, where 2k is 2000. */
 static SpinCount users_spin_count(void)
 {
     static const char suffixes[] = "kmgt";

@@ -28,6 +28,7 @@ bool read_state(void)
     state.launch.number = NO_NUMBER;
     state.launch.cpu_list = copy_of(CPUS);
     state.pid = getpid();
+    state.sets_masks = !same(bind, "none");
     state.pins_threads = same(bind, "threads");
     state.is_strict = same(bind, "strict");
     state.keeps_mask = state.pins_threads || same(bind, "worker");
@@ -117,7 +118,7 @@ void block_signals(sigset_t *before)
 {
     sigset_t all;
     sigfillset(&all);
-    sigdelset(&all, SIGSYS); /* A seccomp filter's trap kills a thread that blocks it. */
+    sigdelset(&all, SIGSYS); /* A seccomp filter's trap kills a thread that blocks it: force_sig_seccomp. */
     pthread_sigmask(SIG_BLOCK, &all, before);
 }
 

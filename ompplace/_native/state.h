@@ -30,12 +30,14 @@ typedef struct {
     pid_t pid, session;         /* After vfork, `pid` is still the caller's. */
     bool computes;              /* It is Python or has OpenMP code. */
     bool is_sandboxed;          /* by itself, so it has no watcher and no pins */
+    bool may_start_sandbox;     /* The same, or a child that shares or has copied its memory is. */
 
     /* The rest is as the launch gave it. The texts are copies, since a title overwrites the originals. */
     Placement launch;
     bool is_plain;   /* Nobody has spelled out its CPUs, so the mask is the program's. */
     bool earns_pins; /* So is that of each thread, until its team has been busy for a while. */
-    bool pins_threads, keeps_mask, is_strict, is_inherited, goes_home, gives_way, may_roam, shares_pool;
+    bool sets_masks, pins_threads, keeps_mask, is_strict;
+    bool is_inherited, goes_home, gives_way, may_roam, shares_pool;
     const char *depth, *library, *preloads, *runtime_preloads, *program, *cores, *debug_file;
 } State;
 

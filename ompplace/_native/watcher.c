@@ -32,7 +32,7 @@ static void *watch(void *unused)
     return unused;
 }
 
-/* glibc takes the program's thread-local data out of the stack, however large that is. */
+/* glibc takes the program's thread-local data out of the stack, however large that is: allocate_stack in nptl. */
 #ifdef __GLIBC__
 size_t __pthread_get_minstack(const pthread_attr_t *attributes);
 DECLARE_NEXT(__pthread_get_minstack)
@@ -133,7 +133,8 @@ void note_work_in_region(void)
     count_time(true);
 }
 
-/* A thread counts against limits for a moment after it has been joined. Under a debugger that can be long. */
+/* A thread counts against limits for a moment after it has been joined, since the kernel wakes the joiner in
+ * mm_release and lowers the counts only in release_task. Under a debugger that can be long. */
 static void wait_until_gone(pid_t thread)
 {
     int64_t end = time_on(CLOCK_MONOTONIC) + 1000 * MS;

@@ -12,7 +12,11 @@ def choose_memory(draft: Draft, positions: tuple[int, ...], bind: str) -> tuple[
     """For a worker whose CPUs are in the nodes at `positions`. The position past the last means no node."""
     topology, mode = draft.topology, draft.options.memory
     chosen = {node for at in positions if (node := _nearest_memory(topology, at)) is not None}
-    if mode == "auto":
+    if "set_mempolicy" in topology.forbidden_calls:
+        if mode not in ("auto", "none"):
+            draft.warnings.append(f"this system forbids set_mempolicy, so --memory {mode} is skipped")
+        mode = "none"
+    elif mode == "auto":
         has_one_of_several = len(chosen) == 1 and len(topology.nodes) > 1
         has_cpus_in_no_node = len(topology.nodes) in positions
         is_left_to_us = bind != "none" and not topology.has_memory_policy

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ompplace._options import parse_options
-from ompplace._plan import Placement, Plan, narrow_to_rank
+from ompplace._plan import MASKS_ARE_FORBIDDEN, Placement, Plan, narrow_to_rank
 from ompplace._planning.draft import Draft
 from ompplace._planning.memory import choose_memory
 from ompplace._planning.shares import choose_shares
@@ -49,6 +49,9 @@ def usable_cpus(topology: Topology, options: Options) -> CpuSet:
 def _binding(draft: Draft) -> str:
     options = draft.options
     if not draft.topology.can_pin:
+        return "none"
+    if "sched_setaffinity" in draft.topology.forbidden_calls and options.bind != "none":
+        draft.warnings.append(MASKS_ARE_FORBIDDEN)
         return "none"
     if options.bind != "auto":
         return options.bind

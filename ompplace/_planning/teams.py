@@ -5,7 +5,7 @@ from __future__ import annotations
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._options import ALL_SIBLINGS, Options
-from ompplace._plan import Reason
+from ompplace._plan import MASKS_ARE_FORBIDDEN, Reason
 from ompplace._planning.draft import Draft
 from ompplace._text import brief, counted
 
@@ -61,7 +61,8 @@ def as_alone(topology: Topology, options: Options, plan: Plan) -> Plan:
         plan = with_siblings(topology, plan, threads)
         plan = plan._replace(placements=(plan[0]._replace(threads=threads),))
     return plan._replace(
-        placements=(plan[0]._replace(cpus=topology.allowed, memory="none", memory_nodes=()),)
+        placements=(plan[0]._replace(cpus=topology.allowed, memory="none", memory_nodes=()),),
+        warnings=tuple(each for each in plan.warnings if each != MASKS_ARE_FORBIDDEN),
     )
 
 

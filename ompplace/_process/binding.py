@@ -7,6 +7,7 @@ import os
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._linux import get_memory_policy, set_memory_policy
+from ompplace._plan import MASKS_ARE_FORBIDDEN
 from ompplace._text import brief
 
 TYPE_CHECKING = False
@@ -71,8 +72,7 @@ class Bound:
         placement = self.placement
         try:
             if placement.bind != "none":
-                self.mask = os.sched_getaffinity(0)
-                set_mask(placement.cpus)
+                self._move()
             if placement.memory != "none":
                 self.policy = set_policy(placement, self.report)
             elif placement.children and placement.children[0].memory != "none":
@@ -81,6 +81,16 @@ class Bound:
         except BaseException:
             self.__exit__()
             raise
+
+    def _move(self) -> None:
+        before = os.sched_getaffinity(0)
+        try:
+            os.sched_setaffinity(0, before)
+        except PermissionError:  # by a security module, which the plan could not foresee
+            self.report(MASKS_ARE_FORBIDDEN)
+            return
+        self.mask = before
+        set_mask(self.placement.cpus)
 
     def __exit__(self, *exception: object) -> None:
         if self.mask is not None:

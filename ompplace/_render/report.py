@@ -42,7 +42,7 @@ def render_repair(repair: Repair, examination: Examination, paint: Painter) -> s
     if rest := repair.changes[_MOST_CHANGES:]:
         refused = sum(bool(each.error) for each in rest)
         changes.append(f"and {counted(len(rest), 'more change')}, {refused} refused; --json has all")
-    blocks = [changes or ["nothing to move"], _map(examination, paint), *_verdict(examination, paint)]
+    blocks = [changes or ["nothing was moved"], _map(examination, paint), *_verdict(examination, paint)]
     return "\n\n".join("\n".join(block) for block in blocks)
 
 

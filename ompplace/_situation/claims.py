@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from _thread import get_ident
 
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
@@ -30,11 +31,17 @@ _MOST_NAMED = 8
 class Claim:
     """Holds `cpus` until `release()`, the end of a `with` block, or the end of this process."""
 
-    def __init__(self, cpus: CpuSet, lock: Lock) -> None:
-        self.cpus, self._lock = cpus, lock
+    def __init__(self, cpus: CpuSet, whole_cores: CpuSet, lock: Lock) -> None:
+        self.cpus, self._cores, self._lock = cpus, whole_cores, lock
 
     def release(self) -> None:
         self._lock.release()
+
+    def _take_again(self) -> None:
+        """After `release`, unless another job has taken some of its cores since."""
+        around = set(procfs.ancestors())
+        if not any(cpus & self._cores for pid, cpus in locks.claims().items() if pid not in around):
+            self._lock = locks.lock_claim(self._cores) or self._lock
 
     def __enter__(self) -> Claim:
         return self
@@ -44,6 +51,26 @@ class Claim:
 
     def __repr__(self) -> str:
         return f"<Claim of CPUs {self.cpus}{'' if self._lock.is_held else ', released'}>"
+
+
+class Turn:
+    """While it is entered, no other process or thread chooses cores for a claim. It may be nested."""
+
+    _holder: tuple[int, int] | None = None
+
+    def __enter__(self) -> None:
+        self._lock, own = None, (os.getpid(), get_ident())
+        deadline = time.monotonic() + _LONGEST_TURN_SECONDS
+        while Turn._holder != own and time.monotonic() < deadline:
+            if lock := locks.lock_turn():
+                self._lock, Turn._holder = lock, own
+            else:
+                time.sleep(0.002)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._lock:
+            Turn._holder = None
+            self._lock.release()
 
 
 def claim(cores: int, *, wait: bool = False, cpus: str | Iterable[int] | None = None) -> Claim:
@@ -155,22 +182,16 @@ class _Request:
         ]
 
     def _attempt(self) -> Claim | None:
-        deadline = time.monotonic() + _LONGEST_TURN_SECONDS
-        while (turn := locks.lock_turn()) is None and time.monotonic() < deadline:
-            time.sleep(0.002)
-        try:
+        with Turn():
             while chosen := self.choose():
                 lock = locks.lock_claim(self._whole(chosen))
                 if lock is None:
                     raise PlanError(f"--claim {self.count}: the system refuses the lock; use -n and --rank")
                 # The turn is only a courtesy. This look is what keeps claims apart.
                 if not any(cpus & chosen for pid, cpus in self._rivals().items() if pid != os.getpid()):
-                    return Claim(chosen, lock)
+                    return Claim(chosen, self._whole(chosen), lock)
                 lock.release()
             return None
-        finally:
-            if turn:
-                turn.release()
 
     def shortage(self) -> str:
         rivals = self._rivals()

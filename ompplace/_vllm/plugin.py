@@ -14,13 +14,14 @@ from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._engines.commands import VLLM, engine_of
 from ompplace._engines.plans import first_nodes, vllm_binds
-from ompplace._engines.vllm_memory import fitting_fraction
+from ompplace._engines.vllm_memory import Sharing, fitting_fraction
 from ompplace._engines.vllm_server import Passed, starting_server, wider_share
 from ompplace._errors import Error
 from ompplace._launch.environment import Changes, users_variables
 from ompplace._launch.pools import limit_loaded_pools
 from ompplace._launch.shared_environ import installed, write
 from ompplace._linux import get_memory_policy, set_memory_policy
+from ompplace._machine.cgroup import read_cpuset, read_memory_limit
 from ompplace._options import is_disabled, truth
 from ompplace._plan import Plan
 from ompplace._process.binding import set_mask
@@ -29,6 +30,7 @@ from ompplace._runtime.choice import users_preloads
 from ompplace._situation.grants import with_grant
 from ompplace._text import counted
 from ompplace._topology import Topology
+from ompplace._tree import Folder
 from ompplace._vllm.engine import EngineManager, describe, platform_is_cpu
 
 MANAGER = "OMPProcessManager"
@@ -37,6 +39,7 @@ EXECUTOR_MODULE = "vllm.v1.executor.multiproc_executor"  # imports the manager b
 STARTER = ("vllm.v1.engine.utils", "CoreEngineProcManager")
 STARTER_ARGUMENTS = ("vllm_config", "local_start_index", "local_engine_count")
 WORKER = ("vllm.v1.worker.cpu_worker", "CPUWorker")
+NODE_MEMORY = ("vllm.utils.cpu_resource_utils", "get_memory_node_info")
 
 _log = logging.getLogger("vllm.ompplace")  # under vLLM's logger, so that it has the same handler
 _LEFT_ALONE = "vLLM binds its workers by itself"
@@ -71,6 +74,7 @@ def _plug_into_front(is_on: bool) -> None:
         return
     try:
         getattr(import_module(MANAGER_MODULE), MANAGER)
+        getattr(import_module(NODE_MEMORY[0]), NODE_MEMORY[1])
         starter = getattr(import_module(STARTER[0]), STARTER[1])
         parameters = inspect.signature(starter.__init__).parameters
         _ = [parameters[name] for name in STARTER_ARGUMENTS]
@@ -160,12 +164,22 @@ def _announced(config: Any, make_plan: Callable[[], Plan]) -> Plan | None:
     return plan
 
 
+def _memory_that_vllm_sees(node: int) -> int:
+    return int(getattr(import_module(NODE_MEMORY[0]), NODE_MEMORY[1])(node).total_memory)
+
+
 def _fit_memory(config: Any, plan: Plan, pool: CpuSet, topology: Topology) -> None:
-    own_cpus = pool if Passed.read(os.environ).has_neighbours else None
-    if fraction := fitting_fraction(config, plan, topology, own_cpus):
+    passed, root = Passed.read(os.environ), Folder("/")
+    sharing = Sharing(
+        own_cpus=pool if passed.has_neighbours else None,
+        servers=passed.commands,
+        cpuset=read_cpuset(root, topology.online),
+        limit=read_memory_limit(root),
+    )
+    if fraction := fitting_fraction(config, plan, topology, sharing, _memory_that_vllm_sees):
         config.cache_config.gpu_memory_utilization = fraction
         _log.info(
-            "ompplace: a node's memory is shared, so each worker gets --gpu-memory-utilization %.3f; "
+            "ompplace: the memory is shared, so each worker gets --gpu-memory-utilization %.3f; "
             "--kv-cache-memory-bytes sets the cache's size instead",
             fraction,
         )

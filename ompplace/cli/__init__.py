@@ -7,6 +7,7 @@ import os
 import sys
 
 from ompplace._errors import Error
+from ompplace._protocol import JOBS_PYTHONHOME, PYTHONHOME
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,7 +20,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run `ompplace ARGV` and return its exit status. `run` may replace this process instead."""
     # Imports make no garbage, and at the default of 700 the passes over them take 2 ms of a launch.
     gc.set_threshold(50_000)
+    if argv is None:
+        _leave_python_settings_to_job()
     return _reporting_errors(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))
+
+
+def _leave_python_settings_to_job() -> None:
+    """The job's PYTHONPATH and folder may have another numpy, or a `json.py`. So those are searched last."""
+    if JOBS_PYTHONHOME in os.environ:  # command.c has put it aside.
+        os.environ[PYTHONHOME] = os.environ.pop(JOBS_PYTHONHOME)
+    if (standard_library := os.path.dirname(os.__file__)) in sys.path:
+        start = sys.path.index(standard_library)
+        sys.path[:] = sys.path[start:] + sys.path[:start]
 
 
 def _reporting_errors(work: Callable[[], int]) -> int:

@@ -10,6 +10,7 @@ from support.checking import BUSY, CPUS, INTERVAL, PAIR, STRICT, faults, finding
 from support.running import CORES, HOST, OMPPLACE, PROGRAMS, need_cores, ompplace, run
 
 from ompplace import CpuSet, Error, fix
+from ompplace._check.pace import Pace
 
 pytestmark = [pytest.mark.alone, pytest.mark.slow]
 
@@ -53,6 +54,34 @@ def test_vllms_pile_up(native, start):
     assert masks(victim).count(CpuSet(cpus[:1])) == len(cpus)
     (change,) = cure("narrowed-runtime", victim).changes
     assert (len(change.threads), list(change.before), list(change.after)) == (len(cpus), cpus[:1], cpus)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_slower"),
+    [
+        ((117600, 0.81), (39800, 0.49), True),  # torch additions of 40,000 numbers, on two CPUs
+        ((37500, 0.77), (29600, 0.56), True),  # of 300,000
+        ((15000, 0.75), (16800, 0.69), False),  # of a million
+        ((888, 0.79), (1400, 0.91), False),  # a matmul
+        ((20000, 0.8), (1500, 0.98), False),  # It now spins.
+        ((20000, 0.8), (0, 0), False),  # It has paused.
+    ],
+)
+def test_which_paces_are_slower(before, after, is_slower):
+    was, now = (Pace(sleeps=sleeps, awake=awake) for sleeps, awake in (before, after))
+    assert now.is_slower_than(was) == is_slower
+
+
+def test_a_move_that_slows_a_job_is_taken_back(native, start, monkeypatch):
+    """Whether a move slows a job depends on the machine, so the verdict is given."""
+    need_cores(2)
+    monkeypatch.setattr(Pace, "is_slower_than", lambda self, before: self.awake > 0 < before.awake)
+    victim = start(native.python("gnu", "renamed"), BUSY, "last", "gnu", "renamed", env=STRICT, ready=1)
+    before = masks(victim)
+    repair = fix(victim.pid, interval=INTERVAL)
+    assert masks(victim) == before and not repair.changes and not repair.ok
+    assert "are back where they were" in " ".join(repair.notes)
+    assert "ompplace run" in str(repair) and "ompplace fix" not in str(repair)
 
 
 @pytest.mark.live
@@ -105,7 +134,7 @@ def test_two_jobs_with_the_same_plan(native, start):
 def test_a_users_taskset_stands(native, start):
     victim = start("taskset", "-c", CPUS[0], native.program(), "spin", 2, ready=1)
     text = ompplace("fix", victim.pid, status=1).stdout
-    assert "nothing to move" in text and "add --cpus" in " ".join(text.split())
+    assert "nothing was moved" in text and "add --cpus" in " ".join(text.split())
     assert cpus_of(victim) == {CPUS[0]}
     cure("stacked-threads", victim, cpus=HOST.allowed)
 

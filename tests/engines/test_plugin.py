@@ -3,7 +3,17 @@
 import re
 
 import pytest
-from support.running import BY_A_SHELL, CORES, HOST, free_cores, need_cores, planned_masks
+from support.running import (
+    BY_A_SHELL,
+    CORES,
+    HOST,
+    OMPPLACE,
+    free_cores,
+    json_lines,
+    need_cores,
+    planned_masks,
+    run,
+)
 
 from ompplace import CpuSet, OMPProcessManager
 
@@ -127,6 +137,35 @@ def test_a_server_with_a_claim_gets_that_part_of_the_memory(serve):
     [node] = [node.cpus for node in NODES if node.cpus & cpus_of(claiming)]
     cores = sum(not core.isdisjoint(node) for core in HOST.cores)
     assert claiming["memory"] * cores == pytest.approx(alone["memory"], rel=0.1)
+
+
+def test_a_server_on_some_cpus_gets_that_part_of_the_memory(serve):
+    need_cores(2)
+    [alone], [confined] = serve([]).workers, serve(["--cpus", CORES[0]]).workers
+    cores = sum(not core.isdisjoint(NODES[0].cpus) for core in HOST.cores)
+    assert confined["memory"] * cores == pytest.approx(alone["memory"], rel=0.1)
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize("by", ["cpuset", "quota"])
+def test_servers_in_a_container_divide_its_limit(site, source, cgroup, by):
+    limit, cores = 600 << 20, CORES[0] | CORES[-1]
+    container = cgroup(memory=limit, **({"cpus": cores} if by == "cpuset" else {"quota": 2}))
+    # A container has its own cgroup at the top, which is where vLLM looks.
+    script = f'mount --bind {container.parents[0]} /sys/fs/cgroup && exec "$@"'
+    inside = ["unshare", "--mount", "sh", "-c", script, "sh"]
+    for ours, theirs, each in [
+        (["--claim", 1], [], 0.46),
+        (["--reserve", 0], ["-tp", 2], 0.46),
+        ([], [], 0.92),
+    ]:
+        command = [*OMPPLACE, "run", *ours, "--", site.command, "serve", *theirs]
+        for way in (inside, []):
+            done = run(
+                *way, *command, env={**site.env, "TEST_VLLM_SOURCE": source}, preexec_fn=container.join
+            )
+            asked = {report["memory"] / limit for report in json_lines(done.stdout) if "memory" in report}
+            assert list(asked) == pytest.approx([each], rel=0.01), (ours, way)
 
 
 def test_offline_only_this_hosts_engines_divide_it(serve, site):

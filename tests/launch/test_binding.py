@@ -153,13 +153,15 @@ class TestHome:
     REGIONS += " nonmonotonic_runtime sections old_style nested"
 
     @pytest.fixture(autouse=True)
-    def two_cores(self):
+    def two_cores(self, native):
         need_cores(2)
+        self.counter = native.move_counter()
 
-    def moves(self, program, *options, **keywords):
+    def moves(self, program, *options, env=None):
+        env = {"LD_PRELOAD": self.counter, **(env or {})}
         # On just two cores, since a smaller team would make its home wherever its leader is.
         return json.loads(
-            ompplace("run", "--cpus", CORES[0] | CORES[1], *options, "--", program, **keywords).stdout
+            ompplace("run", "--cpus", CORES[0] | CORES[1], *options, "--", program, env=env).stdout
         )
 
     def test_acts_only_for_the_pinned_teams_outermost_regions(self, native):

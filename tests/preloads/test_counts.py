@@ -137,6 +137,30 @@ def test_an_inner_envs_count_holds_for_the_libraries_that_follow_it(worker):
     assert worker(code, through=["env", "OMP_NUM_THREADS=1"], env=users) == [[1], [1], [None, str(TEAM)]]
 
 
+@pytest.mark.parametrize(("ours", "programs"), [(1, 2), (2, 1)])
+def test_a_programs_count_stands_even_if_it_equals_ours(worker, ours, programs):
+    setting = f"os.environ.update(OMP_NUM_THREADS='{programs}', OPENBLAS_NUM_THREADS='{ours}')\n"
+    asking = "say(getenv('OPENBLAS_NUM_THREADS'), getenv('MKL_NUM_THREADS'))"
+    assert worker(setting + asking, threads=ours) == [[str(ours), None]]
+
+
+def test_a_shells_larger_count_does_not_hide_its_others(worker):
+    shell = ["env", "OMP_NUM_THREADS=2", "OPENBLAS_NUM_THREADS=1"]
+    assert worker("say(getenv('OPENBLAS_NUM_THREADS'))", through=shell, threads=1) == [["1"]]
+
+
+@pytest.mark.slow
+def test_torchs_own_default_follows_a_plan():
+    """A torch without MKL, as on Arm, takes its count from this function."""
+    if not find_spec("torch"):
+        pytest.skip("needs torch")
+    library = Path(find_spec("torch").origin).parent / "lib/libtorch_cpu.so"
+    code = f"import ctypes, torch; c = ctypes.CDLL({str(library)!r})\n"
+    code += "print(c._ZN2at27intraop_default_num_threadsEv())"
+    for options in (["--cpus", min(HOST.allowed)], ["--claim", 1]):
+        assert ompplace("run", *options, "--", sys.executable, "-c", code).stdout == "1\n"
+
+
 @pytest.mark.live
 @pytest.mark.parametrize("family", ["gnu", "llvm", "intel"])
 def test_under_a_grant_the_count_is_a_default(native, family):

@@ -27,6 +27,10 @@ LAWFUL = """
     seccomp lone_thread setenv_while_placements_free_up threads_in_a_nested_team
     team_ends descriptors_beside_a_team pipe_closes_beside_a_team blocked_signal_beside_a_team fewer_rights
 """
+WITH_STATE = """
+    fork_in_orphaned_loop fork_in_orphaned_sections fork_in_teams fork_in_a_team_of_one
+    nest_lock_across_fork dlerror_lasts longest_command sandbox_then_exec
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +51,55 @@ def assert_as_alone(*command, env=None):
 def test_unusual_but_lawful(native, case):
     # The program's own late binding would need more of a small stack than anything else.
     assert_as_alone(native.program("lawful"), case, env={"LD_BIND_NOW": 1})
+
+
+@pytest.mark.parametrize("case", WITH_STATE.split())
+def test_the_programs_state_stays(native, case):
+    assert assert_as_alone(native.program("lawful"), case, env={"LD_BIND_NOW": 1}).stdout == "0\n"
+
+
+@pytest.mark.parametrize("place", ["program", "library"])
+def test_a_programs_own_functions_are_not_called(build, tmp_path, place):
+    flags = ["-std=c11", "-fopenmp"]
+    if place == "library":
+        library = build(*flags, "-shared", "-fPIC", "-DAS_LIBRARY", sources=["own_names.c"], name="libown.so")
+        (tmp_path / "main.c").write_text("int work(void); int main(void) { return work(); }")
+        program = build(library, sources=[tmp_path / "main.c"])
+    else:
+        program = build(*flags, sources=["own_names.c"])
+    assert "somebody" not in assert_as_alone(program).stdout
+
+
+def test_a_program_with_its_own_sanitizer_defaults(build, tmp_path):
+    (tmp_path / "own.c").write_text('const char *__asan_default_options(void) { return "detect_leaks=0"; }')
+    for linking in ("-pie", "-no-pie"):
+        program = build("-fsanitize=address", linking, sources=["hello.c", tmp_path / "own.c"])
+        assert assert_as_alone(*BY_A_SHELL, program).stdout == "hello\n"
+
+
+@pytest.mark.live
+@pytest.mark.gives_way
+@pytest.mark.parametrize("verdict", ["kill", "refuse"])
+def test_a_host_that_forbids_placing(native, verdict):
+    hardened, job = [native.plain_program("hardened"), verdict], [native.program("lawful"), "dlerror_lasts"]
+    for options, copies, warnings in [
+        ([], 1, 0),
+        (["--spin", "always"], 1, 0),
+        (["--bind", "none"], 1, 0),
+        (["-n", 2], 2, 1),
+        (["--children", 2], 1, 1),
+        (["--claim", 1], 1, 1),
+        (["--bind", "strict"], 1, 1),
+    ]:
+        done = run(*hardened, *OMPPLACE, "run", *options, "--", *job)
+        assert done.stdout == "0\n" * copies, options
+        assert done.stderr.count("ompplace: ") == done.stderr.count("sched_setaffinity") == warnings, options
+    assert "ompplace-worker" in run(*hardened, *OMPPLACE, "run", "--", "printenv", "LD_PRELOAD").stdout
+    assert run(*hardened, *OMPPLACE, "run", "--memory", "bind", "--", *job).stdout == "0\n"
+    behind = ompplace("run", "--", *hardened, *job)
+    assert (behind.stdout, behind.stderr) == ("0\n", "")
+    code = "import os, ompplace as o; o.place(); print(o.OMPProcessManager().run(os.getpid) > 0)"
+    assert run(*hardened, sys.executable, "-c", code).stdout == "True\n"
 
 
 @pytest.mark.parametrize("sanitizer", ["leak", "address"])

@@ -1,5 +1,6 @@
 /* lawful CASE: does one thing that is unusual, but allowed, and prints how it went. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/capability.h>
@@ -486,6 +487,128 @@ static int setenv_while_placements_free_up(void)
     return in_fork(change_variables);
 }
 
+/* Where libgomp would hang for its parent's threads, a fork alone is asked for no team. */
+static int team_in_fork(void)
+{
+    alarm(100);
+    return dlsym(RTLD_DEFAULT, "ompt_start_tool") ? team_of_two() != 2 : 0;
+}
+
+static int end_of_fork(pid_t child, int is_wrong)
+{
+    if (!child)
+        _exit(is_wrong || team_in_fork());
+    return status_of(child) + is_wrong;
+}
+
+static int fork_in_orphaned_loop(void)
+{
+    static int sum;
+    pid_t child = -1;
+    team_of_two();
+#pragma omp for schedule(dynamic)
+    for (int step = 0; step < 4; step++) {
+        if (step == 1 && !(child = fork()))
+            sum += team_in_fork();
+        sum += step;
+    }
+    return end_of_fork(child, sum != 6);
+}
+
+static int fork_in_orphaned_sections(void)
+{
+    static int done;
+    pid_t child = -1;
+    team_of_two();
+#pragma omp sections
+    {
+#pragma omp section
+        done++, child = fork();
+#pragma omp section
+        done++;
+    }
+    return end_of_fork(child, done != 2);
+}
+
+static int fork_in_teams(void)
+{
+    static pid_t child;
+    int sum = 0;
+    team_of_two();
+#pragma omp teams distribute num_teams(3) reduction(+ : sum)
+    for (int step = 0; step < 9; step++) {
+        if (step == 4)
+            child = fork();
+        sum += step * omp_get_num_teams() + omp_get_team_num();
+    }
+    return end_of_fork(child, sum != 36 * 3 + 9);
+}
+
+static int fork_in_a_team_of_one(void)
+{
+    pid_t child;
+    team_of_two();
+#pragma omp parallel num_threads(1)
+    child = fork();
+    return end_of_fork(child, omp_get_level());
+}
+
+static int nest_lock_across_fork(void)
+{
+    omp_nest_lock_t lock;
+    omp_init_nest_lock(&lock);
+    team_of_two();
+    omp_set_nest_lock(&lock);
+    pid_t child = fork();
+    int is_wrong = !child && team_in_fork();
+    return end_of_fork(child, is_wrong || omp_test_nest_lock(&lock) != 2);
+}
+
+static int dlerror_lasts(void)
+{
+    cpu_set_t cpus;
+    dlopen("libnothing-of-this-name.so", RTLD_NOW);
+    count_wrong_teams(0.2);
+    pthread_getaffinity_np(pthread_self(), sizeof cpus, &cpus);
+    int failure = system("true");
+    pid_t child = fork();
+    return end_of_fork(child, failure || !dlerror());
+}
+
+static int longest_command(void)
+{
+    static char command[32 * 4096];
+    team_of_two();
+    memset(command, ' ', sizeof command - 1);
+    memcpy(command, "true", 4);
+    return system(command) + pclose(popen(command, "r"));
+}
+
+/* The launcher that a grader has: its child may do little but start a program and end. */
+static int exec_in_sandbox(void)
+{
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_execve, 4, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_mmap, 3, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_munmap, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 1, 0),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){sizeof rules / sizeof *rules, rules});
+    execv("/no/such/program", true_words);
+    execvp("no-such-program", true_words);
+    return errno != ENOENT;
+}
+
+static int sandbox_then_exec(void)
+{
+    team_of_two();
+    return in_fork(exec_in_sandbox);
+}
+
 static const struct {
     const char *name;
     int (*run)(void);
@@ -508,6 +631,14 @@ static const struct {
     CASE(blocked_signal_beside_a_team),
     CASE(crowded_for_a_while),
     CASE(fewer_rights),
+    CASE(fork_in_orphaned_loop),
+    CASE(fork_in_orphaned_sections),
+    CASE(fork_in_teams),
+    CASE(fork_in_a_team_of_one),
+    CASE(nest_lock_across_fork),
+    CASE(dlerror_lasts),
+    CASE(longest_command),
+    CASE(sandbox_then_exec),
 };
 
 int main(int count, char **given)

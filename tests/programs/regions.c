@@ -1,40 +1,20 @@
 /* Puts the calling thread on a team member's CPU, opens one kind of region, and prints how often its
  * mask was set meanwhile. Going home sets it twice, there and back. */
 #define _GNU_SOURCE
-#include <dlfcn.h>
 #include <omp.h>
 #include <pthread.h>
 #include <sched.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-static __thread int moves, pretended_cpu = -1;
+extern __thread int moves, pretended_cpu; /* in move_counter.c */
 static cpu_set_t whole;
-static int first_cpu, second_cpu;
+extern int first_cpu;
+static int second_cpu;
 static volatile long sink;
 void GOMP_parallel_start(void (*)(void *), void *, unsigned), GOMP_parallel_end(void);
-
-/* The program comes first in every lookup. Pretending keeps the scheduler's whims out of the test. */
-int sched_getcpu(void)
-{
-    return pretended_cpu >= 0 ? pretended_cpu : first_cpu;
-}
-
-long syscall(long number, ...)
-{
-    va_list list;
-    va_start(list, number);
-    long a = va_arg(list, long), b = va_arg(list, long), c = va_arg(list, long), d = va_arg(list, long);
-    long e = va_arg(list, long), f = va_arg(list, long);
-    va_end(list);
-    if (number == SYS_sched_setaffinity && !(pid_t)a && pretended_cpu >= 0 && ++moves == 2)
-        pretended_cpu = -1;
-    return ((__typeof__(syscall) *)dlsym(RTLD_NEXT, "syscall"))(number, a, b, c, d, e, f);
-}
 
 static void body(void *unused) { sink = !unused; }
 

@@ -76,7 +76,11 @@ class Native:
 
     def program(self, name="team_main", family="gnu"):
         link = ["-fopenmp"] if family == "gnu" else [self.runtime(family), f"-Wl,-rpath,$ORIGIN/{family}"]
-        objects = [self.object(name), self.object("team")]
+        objects = [
+            self.object(name),
+            self.object("team"),
+            *([self.move_counter()] if name == "regions" else []),
+        ]
         return self._compile(self.root / f"{name}-{family}", *objects, *link, "-ldl", "-pthread")
 
     def constructor(self):
@@ -86,6 +90,9 @@ class Native:
 
     def forgetful_mmap(self):
         return self._compile(self.root / "forgetful.so", "-shared", "-fPIC", PROGRAMS / "forgetful_mmap.c")
+
+    def move_counter(self):
+        return self._compile(self.root / "moves.so", "-shared", "-fPIC", PROGRAMS / "move_counter.c", "-ldl")
 
     def plain_program(self, name):
         """One that shows no OpenMP."""
@@ -142,5 +149,6 @@ if __name__ == "__main__":  # builds ahead, for a guest
     native.program("fork_beside_loader")
     native.plain_program("tree")
     native.plain_program("spinner")
+    native.plain_program("hardened")
     native.constructor()
     native.forgetful_mmap()
