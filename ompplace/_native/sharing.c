@@ -173,7 +173,8 @@ static const Runtime *choose_host(const Runtime *libgomp, int function)
     unsigned own = 1u << libgomp->number, hosts = LOAD(copies[libgomp->number].hosts);
     hosts &= hosts_in_use | (preload ? 1u << preload->number : 0);
     const Runtime *chosen = hosts && !(hosts_in_use & own) ? runtime_numbered(__builtin_ctz(hosts)) : libgomp;
-    if (!reports_its_threads(chosen) || !reports_its_threads(libgomp) || !original_of(function, chosen->number))
+    if (chosen != libgomp
+        && !(reports_its_threads(chosen) && reports_its_threads(libgomp) && original_of(function, chosen->number)))
         chosen = libgomp;
     hosts_in_use |= 1u << chosen->number;
     users_of[chosen->number] |= own;
