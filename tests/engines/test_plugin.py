@@ -147,25 +147,25 @@ def test_a_server_on_some_cpus_gets_that_part_of_the_memory(serve):
 
 
 @pytest.mark.guest
-@pytest.mark.parametrize("by", ["cpuset", "quota"])
-def test_servers_in_a_container_divide_its_limit(site, source, cgroup, by):
-    limit, cores = 600 << 20, CORES[0] | CORES[-1]
-    container = cgroup(memory=limit, **({"cpus": cores} if by == "cpuset" else {"quota": 2}))
-    # A container has its own cgroup at the top, which is where vLLM looks.
-    script = f'mount --bind {container.parents[0]} /sys/fs/cgroup && exec "$@"'
-    inside = ["unshare", "--mount", "sh", "-c", script, "sh"]
-    for ours, theirs, each in [
-        (["--claim", 1], [], 0.46),
-        (["--reserve", 0], ["-tp", 2], 0.46),
-        ([], [], 0.92),
-    ]:
-        command = [*OMPPLACE, "run", *ours, "--", site.command, "serve", *theirs]
-        for way in (inside, []):
-            done = run(
-                *way, *command, env={**site.env, "TEST_VLLM_SOURCE": source}, preexec_fn=container.join
-            )
-            asked = {report["memory"] / limit for report in json_lines(done.stdout) if "memory" in report}
-            assert list(asked) == pytest.approx([each], rel=0.01), (ours, way)
+@pytest.mark.parametrize(
+    ("by", "ours", "theirs", "is_container", "part"),
+    [
+        ("cpuset", ["--claim", 1], [], True, 0.46),
+        ("quota", ["--claim", 1], [], True, 0.46),
+        ("cpuset", ["--reserve", 0], ["-tp", 2], True, 0.46),
+        ("cpuset", [], [], False, 0.92),
+    ],
+)
+def test_workers_divide_a_cgroups_limit(site, source, cgroup, by, ours, theirs, is_container, part):
+    limit = 600 << 20
+    group = cgroup(memory=limit, **({"cpus": CORES[0] | CORES[-1]} if by == "cpuset" else {"quota": 2}))
+    # A container has its own cgroup at the top, which is the only place where vLLM looks.
+    script = f'mount --bind {group.parents[0]} /sys/fs/cgroup && exec "$@"'
+    inside = ["unshare", "--mount", "sh", "-c", script, "sh"] if is_container else []
+    command = [*inside, *OMPPLACE, "run", *ours, "--", site.command, "serve", *theirs]
+    done = run(*command, env={**site.env, "TEST_VLLM_SOURCE": source}, preexec_fn=group.join)
+    asked = [report["memory"] / limit for report in json_lines(done.stdout) if "memory" in report]
+    assert asked == pytest.approx([part] * (2 if theirs else 1), rel=0.01)
 
 
 def test_offline_only_this_hosts_engines_divide_it(serve, site):

@@ -2,8 +2,11 @@
 
 import os
 import shutil
+import subprocess
 import sys
+from subprocess import PIPE
 
+import psutil
 import pytest
 from support.running import (
     BY_A_SHELL,
@@ -162,6 +165,18 @@ for _ in range(2):
 """
     done = ompplace("run", "--children", 2, "--", sys.executable, "-c", code, env=env)
     assert done.stdout.split() == numbers
+
+
+def test_a_program_with_another_loader_sees_the_same_locks(build, tmp_path):
+    """As one from Nix has, or any that starts after an upgrade of glibc."""
+    (loader,) = {each.path for each in psutil.Process().memory_maps() if "/ld-" in each.path}
+    program = build("-fopenmp", f"-Wl,--dynamic-linker={shutil.copy(loader, tmp_path)}")
+    assert json_lines(ompplace("run", "--", program).stdout)[0]["teams"] == [PINNED]
+    with subprocess.Popen(
+        [*OMPPLACE, "run", "--claim", "1", "--", "sh", "-c", "echo; cat"], stdin=PIPE, stdout=PIPE
+    ) as holder:
+        holder.stdout.readline()
+        assert json_lines(ompplace("run", "--", program).stdout)[0]["teams"] == [FLOATING]
 
 
 @pytest.mark.guest
