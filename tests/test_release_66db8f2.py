@@ -1,4 +1,4 @@
-"""Pickles with teams and the host's jobs, as release 66db8f2 stored them. tests/data/66db8f2 never changes."""
+"""Pickles with teams and the host's jobs, from release 66db8f2. tests/data/66db8f2 never changes."""
 
 import pickle
 from pathlib import Path

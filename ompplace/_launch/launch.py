@@ -18,6 +18,7 @@ from ompplace._launch.preloads import Preloads
 from ompplace._options import Options
 from ompplace._plan import Placement, Plan
 from ompplace._planning.teams import team_of
+from ompplace._process import procfs
 from ompplace._programs.known import Known
 from ompplace._record import Record
 from ompplace._topology import Topology
@@ -91,6 +92,8 @@ class Launch(Record):
         if placement.bind in ("threads", "strict"):
             cores = self.topology._cores_in(placement.share) if self.is_plain else ()
             facts[protocol.TEAM] = str(CpuSet(core._lowest() for core in cores) or placement.team)
+        if not as_variables:  # Those may be used anywhere.
+            facts[protocol.FILTERS] = procfs.status("self", "Seccomp_filters")[0] or "0"
         if self.may_roam:
             facts[protocol.ROAM] = protocol.ON
         if self.counts.has_default and not as_variables:

@@ -21,8 +21,8 @@ def pinning_shortfalls(choice: Choice, bind: str, may_list_places: bool, is_pare
         return
     if not may_list_places:
         yield (
-            f"{choice.reason}, so ompplace cannot keep several teams off the same CPUs, and sets only "
-            "the mask; for a program with one team, --bind threads pins it"
+            f"{choice.reason}, so ompplace cannot keep several teams off the same CPUs, and pins "
+            "no thread; for a program with one team, --bind threads pins it"
         )
     elif is_parent:
         yield f"{choice.reason}, so its children get their counts, but all share the same CPUs"

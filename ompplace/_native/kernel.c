@@ -150,6 +150,18 @@ bool has_usual_class(pid_t thread)
     return (syscall(SYS_sched_getscheduler, thread) & ~SCHED_RESET_ON_FORK) == SCHED_OTHER;
 }
 
+OWN_FRAME int count_filters(void)
+{
+    static const char label[] = "\nSeccomp_filters:";
+    char text[4096];
+    int file = open_file("/proc/self/status", O_RDONLY);
+    ssize_t size = syscall(SYS_read, file, text, sizeof text - 1);
+    close_file(file);
+    text[size > 0 ? size : 0] = 0;
+    const char *line = strstr(text, label);
+    return line ? atoi(line + strlen(label)) : 0;
+}
+
 int64_t time_on(clockid_t clock)
 {
     struct timespec now = {0};

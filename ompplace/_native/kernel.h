@@ -29,6 +29,7 @@ void set_memory_policy(int mode, const Mask *nodes);
 pid_t this_thread(void);
 pid_t id_of(pthread_t thread); /* without a system call, so not after vfork. 0 if it has ended. */
 bool has_usual_class(pid_t thread);
+int count_filters(void); /* of seccomp. 0 before Linux 5.9, which does not say. */
 
 #define MS INT64_C(1000000) /* Times are in nanoseconds. */
 int64_t time_on(clockid_t clock);

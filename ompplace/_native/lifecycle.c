@@ -105,7 +105,7 @@ static void after_fork(void)
 void return_to_placement_in_fork(void)
 {
     KEEP_ERRNO;
-    if (mask_at_birth && state.sets_masks)
+    if (mask_at_birth && state.sets_masks && !state.is_sandboxed)
         set_mask(0, mask_at_birth);
     entered = NULL;
 }
@@ -147,6 +147,8 @@ static void find_role(const char *given_role)
     prepare_locks(number_in(environ, LOCK_SPACE));
     /* Any other program is a wrapper until it loads or uses OpenMP, as R and Julia do late. */
     state.computes = is_python() || has_loaded_openmp_code();
+    if (!state.is_plain || state.computes) /* Otherwise it makes no call until a runtime starts. */
+        look_for_new_filter();
     if (state.is_plain) {
         state.role = AS_WORKER;
     } else if (same(given_role, WORKER)) {
@@ -201,6 +203,8 @@ static void follow_placement(void)
 void note_openmp_use(void)
 {
     if (state.is_plain) { /* Every process is the same there, and has no placement to take. */
+        if (!LOAD(state.computes))
+            look_for_new_filter();
         STORE(state.computes, true);
         return;
     }
@@ -213,7 +217,7 @@ void note_openmp_use(void)
         leave_share();
         debug("uses OpenMP, and so is a worker");
     }
-    if (may_take_placement && has_our_mask() && take_placement()) {
+    if (may_take_placement && !state.is_sandboxed && has_our_mask() && take_placement()) {
         STORE(may_take_placement, false);
         move_threads(&state.launch.cpus, &state.placement->cpus);
         has_moved = true;

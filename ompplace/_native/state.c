@@ -52,6 +52,15 @@ bool read_state(void)
     return true;
 }
 
+/* A launcher behind us may have installed one without libc. It could kill for any call of ours. */
+void look_for_new_filter(void)
+{
+    KEEP_ERRNO;
+    int known = number_in(environ, FILTERS);
+    if (known != NO_NUMBER && !LOAD(state.is_sandboxed) && count_filters() > known)
+        STORE(state.is_sandboxed, true);
+}
+
 /* The depth differs in the variables that ompplace, run inside this worker, makes for another worker. */
 bool is_our_launch(List environment)
 {

@@ -29,7 +29,7 @@ typedef struct {
     const Placement *placement; /* `launch`, until a parent or one of its workers gets its own */
     pid_t pid, session;         /* After vfork, `pid` is still the caller's. */
     bool computes;              /* It is Python or has OpenMP code. */
-    bool is_sandboxed;          /* by itself, so it has no watcher and no pins */
+    bool is_sandboxed;          /* since the launch, so it has no watcher and no pins */
     bool may_start_sandbox;     /* The same, or a child that shares or has copied its memory is. */
 
     /* The rest is as the launch gave it. The texts are copies, since a title overwrites the originals. */
@@ -44,6 +44,7 @@ typedef struct {
 extern State state;
 
 bool read_state(void);
+void look_for_new_filter(void); /* where the loader has just opened files, so that we may too */
 bool is_our_launch(List environment);
 bool floats_in(pid_t thread, const Placement *placement);
 bool has_our_mask(void);

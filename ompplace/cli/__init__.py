@@ -7,7 +7,7 @@ import os
 import sys
 
 from ompplace._errors import Error
-from ompplace._protocol import JOBS_PYTHONHOME, PYTHONHOME
+from ompplace._protocol import JOBS_PREFIX, PYTHONPATH
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,8 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _leave_python_settings_to_job() -> None:
     """The job's PYTHONPATH and folder may have another numpy, or a `json.py`. So those are searched last."""
-    if JOBS_PYTHONHOME in os.environ:  # command.c has put it aside.
-        os.environ[PYTHONHOME] = os.environ.pop(JOBS_PYTHONHOME)
+    if folders := os.environ.get(JOBS_PREFIX + PYTHONPATH):
+        sys.path += folders.split(os.pathsep)
+    for name in [
+        name for name in os.environ if name.startswith(JOBS_PREFIX)
+    ]:  # as command.c has renamed them
+        os.environ[name.removeprefix(JOBS_PREFIX)] = os.environ.pop(name)
     if (standard_library := os.path.dirname(os.__file__)) in sys.path:
         start = sys.path.index(standard_library)
         sys.path[:] = sys.path[start:] + sys.path[:start]

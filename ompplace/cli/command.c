@@ -1,5 +1,5 @@
-/* The `ompplace` command on Linux. PYTHONHOME may be meant for the job, and no other Python can start under it. So
- * this renames that variable, and becomes the script that pip has installed beside it, which renames it back.
+/* The `ompplace` command on Linux. Python's variables may be meant for the job, and no Python starts under another's
+ * PYTHONHOME. So this renames them, and becomes the script that pip has installed beside it, which renames them back.
  *
  * A shell script would drop the variables that a shell cannot name, such as bash's exported functions. */
 #include <errno.h>
@@ -12,17 +12,29 @@
 
 #include "protocol.h"
 
+static void put_aside(const char *name)
+{
+    char new_name[64] = JOBS_PREFIX;
+    const char *value = getenv(name);
+    if (value && !setenv(strcat(new_name, name), value, 1))
+        unsetenv(name);
+}
+
 int main(int count, char **words)
 {
-    char script[PATH_MAX + sizeof PYTHON_COMMAND] = PYTHON_COMMAND;
-    const char *home = getenv(PYTHONHOME);
+    static const char *const names[] = {JOBS_PYTHON_VARIABLES};
+    char path[PATH_MAX + 64] = PYTHON_COMMAND;
     (void)count;
-    if (home && !setenv(JOBS_PYTHONHOME, home, 1))
-        unsetenv(PYTHONHOME);
-    if (realpath((const char *)getauxval(AT_EXECFN), script)) { /* The command may be a link, as pipx makes. */
-        strcpy(strrchr(script, '/') + 1, PYTHON_COMMAND);
-        execv(script, words);
+    for (size_t index = 0; index < sizeof names / sizeof *names; index++)
+        put_aside(names[index]);
+    if (realpath((const char *)getauxval(AT_EXECFN), path)) { /* The command may be a link, as pipx makes. */
+        char *name = strrchr(path, '/') + 1;
+        strcpy(name, "../pyvenv.cfg");
+        if (!access(path, F_OK)) /* Outside a venv, ompplace itself may be found only by that variable. */
+            put_aside(PYTHONPATH);
+        strcpy(name, PYTHON_COMMAND);
+        execv(path, words);
     }
-    fprintf(stderr, "ompplace: error: cannot start %s: %s; install ompplace again\n", script, strerror(errno));
+    fprintf(stderr, "ompplace: error: cannot start %s: %s; install ompplace again\n", path, strerror(errno));
     return 2;
 }

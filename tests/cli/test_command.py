@@ -23,6 +23,15 @@ def test_the_jobs_pythonhome_is_only_passed_on(tmp_path, options):
     assert found == {f"{name}={value}" for name, value in variables.items()}
 
 
+@is_installed
+@pytest.mark.skipif(sys.prefix == sys.base_prefix, reason="needs a venv")
+def test_the_jobs_startup_code_runs_only_in_the_job(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('customized')")
+    variables = {"PYTHONPATH": tmp_path, "PYTHONVERBOSE": 1, "PYTHONPLATLIBDIR": "nowhere"}
+    done = run(COMMAND, "run", "--", "printenv", *variables, env=variables)
+    assert (done.stdout.split(), done.stderr) == (list(map(str, variables.values())), "")
+
+
 def test_the_jobs_modules_are_not_imported(tmp_path):
     for name in ("numpy", "psutil", "threadpoolctl", "json", "dataclasses"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the job has its own')")

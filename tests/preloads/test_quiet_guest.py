@@ -99,8 +99,9 @@ def test_a_host_that_forbids_placing(native, verdict):
         assert done.stderr.count("ompplace: ") == done.stderr.count("sched_setaffinity") == warnings, options
     assert "ompplace-worker" in run(*hardened, *OMPPLACE, "run", "--", "printenv", "LD_PRELOAD").stdout
     assert run(*hardened, *OMPPLACE, "run", "--memory", "bind", "--", *job).stdout == "0\n"
-    behind = ompplace("run", "--", *hardened, *job)
-    assert (behind.stdout, behind.stderr) == ("0\n", "")
+    for options in ([], ["--smt", 1], ["--children", 2]):
+        behind = ompplace("run", *options, "--", *hardened, *job)
+        assert (behind.stdout, behind.stderr) == ("0\n", ""), options
     code = "import os, ompplace as o; o.place(); print(o.OMPProcessManager().run(os.getpid) > 0)"
     assert run(*hardened, sys.executable, "-c", code).stdout == "True\n"
 
