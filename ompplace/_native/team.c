@@ -279,7 +279,7 @@ static void hand_over_other_classes(void)
     static int next_slot;
     for (int asked = 0; asked < CLASSES_A_REVIEW && asked < count_slots(); asked++) {
         Member *member = &members[next_slot++ % count_slots()];
-        if (is_enrolled(member) && member->is_pinned && !has_usual_class(member->thread))
+        if (is_enrolled(member) && member->seat != NO_CPU && member->thread && !has_usual_class(member->thread))
             leave_alone(member);
     }
     next_slot %= count_slots() + !count_slots();

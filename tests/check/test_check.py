@@ -140,7 +140,7 @@ import ctypes, sys
 if sys.argv[1] == "global":
     ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)
 libraries = list(map(ctypes.CDLL, sys.argv[2:]))
-[library.set_count(2) or library.plain() for library in libraries]
+[(library.set_count(2), library.plain()) for library in libraries]
 print("ready", flush=True)
 while True:
     [library.plain() for library in libraries]
@@ -227,7 +227,7 @@ def test_conflicting_variables(native, start, provoke):
 
 @pytest.mark.parametrize("threads", [1, 2], ids=["moved", "narrowed"])
 def test_drift(native, start, provoke, threads):
-    victim = start(*OMPPLACE, "run", "--threads", threads, native.program(), "idle", ready=1)
+    victim = start(*OMPPLACE, "run", "--smt", 1, "--threads", threads, native.program(), "idle", ready=1)
     run("taskset", "-a", "-p", "-c", CPUS[1], victim.pid)
     provoke("plan-drift", victim)
 

@@ -268,7 +268,7 @@ def test_a_program_that_saves_its_blocktime_never_gets_ours(team, rival):
 
 @slow
 def test_after_a_hard_pause_libomp_cannot_give_way(team):
-    one = team("llvm", how="hard-pause")
+    one = team("llvm", how="hard-pause", options=["--smt", 1])
     wait_for(lambda: one.watcher() == _protocol.WATCHER_CANNOT)
 
 
@@ -280,11 +280,13 @@ def test_strict_places_stay(team, rival):
 
 
 @slow
-@pytest.mark.parametrize("mask", [{min(PLACEMENT.team)}, set(PLACEMENT.cpus)], ids=["narrow", "wide"])
-def test_a_mask_that_someone_else_has_set_stays(team, rival, mask):
+@pytest.mark.parametrize("is_narrow", [True, False], ids=["narrow", "wide"])
+def test_a_mask_that_someone_else_has_set_stays(team, rival, is_narrow):
     one = team("gnu")
     one.becomes(READY)
     member = sorted(map(int, os.listdir(f"/proc/{one.pid}/task")))[1]
+    pin = wait_for(lambda: len(cpus := os.sched_getaffinity(member)) == 1 and cpus)
+    mask = {min(set(PLACEMENT.team) - pin)} if is_narrow else set(PLACEMENT.cpus)
     os.sched_setaffinity(member, mask)
     with rival():
         wait_for(lambda: one.watcher() == _protocol.WATCHER_YIELDS)
