@@ -56,8 +56,10 @@ def test_a_static_program_floats_unless_told_otherwise(build):
     assert team("--bind", "threads", "--smt", "all", "--", program)[0] == PINNED
 
 
-def test_a_static_wrapper_passes_the_plan_on(native, build):
-    wrapper = build("-static", sources=["like_docker.c"])
+def test_a_static_wrapper_passes_the_plan_on(native, build, tmp_path):
+    code = "#include <unistd.h>\nint main(int count, char **words) { return execv(words[1], words + 1); }"
+    (tmp_path / "wrapper.c").write_text(code)
+    wrapper = build("-static", sources=[tmp_path / "wrapper.c"])
     assert (
         team("--", wrapper, native.program())
         == team("--", *BY_A_SHELL, wrapper, native.program())
