@@ -50,6 +50,7 @@ class BuildCommand(build_scripts):
     def run(self) -> None:
         compiler = new_compiler()
         customize_compiler(compiler)
+        compiler.linker_exe = compiler.compiler_so  # The link needs the user's CFLAGS too.
         folder = self.get_finalized_command("build").build_temp
         objects = compiler.compile(self.scripts, folder, include_dirs=["build/protocol"])
         compiler.link_executable(objects, "ompplace", self.build_dir, extra_postargs=["-s"])
