@@ -8,7 +8,18 @@ from pathlib import Path
 import psutil
 import pytest
 from support.crowds import rival_on, threads_of
-from support.running import CORES, HOST, OMPPLACE, PROGRAMS, ROOT, need_cores, ompplace, run, wait_for
+from support.running import (
+    CORES,
+    HOST,
+    IN_GUEST,
+    OMPPLACE,
+    PROGRAMS,
+    ROOT,
+    need_cores,
+    ompplace,
+    run,
+    wait_for,
+)
 
 from ompplace import CpuSet
 from ompplace._process import locks
@@ -32,6 +43,11 @@ def pins_of(process):
     last = psutil.Process(process.pid).children(recursive=True)[-1:] or [process]
     cpus = CpuSet().union(*(mask for _, mask in threads_of(last[0].pid) if len(mask) == 1))
     return CpuSet().union(*(core for core in CORES if core & cpus))
+
+
+def wait_idly_for(condition):
+    """A small team takes only idle cores, and a test that looks all the time keeps one busy."""
+    return wait_for(condition, pause=1 if IN_GUEST else 0.1)
 
 
 def count(cpus):
@@ -58,7 +74,7 @@ def test_a_team_that_found_too_few_cores_tries_again(job):
     first, second = job("--smt", 1, "--"), job("--threads", 2, "--", how="regions")
     assert not pins_of(second)
     first.kill()
-    wait_for(lambda: are_apart_and_pinned(second, size=2))
+    wait_idly_for(lambda: are_apart_and_pinned(second, size=2))
 
 
 def test_a_claim_and_a_small_team_keep_apart_in_either_order(job):
@@ -83,7 +99,7 @@ def test_a_claim_takes_pinned_cores_if_it_must_and_their_team_floats(job):
 @pytest.mark.gives_way
 def test_containers_that_cannot_see_each_others_locks_do_not_stay_piled(job):
     teams = [job("--threads", 2, "--", how="regions", env={"OMPPLACE_LOCK_SPACE": space}) for space in (1, 2)]
-    wait_for(lambda: are_apart_and_pinned(*teams, size=2))
+    wait_idly_for(lambda: are_apart_and_pinned(*teams, size=2))
 
 
 @pytest.mark.gives_way
@@ -92,7 +108,7 @@ def test_a_small_team_leaves_a_core_that_a_stranger_takes(job, native, cpu_of):
     team = job("--threads", 2, "--", how="regions")
     before = wait_for(lambda: pins_of(team))
     with rival_on(cpu_of(before), native.plain_program("spinner")):
-        wait_for(lambda: pins_of(team) - before)
+        wait_idly_for(lambda: pins_of(team) - before)
 
 
 def test_what_a_worker_starts_has_its_whole_share():
