@@ -18,6 +18,7 @@ SUITES = (
     "fixing",
     "home",
     "turns",
+    "faults",
     "crowding",
     "short_teams",
     "watching",

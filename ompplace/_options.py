@@ -7,7 +7,7 @@ import os
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._mask import parse_mask
-from ompplace._protocol import ALLOCATORS, DISABLE, FAMILIES
+from ompplace._protocol import ALLOCATORS, DISABLE, FAMILIES, SYSTEM_ALLOCATOR
 from ompplace._record import Record
 from ompplace._text import brief, either, unquoted
 
@@ -114,10 +114,12 @@ def _runtime(flag: str, value: Any) -> str:
 
 def _allocator(flag: str, value: Any) -> str | None:
     word = unquoted(str(value)).lower()
-    if word == "none" or word.removeprefix("lib") in ALLOCATORS:
+    if word in ("none", SYSTEM_ALLOCATOR) or word.removeprefix("lib") in ALLOCATORS:
         return None if word == "none" else word.removeprefix("lib")
     if "/" not in word and not os.path.isfile(str(value)):
-        raise PlanError(f"{flag} {value!r:.40}: use {either([*ALLOCATORS, 'the path of a library'])}")
+        raise PlanError(
+            f"{flag} {value!r:.40}: use {either([*ALLOCATORS, SYSTEM_ALLOCATOR, 'the path of a library'])}"
+        )
     return os.path.abspath(os.path.expanduser(str(value)))
 
 
@@ -232,8 +234,8 @@ class Options(Record):
         "--allocator",
         "A",
         _allocator,
-        f"also preload {', '.join(ALLOCATORS)} or a path",
-        words=tuple(ALLOCATORS),
+        f"preload {', '.join(ALLOCATORS)} or a path; {SYSTEM_ALLOCATOR} leaves malloc as it is",
+        words=(*ALLOCATORS, SYSTEM_ALLOCATOR),
         integrations=_POOLS,
     )
     claim: int | None = _valued(

@@ -52,6 +52,7 @@ BEFORE_PLACE = "OMPPLACE_BEFORE_PLACE"
 OPTIONS = "OMPPLACE_OPTIONS"
 SHARE = "OMPPLACE_SHARE"
 FILTERS = "OMPPLACE_FILTERS"
+SPARE_MEMORY = "OMPPLACE_SPARE_MEMORY"
 JOBS_PREFIX = "OMPPLACE_JOBS_"
 VLLM_LAYOUT = "OMPPLACE_VLLM_LAYOUT"
 VLLM_SERVER = "OMPPLACE_VLLM_SERVER"
@@ -60,7 +61,10 @@ WORKER_ONLY_VARIABLES = (
     *(TEAM, CORES, ROAM, INHERIT, RUNTIME, JOB),
     *(PLACEMENTS, PROGRAM, RANK_SOURCES, STARTERS_CHILD),
 )
-LAUNCH_VARIABLES = (*WORKER_ONLY_VARIABLES, THREADS, DEFAULT_THREADS, PRELOAD, SHARE_POOL, FILTERS, GIVEN)
+LAUNCH_VARIABLES = (
+    *WORKER_ONLY_VARIABLES,
+    *(THREADS, DEFAULT_THREADS, PRELOAD, SHARE_POOL, FILTERS, SPARE_MEMORY, GIVEN),
+)
 # These are about one command, and a launch inside it drops them.
 COMMAND_VARIABLES = (CHILD, CHILDREN, OPTIONS, SHARE, RESERVED, LAUNCHERS, VLLM_LAYOUT)
 
@@ -228,8 +232,9 @@ class Allocator:
         self.sonames, self.packages = sonames, packages
 
 
+TCMALLOC = "tcmalloc"
 ALLOCATORS = {
-    "tcmalloc": Allocator(
+    TCMALLOC: Allocator(
         ("libtcmalloc_minimal.so.4", "libtcmalloc.so.4"),
         "Debian's libtcmalloc-minimal4 or conda's gperftools",
     ),
@@ -238,6 +243,7 @@ ALLOCATORS = {
         ("libmimalloc.so.3", "libmimalloc.so.2"), "Debian's libmimalloc-dev or conda's mimalloc"
     ),
 }
+SYSTEM_ALLOCATOR = "system"  # glibc's, with nothing of ours in front of it
 _OTHER_ALLOCATORS = ("tbbmalloc_proxy", "snmalloc", "hoard", "rpmalloc", "hardened_malloc", "scudo", "mesh")
 
 

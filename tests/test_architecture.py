@@ -34,7 +34,8 @@ EXCEPTIONS = {("_topology", "_machine"), ("__main__", "cli")}
 # The worker library's files. Each may include only the headers of those before it.
 NATIVE_ORDER = """
     common next kernel objects pages variables imports locks cores host programs counts state
-    runtimes spinning stubs pools sharing consumers preload places members seats team delays crowding watcher
+    runtimes spinning stubs pools sharing consumers heap huge_pages allocations
+    preload places members seats team delays crowding watcher
     placements python environment lifecycle regions threads loading tool hooks exec_hooks
 """
 

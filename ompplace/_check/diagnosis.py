@@ -32,6 +32,7 @@ CODES = {
     "busy-neighbour": COUNT,
     "separate-pools": PRELOAD,
     "idle-spinning": None,
+    "page-faults": None,
     "remote-memory": None,
     "team-across-nodes": None,
     "conflicting-variables": None,

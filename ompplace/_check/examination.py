@@ -17,7 +17,7 @@ from ompplace._check.rules.crowding import judge_crowding
 from ompplace._check.rules.drift import judge_drift
 from ompplace._check.rules.neighbours import judge_neighbours
 from ompplace._check.rules.preloads import judge_preloads
-from ompplace._check.rules.resources import judge_nodes, judge_quota
+from ompplace._check.rules.resources import judge_nodes, judge_paging, judge_quota
 from ompplace._check.rules.variables import judge_variables
 from ompplace._check.sample import Sample
 from ompplace._plan import Placement
@@ -181,6 +181,7 @@ def judge(sample: Sample, plans: Mapping[int, Placement] = {}) -> Examination:
         diagnoses += judge_preloads(process, sample)
         diagnoses += judge_drift(process, sample, plans.get(process.pid))
         diagnoses += judge_nodes(process, sample)
+        diagnoses += judge_paging(process, sample)
         diagnoses += judge_variables(process)
     found = _findings(_worst_first(diagnoses, sample), sample)
     return Examination(

@@ -71,6 +71,15 @@ class Runtimes:
         return [copy for copy in self.copies if copy.is_preloaded]
 
 
+@dataclass
+class Paging:
+    """What happened in the sample. `kernel_part` is that of the process's CPU time."""
+
+    faults: int = 0
+    grown_pages: int = 0
+    kernel_part: float = 0.0
+
+
 @dataclass(eq=False)
 class Process:
     """Its `command` may hold secrets, and is never shown. A zombie has no threads."""
@@ -99,6 +108,8 @@ class Process:
     memory: dict[int, int] = field(default_factory=dict)  # bytes by node
     anonymous: dict[int, int] = field(default_factory=dict)
     interleaves: bool = False
+    paging: Paging = field(default_factory=Paging)
+    has_malloc_settings: bool = False
     waits_for_team_in: Copy | None = None
 
     @property

@@ -146,6 +146,8 @@ def _read_variables(process: Process, entries: list[str]) -> None:
     found = procfs.variables_in(entries)
     process.is_wiped = "" in entries
     process.variables = {name: value for name, value in found.items() if name in _PLACEMENT_VARIABLES}
+    process.has_malloc_settings = any(name.startswith("MALLOC_") for name in found)
+    process.has_malloc_settings |= "glibc.malloc." in found.get("GLIBC_TUNABLES", "")
     process.keeps_counts = protocol.GIVEN in found and protocol.OMP_NUM_THREADS not in found[protocol.GIVEN]
     if process.is_planned:
         process.job = found.get(protocol.JOB, "")

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ompplace import _protocol as protocol
 from ompplace._check.origins import origin_of
-from ompplace._check.process import GIVEN_WAY, Process, Thread, cpus_of
+from ompplace._check.process import GIVEN_WAY, Paging, Process, Thread, cpus_of
 from ompplace._check.reading import (
     ROOT,
     ProcessReader,
@@ -220,10 +220,21 @@ def _measure(sample: Sample, processes: list[Process], interval: float) -> None:
         sample.throttled[folder] = (cut_now - cut) / max(1, total_now - total)
     later = procfs.process_table()
     sample.processes = [p for p in processes if p.pid in later and later[p.pid].started == p.started]
+    for process in (each for each in sample.processes if each.pid in table):
+        process.paging = _paging(table[process.pid], later[process.pid])
     for pid in (later.keys() & table.keys()) - {os.getpid(), *sample.by_pid}:
         load = (later[pid].cpu_seconds - table[pid].cpu_seconds) / seconds
         if load >= _BUSY_PROCESS:
             sample.neighbours.append(_neighbour(pid, load, sample.topology.online))
+
+
+def _paging(before: procfs.Stat, after: procfs.Stat) -> Paging:
+    seconds = after.cpu_seconds - before.cpu_seconds
+    return Paging(
+        faults=after.minor_faults - before.minor_faults,
+        grown_pages=(after.resident_bytes - before.resident_bytes) // os.sysconf("SC_PAGE_SIZE"),
+        kernel_part=(after.kernel_seconds - before.kernel_seconds) / seconds if seconds else 0.0,
+    )
 
 
 def _neighbour(pid: int, load: float, online: CpuSet) -> Neighbour:

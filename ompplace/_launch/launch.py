@@ -15,6 +15,7 @@ from ompplace._launch.environment import (
     worker_changes,
 )
 from ompplace._launch.preloads import Preloads
+from ompplace._machine.cgroup import read_memory_limit
 from ompplace._options import Options
 from ompplace._plan import Placement, Plan
 from ompplace._planning.teams import team_of
@@ -22,10 +23,14 @@ from ompplace._process import procfs
 from ompplace._programs.known import Known
 from ompplace._record import Record
 from ompplace._topology import Topology
+from ompplace._tree import Folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
+
+_MOST_SPARE_MEGABYTES = 60
+_SPARE_PART_OF_LIMIT = 0.01  # A job's own peak varies by more than that from run to run.
 
 
 class Launch(Record):
@@ -80,6 +85,11 @@ class Launch(Record):
 
         return self.plan._replace(placements=tuple(sized(each, each) for each in self.plan))
 
+    def _spare_megabytes(self) -> int:
+        """How much freed memory a worker may keep for its next step."""
+        share_of_limit = read_memory_limit(Folder("/")) * _SPARE_PART_OF_LIMIT / self.plan.workers
+        return int(min(_MOST_SPARE_MEGABYTES, share_of_limit / 2**20))
+
     def _facts_of(self, placement: Placement, as_variables: bool) -> dict[str, str]:
         facts = {}
         if placement.share != placement.cpus and placement.bind != "none":
@@ -94,6 +104,8 @@ class Launch(Record):
             facts[protocol.TEAM] = str(CpuSet(core._lowest() for core in cores) or placement.team)
         if not as_variables:  # Those may be used anywhere.
             facts[protocol.FILTERS] = procfs.status("self", "Seccomp_filters")[0] or "0"
+        if not self.options.allocator:
+            facts[protocol.SPARE_MEMORY] = "0" if as_variables else str(self._spare_megabytes())
         if self.may_roam:
             facts[protocol.ROAM] = protocol.ON
         if self.counts.has_default and not as_variables:

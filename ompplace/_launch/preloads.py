@@ -58,7 +58,7 @@ def choose_preloads(choice: Choice, needs_library: bool) -> Preloads:
 
 
 def allocator_preloads(program: Program, request: str | None) -> tuple[str, ...]:
-    if request is None:
+    if request is None or request == protocol.SYSTEM_ALLOCATOR:
         return ()
     from ompplace._runtime.allocator import choose_allocator
 

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
@@ -214,4 +215,21 @@ void *map_memory(size_t size)
 {
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return memory == MAP_FAILED ? NULL : memory;
+}
+
+/* Not by mincore, for which systemd's usual filter kills. */
+size_t count_bytes_not(PageState page_state, const void *start, size_t size)
+{
+    enum { SAMPLES = 16, PAGES_A_SAMPLE = 64 };
+    size_t page_size = getauxval(AT_PAGESZ), span = size / page_size - PAGES_A_SAMPLE - 1, missing = 0;
+    int file = open_file("/proc/self/pagemap", O_RDONLY);
+    for (size_t sample = 0; sample < SAMPLES; sample++) {
+        uint64_t entries[PAGES_A_SAMPLE] = {0};
+        size_t first_page = (uintptr_t)start / page_size + span * sample / (SAMPLES - 1);
+        read_at(file, entries, sizeof entries, (off_t)(first_page * sizeof *entries));
+        for (size_t page = 0; page < PAGES_A_SAMPLE; page++)
+            missing += !(entries[page] >> page_state & 1);
+    }
+    close_file(file);
+    return size / (SAMPLES * PAGES_A_SAMPLE) * missing;
 }

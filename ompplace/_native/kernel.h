@@ -44,3 +44,7 @@ ssize_t read_at(int file, void *buffer, size_t size, off_t offset);
 void write_text(int file, const char *text);
 void close_file(int file);
 void *map_memory(size_t size);
+
+/* The bits of Documentation/admin-guide/mm/pagemap.rst. A page that was only read is the shared one of zeros. */
+typedef enum { WRITTEN = 56, RESIDENT = 63 } PageState;
+size_t count_bytes_not(PageState page_state, const void *start, size_t size); /* by samples, of 8 MB or more */

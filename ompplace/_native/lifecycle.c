@@ -1,5 +1,7 @@
 #include "lifecycle.h"
 #include "counts.h"
+#include "heap.h"
+#include "huge_pages.h"
 #include "imports.h"
 #include "locks.h"
 #include "placements.h"
@@ -70,6 +72,8 @@ static void after_fork(void)
     forget_teams_in_fork();
     forget_watcher_in_fork();
     forget_pools_in_fork();
+    forget_spare_memory_in_fork();
+    forget_sizes_in_fork();
     state.pid = getpid();
     mask_at_birth = NULL;
     pid_t session = state.parentage == NO_PARENT ? 0 : getsid(0);

@@ -1,5 +1,6 @@
 /* Where this library learns that a copy of libgomp starts, and that a library has been loaded. Neither needs a
  * wrapper around dlopen, which would change the folders that it searches. */
+#include "allocations.h"
 #include "consumers.h"
 #include "counts.h"
 #include "lifecycle.h"
@@ -47,11 +48,13 @@ EXPORT void __gmon_start__(void)
 {
     Object object;
     bool may_have_preload = value_in(environ, RUNTIME) && start();
-    if (!count_runtimes() && !may_have_preload)
+    if (!count_runtimes() && !may_have_preload && !LOAD(state.computes))
         return;
     KEEP_ERRNO;
     if (!find_object(__builtin_return_address(0), &object))
         return;
+    if (LOAD(state.computes))
+        watch_allocations_of(&object);
     if (is_our_preload(&object) && !preloaded_runtime()) {
         hold_back_preload(&object);
     } else if (count_runtimes() && calls_openmp(&object)) {

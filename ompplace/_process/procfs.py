@@ -71,6 +71,14 @@ class Stat:
         return (int(self._fields[11]) + int(self._fields[12])) / os.sysconf("SC_CLK_TCK")
 
     @property
+    def kernel_seconds(self) -> float:
+        return int(self._fields[12]) / os.sysconf("SC_CLK_TCK")
+
+    @property
+    def minor_faults(self) -> int:
+        return int(self._fields[7])
+
+    @property
     def started(self) -> int:
         return int(self._fields[19])
 

@@ -15,7 +15,7 @@ from ompplace._options import is_disabled
 from ompplace._plan import Placement, Plan
 from ompplace._planning.visibility import visible_gpus
 from ompplace._process import locks
-from ompplace._protocol import DISABLE, SPIN, SPIN_ALWAYS, SPIN_AUTO, SPIN_NEVER
+from ompplace._protocol import DISABLE, SPIN, SPIN_ALWAYS, SPIN_AUTO, SPIN_NEVER, SYSTEM_ALLOCATOR
 from ompplace._render.cpu_map import Labels, draw, summary
 from ompplace._render.terminal import BOLD, COLOURS, DIM, GREEN, WIDTH, YELLOW, Painter, table, wrapped
 from ompplace._runtime.choice import Choice
@@ -91,7 +91,7 @@ def main(arguments: Arguments) -> int:
                 *_section("known", _known(launch)),
                 *_section("children", [_children(launch)]),
                 *_runtime(choice, paint),
-                *_section("allocator", [*launch.allocator] or ["your own"] if job.options.allocator else []),
+                *_section("allocator", _allocator(launch)),
             ],
         ]
         emit("\n\n".join("\n".join(block) for block in blocks))
@@ -111,6 +111,12 @@ def _waiting(launch: Launch) -> list[str]:
     spin = _spin(launch)
     own = standing_against(spin, {**users_variables(launch.base), **launch.inner_variables})
     return [f"{spin}: " + (f"your {' and '.join(own)} stands" if own else _SPINS[spin])] if spin else []
+
+
+def _allocator(launch: Launch) -> list[str]:
+    if launch.options.allocator == SYSTEM_ALLOCATOR:
+        return ["the system's, as it is"]
+    return [*launch.allocator] or ["your own"] if launch.options.allocator else []
 
 
 def _pins(launch: Launch) -> str:

@@ -43,6 +43,13 @@ def test_sibling_threads(native, start, provoke):
     provoke("sibling-threads", start("taskset", "-c", CORES[0], native.program(), "spin", ready=1))
 
 
+def test_page_faults(native, start, provoke):
+    words = [native.program("temporaries"), "ready", "steps 4000 6 1000000000"]
+    victim = start(*words, ready=1, start_new_session=True)
+    finding = provoke("page-faults", victim, severity="advice", start_new_session=True)
+    assert "page faults a second" in finding.message and finding.fix.endswith(" run -- YOUR_COMMAND")
+
+
 def test_piled_teams(native, start, provoke):
     victim = start(native.python("gnu", "renamed"), BUSY, "threads", "gnu", env=STRICT, ready=2)
     provoke("piled-teams", victim, env=STRICT, ready=2)

@@ -7,7 +7,7 @@ from support.samples import LIBGOMP, neighbour, placed, process, sample
 from ompplace import Topology, parse_mask
 from ompplace._check.cure import Cure
 from ompplace._check.examination import judge
-from ompplace._check.process import NO_FILE, PASSED_OVER, Copy, Runtimes
+from ompplace._check.process import NO_FILE, PASSED_OVER, Copy, Paging, Runtimes
 from ompplace._machine.cgroup import Quota
 from ompplace._options import parse_options
 
@@ -72,6 +72,7 @@ FINDINGS = {
         lambda: [process(10, "0-3", anonymous={1: 1 << 30})],
         "run --cpus 0-3 --memory bind -- YOUR_COMMAND",
     ),
+    "page-faults": (lambda: [process(10, "0-15", paging=Paging(200_000, 0, 0.5))], RUN),
     "conflicting-variables": (
         lambda: [process(10, "~0-15", variables={"OMP_NUM_THREADS": 4, "MKL_NUM_THREADS": 1})],
         "env -u MKL_NUM_THREADS YOUR_COMMAND",
@@ -124,6 +125,22 @@ def test_a_taskset_under_run_is_named(host):
 def test_a_neighbour_does_not_displace_the_cure_for_a_jobs_own_fault(host):
     piled = process(10, "0 ~1 0 0", (LIBGOMP, WHEELS), STRICT)
     assert verdict(sample(host, piled, neighbours=[neighbour(99, "0")])) == [("narrowed-runtime!", RUN)]
+
+
+@pytest.mark.parametrize(
+    ("more", "lines"),
+    [
+        ({"files": {"/ompplace-worker.so": "0-1"}}, ["run --allocator tcmalloc -- YOUR_COMMAND"]),
+        ({"has_malloc_settings": True}, ["run --allocator tcmalloc -- YOUR_COMMAND"]),
+        ({"files": {"/libjemalloc.so.2": "0-1"}}, []),
+        ({"runtimes": ()}, []),
+        ({"paging": Paging(200_000, 170_000, 0.5)}, []),
+        ({"paging": Paging(200_000, 0, 0.05)}, []),
+    ],
+)
+def test_page_faults_get_the_cure_that_is_left(host, more, lines):
+    one = process(10, "0-15", **{"paging": Paging(200_000, 0, 0.5), **more})
+    assert [line for _, line in verdict(sample(host, one))] == lines
 
 
 def test_a_quota_that_throttles(host):

@@ -146,6 +146,7 @@ if __name__ == "__main__":  # builds ahead, for a guest
     native.program("member_starts")
     native.program("lawful")
     native.program("strides")
+    native.program("temporaries")
     native.program("fork_beside_loader")
     native.plain_program("tree")
     native.plain_program("spinner")

@@ -59,4 +59,4 @@ def sample(topology, *processes, neighbours=(), **more):
         each.cpuset = each.cpuset or topology.online
         children.setdefault(each.parent, []).append(each.pid)
     facts = {"neighbours": list(neighbours), "cpu_load": dict.fromkeys(taken, 1.0), "children": children}
-    return Sample(topology, list(processes), **facts, **more)
+    return Sample(topology, list(processes), **facts, **{"seconds": 1, **more})

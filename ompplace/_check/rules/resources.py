@@ -1,10 +1,10 @@
-"""Teams that are far from their memory, or held back by a quota."""
+"""Teams that are far from their memory, fault it in again and again, or are held back by a quota."""
 
 import math
 from collections.abc import Iterator
 
 from ompplace import _protocol as protocol
-from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, rerun
+from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, diagnose, rerun
 from ompplace._check.process import Process, cpus_of
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
@@ -14,6 +14,8 @@ from ompplace._text import brief, byte_size, counted
 _WORTH_MOVING = 32 << 20
 _AT_WORK = 0.2  # CPUs that a process asks for. Below that it is not what uses the quota up.
 _OFTEN = 0.3  # of the periods. A burst that is cut short now and then does no harm.
+_MANY_FAULTS = 30_000  # a second. Each takes a microsecond or two.
+_MUCH_IN_KERNEL = 0.2
 
 
 def judge_nodes(process: Process, sample: Sample) -> Iterator[Diagnosis]:
@@ -62,6 +64,30 @@ def judge_nodes(process: Process, sample: Sample) -> Iterator[Diagnosis]:
             f"({byte_size(sum(far.values()))}) is on node {brief(CpuSet(far), 40)}",
             fix=rerun({"cpus": cpus, "memory": "bind"}),
         )
+
+
+def judge_paging(process: Process, sample: Sample) -> Iterator[Diagnosis]:
+    paging = process.paging
+    if paging.faults <= _MANY_FAULTS * sample.seconds or paging.kernel_part < _MUCH_IN_KERNEL:
+        return
+    is_growing = paging.grown_pages > paging.faults / 4
+    is_numeric = process.runtimes.copies or any("blas" in path.rpartition("/")[2] for path in process.files)
+    if is_growing or not is_numeric or any(map(protocol.allocator_of, process.files)):
+        return
+    # Under ompplace these are temporaries that it may not keep, such as those of other threads.
+    was_tried = process.has_malloc_settings or (process.has_our_library and not process.options.allocator)
+    evidence = (
+        f"it spends {paging.kernel_part:.0%} of its CPU time in the kernel and takes "
+        f"{paging.faults / sample.seconds:,.0f} page faults a second, though its memory does not grow: "
+        "malloc returns its temporaries to the kernel at each step"
+    )
+    yield diagnose(
+        "page-faults",
+        ADVICE,
+        process,
+        evidence,
+        rerun({"allocator": protocol.TCMALLOC if was_tried else None}),
+    )
 
 
 def judge_quota(sample: Sample) -> Iterator[Diagnosis]:
