@@ -11,10 +11,10 @@
 enum {
     /* Freeing a much smaller block would only put it into a cache. With its header, this one shifts no alignment. */
     STOPPER_SIZE = 4096 - sizeof(size_t),
-    MOST_UNTOUCHED = 16 << 20,
+    MOST_UNTOUCHED = 8 << 20,
     LARGEST_THRESHOLD = 32 << 20, /* DEFAULT_MMAP_THRESHOLD_MAX */
     /* A job's memory changes, so the floor is found again whenever the heap has shrunk by this much in all. */
-    FIRST_ROUND = 32 << 20, LONGEST_ROUND = 1 << 30,
+    FIRST_ROUND = 128 << 20, LONGEST_ROUND = 1 << 30,
 };
 
 char *heap_floor;
@@ -64,12 +64,12 @@ static bool take_turn(void)
 }
 
 /* A lasting block that is hardly written to would take its full size if it came out of the memory that we keep. */
-static bool has_sparse_blocks(void)
+static bool has_sparse_blocks(const char *end)
 {
     if (!lowest_floor || heap_floor < lowest_floor)
         lowest_floor = heap_floor;
-    size_t size = heap_floor - lowest_floor;
-    return size > MOST_UNTOUCHED && count_bytes_not(RESIDENT, lowest_floor, size) > MOST_UNTOUCHED + size / 8;
+    size_t size = end - lowest_floor;
+    return size > MOST_UNTOUCHED && count_bytes_not(RESIDENT, lowest_floor, size) > MOST_UNTOUCHED + size / 16;
 }
 
 static void note_shrinking(char *before, char *after)
@@ -83,7 +83,7 @@ static void note_shrinking(char *before, char *after)
     returned = 0;
     round_size *= round_size < LONGEST_ROUND ? 2 : 1;
     has_turn = has_turn || take_turn();
-    is_sparse = has_turn && has_sparse_blocks();
+    is_sparse = has_turn && has_sparse_blocks(after);
     replace_stopper(NULL);
     STORE(heap_floor, NULL);
 }
