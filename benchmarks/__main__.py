@@ -14,6 +14,7 @@ SUITES = (
     "topology",
     "masks",
     "startup",
+    "activated",
     "checking",
     "fixing",
     "home",

@@ -7,6 +7,7 @@ from ompplace._check import examine, mend
 from ompplace._check.examination import Examination
 from ompplace._check.report import Repair, Report
 from ompplace._errors import Error
+from ompplace._keywords import errors_in_keywords
 from ompplace._options import truth
 from ompplace._render.report import render, render_repair
 from ompplace._render.terminal import Painter
@@ -43,7 +44,8 @@ def fix(
 
     They stay within the CPUs that they have been given, or else within `cpus`. Raises Error as `check` does.
     """
-    repair, found = mend(_process_ids(pid), cpus, truth("dry_run", dry_run), interval)
+    with errors_in_keywords():
+        repair, found = mend(_process_ids(pid), cpus, truth("dry_run", dry_run), interval)
     return repair._replace(text=render_repair(repair, found, _PLAIN))
 
 

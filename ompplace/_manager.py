@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from ompplace import _protocol as protocol
 from ompplace._dispatch import prepare
 from ompplace._errors import Error, PlanError, warn
+from ompplace._keywords import errors_in_keywords, in_keywords
 from ompplace._launch.environment import changed
 from ompplace._launch.job import Job, make_job
 from ompplace._launch.roster import Roster, is_worker
@@ -236,9 +237,15 @@ class OMPProcessManager(Manager):
         topology: Topology | str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        parsed = parse_options({"workers": workers, **options})
-        machine = topology if isinstance(topology, Topology) else Topology.read(topology)
-        super().__init__(make_job(machine, parsed, original_environment()))
+        with errors_in_keywords():
+            parsed = parse_options({"workers": workers, **options})
+            machine = topology if isinstance(topology, Topology) else Topology.read(topology)
+            job = make_job(machine, parsed, original_environment())
+        super().__init__(job, lambda message: warn(in_keywords(message)))
+
+    def _prepare(self, *arguments: Any, **keywords: Any) -> tuple[Placement, Changes]:
+        with errors_in_keywords():
+            return super()._prepare(*arguments, **keywords)
 
 
 def _words(command: Word | Sequence[Word] | None) -> list[str] | None:

@@ -7,7 +7,7 @@ import os
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._mask import parse_mask
-from ompplace._protocol import ALLOCATORS, DISABLE, FAMILIES, SYSTEM_ALLOCATOR
+from ompplace._protocol import ALLOCATORS, DISABLE, FAMILIES, SYSTEM_ALLOCATOR, WORDS_FOR_NO
 from ompplace._record import Record
 from ompplace._text import brief, either, unquoted
 
@@ -22,7 +22,7 @@ ALL_SIBLINGS = 65536
 KEEP = "keep"
 EACH_GPU = "gpu"
 JOBLIB, RAY = "joblib", "ray"
-_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0", "")
+_YES, _NO = ("true", "yes", "on", "1"), WORDS_FOR_NO
 
 
 class Option(Record):

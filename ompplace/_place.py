@@ -9,6 +9,7 @@ from typing import Any
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError, warn
+from ompplace._keywords import errors_in_keywords, in_keywords
 from ompplace._launch.environment import users_variables
 from ompplace._launch.job import Job, make_job
 from ompplace._launch.pools import limit_later_pools, limit_loaded_pools, restart_advice
@@ -34,10 +35,11 @@ def place(rank: int | None = None, workers: int | None = None, **options: Any) -
     plan options. What cannot be changed so late gives a PlacementWarning.
     """
     global _claim
-    wanted = parse_options({"rank": rank, "workers": workers, **options})
+    with errors_in_keywords():
+        wanted = parse_options({"rank": rank, "workers": workers, **options})
     if wanted.children or wanted.inherit:
         raise PlanError("children and inherit need a new start; use `ompplace run` or an OMPProcessManager")
-    with _lock:
+    with _lock, errors_in_keywords():
         now = Topology.read()
         wanted = _with_rank(wanted)
         own_rank = wanted.rank
@@ -52,7 +54,7 @@ def place(rank: int | None = None, workers: int | None = None, **options: Any) -
         if _claim:
             _claim.release()
         _claim = job.claim
-        messages = [*job.plan.warnings, *_too_late(wanted, placement)]
+        messages = [*map(in_keywords, job.plan.warnings), *_too_late(wanted, placement)]
         messages += stacking_warnings(before, [placement.cpus] if placement.bind != "none" else [])
         messages += _move(placement, resets_policy=now.has_memory_policy and not before.has_memory_policy)
         if not job.options.keeps_counts:

@@ -16,6 +16,7 @@ from joblib.externals.loky.backend.context import LokyContext
 from joblib.externals.loky.backend.process import LokyProcess
 
 from ompplace._errors import warn
+from ompplace._keywords import errors_in_keywords
 from ompplace._manager import OMPProcessManager
 from ompplace._options import JOBLIB, keywords_of, parse_options
 from ompplace._planning.planner import make_plan, usable_cpus
@@ -54,6 +55,7 @@ class _Context(LokyContext):  # type: ignore[misc]
         return worker
 
 
+@errors_in_keywords()
 def _make_manager(n_jobs: int, most_threads: int | None, given: dict[str, Any]) -> OMPProcessManager:
     topology, options = Topology.read(), parse_options(given)
     if options.reserve:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ompplace._errors import PlanError
+from ompplace._keywords import errors_in_keywords
 from ompplace._options import ALL_SIBLINGS, DECLARED, RAY, keywords_of, parse_options
 
 __all__ = ["options"]
@@ -37,7 +38,8 @@ def options(
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(offered)}")
     if runtime_env and "py_executable" in runtime_env:
         raise PlanError("runtime_env sets py_executable, which ompplace needs; pass it as python= instead")
-    parsed = parse_options({"claim": cores, **plan})  # here, since Ray retries a failed start for ever
+    with errors_in_keywords():  # here, since Ray retries a failed start for ever
+        parsed = parse_options({"claim": cores, **plan})
     values = {name: getattr(parsed, name) for name in plan if plan[name] is not None}
     flags = [
         f"{DECLARED[name].flag}={'all' if value == ALL_SIBLINGS else value}" for name, value in values.items()

@@ -14,6 +14,7 @@ from support.native import CC, Native
 from support.running import IN_GUEST, PROGRAMS, kill_tree
 
 from ompplace import Topology
+from ompplace._launch.activation import deactivation
 
 pytest_plugins = ["support.scheduling"]
 pytest.register_assert_rewrite("support.promises")
@@ -24,6 +25,12 @@ settings.load_profile("seeded")
 
 # These need the venv that .ci/vllm makes.
 collect_ignore = [] if os.environ.get("OMPPLACE_TEST_VLLM") else ["engines/test_served.py"]
+
+
+# The tests may be started in an activated shell.
+for name, value in deactivation(os.environ).items():
+    os.environ.pop(name, None)
+    os.environ.update({} if value is None else {name: value})
 
 
 def forget_tuning():

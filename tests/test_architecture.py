@@ -14,7 +14,7 @@ from ompplace import _protocol
 PACKAGE = Path(ompplace.__file__).parent
 SOURCES = {path.relative_to(PACKAGE).with_suffix("").as_posix(): path for path in PACKAGE.rglob("*.py")}
 COMPILED = "_core _cpuset _elf _linux _locks _mask _sysfs _tree"
-VALUES = "_devices _errors _launchers _options _plan _protocol _record _text _topology"
+VALUES = "_devices _errors _keywords _launchers _options _plan _protocol _record _text _topology"
 LAYERS = [
     COMPILED,
     VALUES,
@@ -33,7 +33,7 @@ LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in part
 EXCEPTIONS = {("_topology", "_machine"), ("__main__", "cli")}
 # The worker library's files. Each may include only the headers of those before it.
 NATIVE_ORDER = """
-    common next kernel objects pages variables imports locks cores host programs counts state
+    common next kernel objects pages variables validity imports locks cores host programs counts state report
     runtimes spinning stubs pools sharing consumers heap huge_pages allocations
     preload places members seats team delays crowding watcher
     placements python environment lifecycle regions threads loading tool hooks exec_hooks

@@ -63,7 +63,12 @@ def test_example(tmp_path, need, language, code):
     (tmp_path / "app").write_text("#!/usr/bin/env python\nimport worker\n")
     (tmp_path / "app").chmod(0o755)
     (tmp_path / "example").write_text(code)
-    done = run(*(["sh", "-e"] if language == "sh" else [sys.executable]), "example", cwd=tmp_path, env=ENV)
+    done = run(
+        *(["sh", "-e"] if language == "sh" else [sys.executable]),
+        "example",
+        cwd=tmp_path,
+        env=ENV | {"XDG_DATA_HOME": tmp_path},
+    )
     assert "Traceback" not in done.stderr, done.stderr
 
 

@@ -167,12 +167,12 @@ class Process:
         has_lost_its_role = self.is_wiped and protocol.ROLE not in self.variables
         if has_lost_its_role or self.bind == "none" or self.is_plain:
             return CpuSet()
-        cpus = _mask_in(self.variables.get(protocol.CPUS, ""))
+        cpus = mask_in(self.variables.get(protocol.CPUS, ""))
         return cpus | self.reserved if cpus else cpus
 
     @property
     def share(self) -> CpuSet:
-        return _mask_in(self.variables.get(protocol.SHARE, "")) | self.planned
+        return mask_in(self.variables.get(protocol.SHARE, "")) | self.planned
 
     @property
     def has_hidden_plan(self) -> bool:
@@ -182,14 +182,14 @@ class Process:
     def reserved(self) -> CpuSet:
         """Those that it may use, as a parent may."""
         is_in_family = self.is_planned and not self.is_worker and not self.is_plain
-        return _mask_in(self.variables.get(protocol.RESERVED, "")) if is_in_family else CpuSet()
+        return mask_in(self.variables.get(protocol.RESERVED, "")) if is_in_family else CpuSet()
 
     @cached_property
     def listed(self) -> CpuSet:
         """The CPUs that its variables name as places."""
         texts = [self.variables.get(name, "") for name in (protocol.OMP_PLACES, protocol.GOMP_CPU_AFFINITY)]
         texts += re.findall(r"proclist=\[(.*?)\]", self.variables.get(protocol.KMP_AFFINITY, ""))
-        return CpuSet().union(*map(_mask_in, texts))
+        return CpuSet().union(*map(mask_in, texts))
 
     @cached_property
     def own_pool(self) -> Known | None:
@@ -217,7 +217,7 @@ class Process:
         return f"process {self.pid} ({self.title or self.name})"
 
 
-def _mask_in(text: str) -> CpuSet:
+def mask_in(text: str) -> CpuSet:
     """Another process's variable may hold anything."""
     try:
         return parse_mask(text)

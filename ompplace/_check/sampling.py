@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ompplace import _protocol as protocol
 from ompplace._check.origins import origin_of
+from ompplace._check.passing import passing_threads
 from ompplace._check.process import GIVEN_WAY, Paging, Process, Thread, cpus_of
 from ompplace._check.reading import (
     ROOT,
@@ -76,7 +77,8 @@ def take_sample(pids: list[int] | None, interval: float, all_users: bool = False
     for process in sample.processes:
         _settle_masks(process, sample)
         if process.busy:
-            read_starters(process, folder_of(process))
+            have_worked = [each for each in process.threads if (each.load or each.busy) and not each.kind]
+            read_starters(process, folder_of(process), have_worked)
         stocked = [node.id for node in topology.nodes if node.memory] or [0]
         if len(stocked) > 1:
             read_memory(process)
@@ -222,6 +224,8 @@ def _measure(sample: Sample, processes: list[Process], interval: float) -> None:
     sample.processes = [p for p in processes if p.pid in later and later[p.pid].started == p.started]
     for process in (each for each in sample.processes if each.pid in table):
         process.paging = _paging(table[process.pid], later[process.pid])
+        load = (later[process.pid].cpu_seconds - table[process.pid].cpu_seconds) / seconds
+        process.threads += passing_threads(process, load, sample.topology.online)
     for pid in (later.keys() & table.keys()) - {os.getpid(), *sample.by_pid}:
         load = (later[pid].cpu_seconds - table[pid].cpu_seconds) / seconds
         if load >= _BUSY_PROCESS:

@@ -8,18 +8,18 @@ import os
 from bisect import bisect
 
 from ompplace import _protocol as protocol
-from ompplace._check.process import BLAS, OPENMP, PROGRAM, Process
+from ompplace._check.process import BLAS, OPENMP, PROGRAM, Process, Thread
 from ompplace._linux import robust_list_of
 from ompplace._process import procfs
 
 _SEARCHED_BYTES = 1024  # The address is 850 or so after the list.
 
 
-def read_starters(process: Process, folder: str) -> None:
-    """Of the threads that have worked. Where the system hides them, their kinds stay empty."""
+def read_starters(process: Process, folder: str, threads: list[Thread]) -> None:
+    """Where the system hides them, or a thread has ended, its kind stays as it was."""
     ranges = sorted((*_bounds(addresses), path) for path, addresses in process.files.items())
     runtimes = {copy.path for copy in process.runtimes.copies}
-    for thread in (each for each in process.threads if each.load or each.busy):
+    for thread in threads:
         try:
             if thread.tid != process.pid:
                 memory = procfs.memory(folder, robust_list_of(thread.tid), _SEARCHED_BYTES)

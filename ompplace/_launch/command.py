@@ -7,7 +7,10 @@ import _signal  # type: ignore[import-not-found]
 import errno
 import os
 
+from ompplace._cpuset import CpuSet
 from ompplace._errors import Error
+from ompplace._plan import Placement
+from ompplace._protocol import RANK, WORKERS
 from ompplace._record import Record
 from ompplace._runtime.program import find_executable
 
@@ -15,8 +18,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
     from typing import NoReturn
-
-    from ompplace._plan import Placement
 
 
 class CommandError(Error):
@@ -30,6 +31,16 @@ class Worker(Record):
     path: str
     argv: list[str]
     env: dict[str, str]
+
+
+def unplaced(argv: list[str], environ: Mapping[str, str], rank: int, size: int) -> Worker:
+    """One of `size` bare copies. It is told its rank, since each may have its own part of the work."""
+    none = CpuSet()
+    nowhere = Placement(
+        rank=rank, cpus=none, threads=0, bind="none", team=none, share=none, memory="none", memory_nodes=()
+    )
+    numbers = {RANK: str(rank), WORKERS: str(size)} if size > 1 else {}
+    return Worker(placement=nowhere, path=resolve(argv[0], environ), argv=argv, env={**environ, **numbers})
 
 
 def with_rank(command: list[str], rank: int) -> list[str]:

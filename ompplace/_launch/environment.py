@@ -87,8 +87,8 @@ def worker_changes(
     changes[protocol.THREADS] = str(placement.threads)
     changes[protocol.RANK] = str(placement.rank)
     changes[protocol.CPUS] = str(placement.cpus)
-    if base.get(protocol.DEBUG_FILE):  # The program may change its folder.
-        changes[protocol.DEBUG_FILE] = os.path.abspath(base[protocol.DEBUG_FILE])
+    for name in filter(base.get, (protocol.DEBUG_FILE, protocol.REPORT_FILE)):
+        changes[name] = os.path.abspath(base[name])  # The program may change its folder.
     if marks := launcher_marks(base):
         changes[protocol.LAUNCHERS] = ":".join(marks.values())
     changes |= facts

@@ -9,7 +9,7 @@ from ompplace._launch.environment import users_variables
 from ompplace._launch.job import Job
 from ompplace._launch.launch import Launch
 from ompplace._launch.preloads import Preloads, allocator_preloads, choose_preloads, runtime_choice
-from ompplace._launch.shortfalls import debug_shortfalls, pinning_shortfalls, places_shortfalls
+from ompplace._launch.shortfalls import file_shortfalls, pinning_shortfalls, places_shortfalls
 from ompplace._launch.spin import requested_spin, spin_shortfalls, variables_to_sleep
 from ompplace._options import Options, is_off, options_as_text
 from ompplace._plan import Plan
@@ -70,7 +70,7 @@ def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: st
     shortfalls = [
         *pinning_shortfalls(choice, bind, may_list_places, bool(options.children)),
         *spin_shortfalls(options.spin, users, preloads),
-        *debug_shortfalls(base, preloads),
+        *file_shortfalls(base, preloads),
         *places_shortfalls(job.situation, plan, options.children or 1, users),
     ]
     return Launch(

@@ -30,13 +30,14 @@ def pinning_shortfalls(choice: Choice, bind: str, may_list_places: bool, is_pare
         yield f"{choice.reason}, so any further team or child gets the same places"
 
 
-def debug_shortfalls(base: Mapping[str, str], preloads: Preloads) -> Iterator[str]:
-    if path := base.get(protocol.DEBUG_FILE):
+def file_shortfalls(base: Mapping[str, str], preloads: Preloads) -> Iterator[str]:
+    for name in filter(base.get, (protocol.DEBUG_FILE, protocol.REPORT_FILE)):
+        path = base[name]
         target = path if os.path.exists(path) else os.path.dirname(path) or "."
         if not preloads.paths:
-            yield f"{protocol.DEBUG_FILE} is not written, since nothing is preloaded"
-        elif os.path.isdir(path) or not os.access(target, os.W_OK):
-            yield f"{protocol.DEBUG_FILE}={path!r:.80} cannot be written; name another file"
+            yield f"{name} is not written, since nothing is preloaded"
+        elif path != "/dev/stderr" and (os.path.isdir(path) or not os.access(target, os.W_OK)):
+            yield f"{name}={path!r:.80} cannot be written; name another file"
 
 
 def places_shortfalls(

@@ -102,6 +102,18 @@ def read_cpuset(tree: Tree, online: CpuSet, process: str = "self") -> CpuSet:
     return online
 
 
+def limit_files(tree: Tree) -> list[str]:
+    """Those that hold this process's quota and memory limit."""
+    names = {"cpu": ["max", "cfs_quota_us"], "memory": [each[0] for each in _MEMORY_NAMES]}
+    return [
+        f"{folder}/{controller}.{name}"
+        for controller in names
+        for folder in find_cgroup(tree, controller)
+        for name in names[controller]
+        if tree.text(f"{folder}/{controller}.{name}")
+    ]
+
+
 def read_memory_limit(tree: Tree) -> float:
     """The smallest on the way up from this process's cgroup, in bytes."""
     files = [f"{each}/memory.{names[0]}" for each in find_cgroup(tree, "memory") for names in _MEMORY_NAMES]

@@ -10,6 +10,7 @@
 #include "pages.h"
 #include "runtimes.h"
 #include "state.h"
+#include "validity.h"
 #include "variables.h"
 
 #ifdef __GLIBC__
@@ -167,6 +168,7 @@ static bool start_redirecting(void)
     for (size_t index = 0; index < COUNT(redirections); index++)
         if (!(*redirections[index].original = find_symbol(&object, redirections[index].name, NULL)))
             return false;
+    megabytes = has_described_limits() ? megabytes : 0;
     allow_spare_memory((int64_t)megabytes << 20);
     debug("does numeric work, and may keep %d MB that it has freed", megabytes);
     for (const struct link_map *map = _r_debug.r_map; map; map = map->l_next)

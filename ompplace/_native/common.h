@@ -82,10 +82,15 @@ static inline void make_printable(char *text)
             *text = '?';
 }
 
+static inline uint64_t add_to_hash(uint64_t sum, unsigned char byte)
+{
+    return (sum ^ byte) * 0x100000001b3; /* FNV-1a */
+}
+
 static inline uint64_t hash_of(uint64_t sum, const char *text)
 {
     do
-        sum = (sum ^ (unsigned char)*text) * 0x100000001b3; /* FNV-1a */
+        sum = add_to_hash(sum, (unsigned char)*text);
     while (*text++);
     return sum;
 }

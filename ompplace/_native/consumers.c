@@ -3,6 +3,7 @@
  * runtime, and it computes wrong numbers with no error. Such a library is bound to its own runtime, whole. */
 #include "consumers.h"
 #include "pages.h"
+#include "report.h"
 #include "state.h"
 #include "stubs.h"
 
@@ -189,6 +190,7 @@ static Binding choose_binding(const Object *consumer, Object *own)
     const Runtime *named = named_runtime(consumer);
     if (is_split(consumer, own)) {
         debug("the calls of %s would split between two runtimes, so all go to %s", consumer->path, own->path);
+        report_cure(JOINED_CALLS);
         if (named)
             keeps_its_libraries[named->number] = true;
         return ALL_TO_OWN;

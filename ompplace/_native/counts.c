@@ -2,12 +2,19 @@
 #include "counts.h"
 #include "kernel.h"
 #include "objects.h"
+#include "validity.h"
 #include "variables.h"
+
+static int launchs_default(void)
+{
+    int count = number_in(environ, DEFAULT_THREADS);
+    return count > 0 && !is_switched_off() && has_described_limits() ? count : 0;
+}
 
 /* A program may narrow its mask below the default, and then the mask says how many again. */
 static int default_below_mask(void)
 {
-    int count = number_in(environ, DEFAULT_THREADS);
+    int count = launchs_default();
     return count > 0 && count < count_own_cpus() ? count : 0;
 }
 
@@ -35,25 +42,22 @@ static bool gets_default(const char *name, const void *caller)
 }
 
 /* A count that the program sets may equal ours, so its value does not say whose it is. */
-static struct {
-    const char *name;
-    bool is_assigned; /* in this process */
-} assignments[] = {{OMP_NUM_THREADS, false}, {MKL_NUM_THREADS, false}, {OPENBLAS_NUM_THREADS, false},
-                   {BLIS_NUM_THREADS, false}};
+static const char *const assignable[] = {OMP_NUM_THREADS, FOLLOWING_COUNTS};
+static bool is_assigned[COUNT(assignable)]; /* in this process */
 
 static bool *flag_for(const char *text)
 {
-    for (size_t index = 0; index < COUNT(assignments); index++)
-        if (listed(assignments[index].name, text, strcspn(text, "=")))
-            return &assignments[index].is_assigned;
+    for (size_t index = 0; index < COUNT(assignable); index++)
+        if (listed(assignable[index], text, strcspn(text, "=")))
+            return &is_assigned[index];
     return NULL;
 }
 
 void note_assignment(const char *text)
 {
-    bool *is_assigned = flag_for(text);
-    if (is_assigned)
-        STORE(*is_assigned, true);
+    bool *flag = flag_for(text);
+    if (flag)
+        STORE(*flag, true);
 }
 
 /* MKL, OpenBLAS and BLIS obey the program's OMP_NUM_THREADS only where their own count is unset. A shell may have
@@ -71,7 +75,7 @@ const char *count_for_library(const char *name, const char *value, const void *c
     KEEP_ERRNO;
     if (value)
         return overrules_program(name) ? NULL : value;
-    return gets_default(name, caller) ? value_in(environ, DEFAULT_THREADS) : NULL;
+    return launchs_default() && gets_default(name, caller) ? value_in(environ, DEFAULT_THREADS) : NULL;
 }
 
 /* A parent has the count of its smallest worker, and a worker that is a new program gets its own. A count that

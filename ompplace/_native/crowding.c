@@ -9,7 +9,6 @@
 #include "state.h"
 #include "team.h"
 
-#include <fcntl.h>
 #include <sys/prctl.h>
 
 static const int64_t
@@ -45,17 +44,11 @@ void set_dismissed(bool is_to_stop)
  * whole stay blocked, since those are for the program's own threads. */
 static void take_own_signals(void)
 {
-    static char status[4096];
     sigset_t pending;
     sigemptyset(&pending);
     if (sigpending(&pending) || sigisemptyset(&pending))
         return;
-    int file = open_file("/proc/thread-self/status", O_RDONLY);
-    ssize_t size = read_at(file, status, sizeof status - 1, 0);
-    close_file(file);
-    status[size > 0 ? size : 0] = 0;
-    const char *line = strstr(status, "\nSigPnd:");
-    unsigned long long own = line ? strtoull(line + strlen("\nSigPnd:"), NULL, 16) : 0;
+    uint64_t own = number_in_status("\nSigPnd:", 16);
     for (int number = 1; number <= 64; number++)
         if (!(own >> (number - 1) & 1) || sigismember(&blocked_signals, number))
             sigdelset(&pending, number);
@@ -81,8 +74,32 @@ static void show(const char *name)
 
 typedef enum { PINNED, FLOATING, SLEEPING } Manner;
 
+static Manner present_manner;
+static int64_t last_look;
+
+static void restart_looking(int64_t heavy)
+{
+    restart_delays(heavy);
+    last_look = time_on(CLOCK_MONOTONIC);
+}
+
+static Delays look(void)
+{
+    Delays delays = read_delays();
+    int64_t now = time_on(CLOCK_MONOTONIC);
+    TeamState team_state = present_manner == SLEEPING   ? TEAM_SLEEPING
+                           : present_manner == FLOATING ? TEAM_GIVING_WAY
+                           : owner_of_places()          ? TEAM_PINNED
+                                                        : TEAM_UNPINNED;
+    if (delays.has_busy_member || delays.light)
+        report_activity(team_state, now - last_look, delays.activity);
+    last_look = now;
+    return delays;
+}
+
 static void set_teams(Manner manner)
 {
+    present_manner = manner;
     lock_state();
     set_spinning(manner != SLEEPING);
     set_pinning(manner == PINNED);
@@ -138,12 +155,12 @@ static bool wait_for_crowding(int64_t *heavy)
     int64_t begun = time_on(CLOCK_MONOTONIC);
     Pace pace = {.worked = time_on(CLOCK_THREAD_CPUTIME_ID)};
     Reviews reviews = {0};
-    restart_delays(0);
+    restart_looking(0);
     for (bool was_busy = true;;) {
         show(has_team_that_spins_regardless() ? WATCHER_CANNOT : WATCHER_SPINS);
         if (!sleep_for(paced(&pace, was_busy ? LOOK_INTERVAL : IDLE_LOOK_INTERVAL)))
             return false;
-        Delays delays = read_delays();
+        Delays delays = look();
         *heavy = delays.heavy;
         if (delays.light >= CROWDED_BACKLOG)
             return true;
@@ -164,9 +181,9 @@ static void rest_for(int64_t least)
     review_places();
     for (int64_t rested = 0; rested < LONGEST_REST;) {
         int64_t interval = rested < TRIAL_LENGTH ? TRIAL_INTERVAL : LOOK_INTERVAL;
-        restart_delays(0);
+        restart_looking(0);
         rested += interval;
-        if (!sleep_for(interval) || (!read_delays().light && rested >= least))
+        if (!sleep_for(interval) || (!look().light && rested >= least))
             return;
     }
 }
@@ -180,11 +197,11 @@ static Crowding run_trial(int64_t *heavy, int64_t interval)
     Crowding crowding = CLEAR;
     set_teams(FLOATING);
     review_places();
-    restart_delays(*heavy);
+    restart_looking(*heavy);
     for (int readings = 0; time_on(CLOCK_MONOTONIC) < end || readings < readings_for_all_threads(); readings++) {
         if (!sleep_for(time_on(CLOCK_MONOTONIC) < end ? interval : LOOK_INTERVAL))
             break;
-        Delays delays = read_delays();
+        Delays delays = look();
         if ((*heavy = delays.heavy) >= HEAVY_BACKLOG)
             return HEAVY;
         if (delays.light >= TRIAL_BACKLOG)

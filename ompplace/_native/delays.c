@@ -1,6 +1,7 @@
 /* A whole team waits for the member from whose CPU the watcher takes its time, so a reading costs the same for any
  * team. Of a large one it takes a batch of threads, and the batch from last time again, which shows the present. */
 #include "delays.h"
+#include "state.h"
 #include "team.h"
 
 #include <fcntl.h>
@@ -25,7 +26,7 @@ typedef struct {
 static Watched threads[MOST_TEAM_THREADS];
 static Gauge gauges[MOST_TEAM_THREADS];
 static int positions[MOST_TEAM_THREADS]; /* those that have a thread */
-static int gauge_count, thread_count, waiter_count, batch_start;
+static int gauge_count, thread_count, leader_count, waiter_count, batch_start;
 static int64_t last_reading, heavy_backlog;
 static bool has_own_files;
 
@@ -37,7 +38,11 @@ extern int close_range(unsigned first, unsigned last, int flags) __attribute__((
 static bool take_own_files(void)
 {
     enum { UNSHARE_FIRST = 2 };
-    return close_range && !close_range(0, ~0u, UNSHARE_FIRST);
+    if (!close_range || close_range(STDERR_FILENO + writes_to_stderr(), ~0u, UNSHARE_FIRST))
+        return false;
+    close_file(STDIN_FILENO);
+    close_file(STDOUT_FILENO);
+    return true;
 }
 
 static void close_gauge(Gauge *gauge)
@@ -82,7 +87,7 @@ static void list_threads(void)
     int count = list_team_threads(threads);
     while (gauge_count < count)
         gauges[gauge_count++] = (Gauge){.file = -1};
-    thread_count = waiter_count = 0;
+    thread_count = leader_count = waiter_count = 0;
     for (int position = 0; position < count; position++) {
         if (gauges[position].thread != threads[position].thread) {
             close_gauge(&gauges[position]);
@@ -90,6 +95,7 @@ static void list_threads(void)
         }
         if (threads[position].thread) {
             positions[thread_count++] = position;
+            leader_count += position % 2;
             waiter_count += threads[position].can_give_way;
         }
     }
@@ -110,6 +116,9 @@ static void read_thread(int position, int64_t now, int64_t own_work, Delays *del
         return;
     int64_t elapsed = now - before.read_time, waited = gauge->waited - before.waited;
     bool is_member = position % 2 == 0;
+    delays->activity.observed += elapsed;
+    delays->activity.ran += gauge->ran - before.ran;
+    delays->activity.waited += waited;
     if (is_member && 100 * (gauge->ran - before.ran + waited) >= BUSY_PERCENT * elapsed) {
         delays->has_busy_member = true;
         note_busy_thread(position, gauge->thread);
@@ -151,6 +160,8 @@ Delays read_delays(void)
     add_to_heavy_backlog(waiting_of_all(sample), now - last_reading);
     last_reading = now;
     delays.heavy = heavy_backlog;
+    delays.activity.threads = thread_count;
+    delays.activity.leaders = leader_count;
     return delays;
 }
 

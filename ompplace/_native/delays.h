@@ -1,12 +1,14 @@
 /* How long the teams' threads work, and wait for CPUs, by the kernel's own figures. For the watcher alone. */
 #pragma once
 #include "kernel.h"
+#include "report.h"
 
 /* Waiting grows both backlogs, and the passing of time wears them down. */
 typedef struct {
     int64_t light; /* that of the worst thread */
     int64_t heavy; /* that of all together, beyond what sleeping would cost a team of their size */
     bool has_busy_member;
+    Activity activity;
 } Delays;
 
 /* Two full teams build this in 65 ms, and one rival beside a team of two in 110 to 280. After a shorter burst, a

@@ -6,6 +6,7 @@
  * there up to it, all that has since been freed below the floor, and what glibc leaves above any block. */
 #include "heap.h"
 #include "locks.h"
+#include "report.h"
 #include "state.h"
 
 enum {
@@ -99,10 +100,12 @@ void free_in_heap(char *block, size_t size)
     char *before = sbrk(0), *last_stopper = LOAD(stopper);
     if (last_stopper && !may_stop_at(last_stopper))
         replace_stopper(last_stopper = NULL);
-    if (size >= LARGE_BLOCK && block > last_stopper && may_stop_at(block))
+    if (size >= LARGE_BLOCK && block > last_stopper && may_stop_at(block)) {
         replace_stopper(realloc(block, STOPPER_SIZE));
-    else
+        report_cure(KEPT_MEMORY);
+    } else {
         free(block);
+    }
     char *after = sbrk(0);
     if (after < before)
         note_shrinking(before, after);

@@ -6,6 +6,7 @@
  * twice as much as small ones. So a job gets them only while its runs, between pauses, are long enough to repay that. */
 #include "huge_pages.h"
 #include "kernel.h"
+#include "report.h"
 
 #include <sys/mman.h>
 
@@ -53,8 +54,8 @@ void note_new_mapping(void *block, size_t size)
     pthread_mutex_unlock(&lock);
     /* All of the mapping, or realloc could not move it. The header's first word says how far back that starts. */
     size_t *header = (size_t *)block - 2;
-    if (pays && is_safe)
-        madvise((char *)header - header[0], header[0] + size, MADV_HUGEPAGE);
+    if (pays && is_safe && !madvise((char *)header - header[0], header[0] + size, MADV_HUGEPAGE))
+        report_cure(GAVE_HUGE_PAGES);
 }
 
 void note_end_of_mapping(void *block, size_t size)

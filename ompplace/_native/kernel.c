@@ -4,6 +4,7 @@
 #include <linux/futex.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 /* A mask takes a kilobyte, and the stack may be a signal's. So no caller's frame gets one by inlining. */
@@ -151,16 +152,21 @@ bool has_usual_class(pid_t thread)
     return (syscall(SYS_sched_getscheduler, thread) & ~SCHED_RESET_ON_FORK) == SCHED_OTHER;
 }
 
-OWN_FRAME int count_filters(void)
+/* It is read in pieces, since the line of groups has no bound. */
+OWN_FRAME uint64_t number_in_status(const char *label, int base)
 {
-    static const char label[] = "\nSeccomp_filters:";
-    char text[4096];
-    int file = open_file("/proc/self/status", O_RDONLY);
-    ssize_t size = syscall(SYS_read, file, text, sizeof text - 1);
+    enum { LONGEST_FIELD = 64 };
+    char text[2048];
+    const char *line = NULL;
+    int file = open_file("/proc/thread-self/status", O_RDONLY);
+    for (ssize_t size = sizeof text - 1, offset = 0; !line && size == sizeof text - 1; offset += size - LONGEST_FIELD) {
+        size = read_at(file, text, sizeof text - 1, offset);
+        text[size > 0 ? size : 0] = 0;
+        if ((line = strstr(text, label)) && !strchr(line + 1, '\n'))
+            line = NULL;
+    }
     close_file(file);
-    text[size > 0 ? size : 0] = 0;
-    const char *line = strstr(text, label);
-    return line ? atoi(line + strlen(label)) : 0;
+    return line ? strtoull(line + strlen(label), NULL, base) : 0;
 }
 
 int64_t time_on(clockid_t clock)
@@ -199,10 +205,25 @@ ssize_t read_at(int file, void *buffer, size_t size, off_t offset)
     return lseek(file, offset, SEEK_SET) < 0 ? -1 : syscall(SYS_read, file, buffer, size);
 }
 
-void write_text(int file, const char *text)
+/* A write past the limit on files' sizes would kill the program, by SIGXFSZ. */
+static bool has_room(int file, size_t size)
 {
-    while (syscall(SYS_write, file, text, strlen(text)) < 0 && errno == EINTR)
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) || limit.rlim_cur == RLIM_INFINITY)
+        return true;
+    off_t end = lseek(file, 0, SEEK_END);
+    return end < 0 || (rlim_t)end + size <= limit.rlim_cur;
+}
+
+/* Under journald stderr is a socket, which cannot be opened again by its name. */
+void append_to_file(const char *path, const char *text)
+{
+    bool is_stderr = same(path, STDERR_PATH);
+    int file = is_stderr ? STDERR_FILENO : open_file(path, O_WRONLY | O_APPEND | O_CREAT);
+    while (has_room(file, strlen(text)) && syscall(SYS_write, file, text, strlen(text)) < 0 && errno == EINTR)
         ;
+    if (!is_stderr)
+        close_file(file);
 }
 
 void close_file(int file)

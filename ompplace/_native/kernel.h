@@ -29,7 +29,7 @@ void set_memory_policy(int mode, const Mask *nodes);
 pid_t this_thread(void);
 pid_t id_of(pthread_t thread); /* without a system call, so not after vfork. 0 if it has ended. */
 bool has_usual_class(pid_t thread);
-int count_filters(void); /* of seccomp. 0 before Linux 5.9, which does not say. */
+uint64_t number_in_status(const char *label, int base); /* of the calling thread. 0 if it has no such line. */
 
 #define MS INT64_C(1000000) /* Times are in nanoseconds. */
 int64_t time_on(clockid_t clock);
@@ -39,9 +39,10 @@ void wait_while_equal(int *word, int value, int64_t time); /* It may also return
 void wake_waiter(int *word);
 void pause_in_spin(void);
 
+#define STDERR_PATH "/dev/stderr"
 int open_file(const char *path, int flags);
 ssize_t read_at(int file, void *buffer, size_t size, off_t offset);
-void write_text(int file, const char *text);
+void append_to_file(const char *path, const char *text); /* in one write, or not at all */
 void close_file(int file);
 void *map_memory(size_t size);
 

@@ -8,6 +8,7 @@
 #include "pools.h"
 #include "programs.h"
 #include "python.h"
+#include "report.h"
 #include "seats.h"
 #include "spinning.h"
 #include "team.h"
@@ -74,6 +75,7 @@ static void after_fork(void)
     forget_pools_in_fork();
     forget_spare_memory_in_fork();
     forget_sizes_in_fork();
+    restart_report_in_fork();
     state.pid = getpid();
     mask_at_birth = NULL;
     pid_t session = state.parentage == NO_PARENT ? 0 : getsid(0);
@@ -152,7 +154,7 @@ static void find_role(const char *given_role)
     /* Any other program is a wrapper until it loads or uses OpenMP, as R and Julia do late. */
     state.computes = is_python() || has_loaded_openmp_code();
     if (!state.is_plain || state.computes) /* Otherwise it makes no call until a runtime starts. */
-        look_for_new_filter();
+        check_surroundings();
     if (state.is_plain) {
         state.role = AS_WORKER;
     } else if (same(given_role, WORKER)) {
@@ -178,6 +180,7 @@ bool start(void)
         if (read_state())
             find_role(value_in(environ, ROLE));
         if (state.role != AS_STRANGER) {
+            start_report();
             pthread_atfork(NULL, NULL, after_fork);
             debug("starts as %s", role_names[state.role]);
         }
@@ -208,7 +211,7 @@ void note_openmp_use(void)
 {
     if (state.is_plain) { /* Every process is the same there, and has no placement to take. */
         if (!LOAD(state.computes))
-            look_for_new_filter();
+            check_surroundings();
         STORE(state.computes, true);
         return;
     }

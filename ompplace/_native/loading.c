@@ -7,6 +7,7 @@
 #include "next.h"
 #include "preload.h"
 #include "regions.h"
+#include "report.h"
 #include "seats.h"
 #include "sharing.h"
 #include "threads.h"
@@ -93,8 +94,12 @@ static __attribute__((noinline)) void start_libgomp(const Runtime *libgomp, size
     read_mask(0, &cpus); /* A worker may have moved to its placement. */
     if (is_own_seat(sizeof cpus, cpus.part))
         cpus = LOAD(state.placement)->cpus;
-    if (makes_libgomp_bind(environ))
-        seen_cpus = cpus = *cpus_before_binding(&cpus);
+    if (makes_libgomp_bind(environ)) {
+        seen_cpus = *cpus_before_binding(&cpus);
+        if (count_cpus(&seen_cpus) > count_cpus(&cpus))
+            report_cure(WIDENED_RUNTIME);
+        cpus = seen_cpus;
+    }
     if (!libgomp->binds_itself && default_count())
         keep_first_cpus(&cpus, default_count());
     memcpy(answer, &cpus, size < sizeof cpus ? size : sizeof cpus);

@@ -1,6 +1,7 @@
 /* Nothing here walks the loader's list, whose lock a fork may inherit. */
 #include "runtimes.h"
 #include "counts.h"
+#include "report.h"
 #include "state.h"
 #include "variables.h"
 
@@ -22,6 +23,7 @@ static int runtime_count;
 static const Runtime *preload;
 /* Where each libgomp keeps this thread's data, once the thread has led a team in it. */
 static PER_THREAD char *thread_data[MOST_RUNTIMES];
+static PER_THREAD bool has_new_pool; /* in a fork */
 
 int count_runtimes(void)
 {
@@ -98,6 +100,7 @@ const Runtime *add_runtime(const void *address)
         copies[runtime.number] = copy;
         *(added = &runtimes[runtime.number]) = runtime;
         STORE(runtime_count, runtime.number + 1);
+        report_runtime(runtime.object.path);
         if (is_our_preload(&runtime.object))
             STORE(preload, added);
     }
@@ -116,8 +119,10 @@ void note_runtime_start(const Runtime *started)
     runtime->binds_itself |= !runtime->has_our_places && value_in(environ, OMP_PLACES);
     STORE(runtime->has_started, true);
     debug("%s starts%s", runtime->object.path, runtime->binds_itself ? ", and binds its threads itself" : "");
-    if (default_count())
+    if (default_count()) {
         debug("it gets a default count of %d", default_count());
+        report_cure(GAVE_DEFAULT_COUNT);
+    }
 }
 
 void note_cpu_count(const Runtime *libgomp, int count)
@@ -175,6 +180,8 @@ void note_new_thread(const Runtime *runtime)
     Libgomp *copy = &copies[runtime->number];
     if (!copy->thread_data_id || !runtime->omp.get_schedule)
         return;
+    if (has_new_pool)
+        report_cure(RESTARTED_FORK);
     if (!thread_data[runtime->number])
         thread_data[runtime->number] = own_thread_data(runtime);
     __atomic_add_fetch(&copy->threads_started, 1, __ATOMIC_RELAXED);
@@ -218,6 +225,7 @@ static void replace_pool(const Runtime *libgomp, char *data)
         if (!memcmp(data + at, blank + at, width))
             memcpy(data + at, old + at, width);
     }
+    has_new_pool = true;
     debug("%s has an empty pool", libgomp->object.path);
 }
 

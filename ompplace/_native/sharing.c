@@ -4,6 +4,7 @@
  * that is called inside another's region, sees what it sees alone. Outside a region nothing is changed at all. */
 #include "sharing.h"
 #include "pools.h"
+#include "report.h"
 #include "spinning.h"
 #include "state.h"
 
@@ -177,6 +178,8 @@ static const Runtime *choose_host(const Runtime *libgomp, int function)
         && !(reports_its_threads(chosen) && reports_its_threads(libgomp) && original_of(function, chosen->number)))
         chosen = libgomp;
     hosts_in_use |= 1u << chosen->number;
+    if (chosen != libgomp && *state.report_file)
+        report_cure(SHARED_POOL);
     users_of[chosen->number] |= own;
     return chosen;
 }

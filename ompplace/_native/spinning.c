@@ -1,7 +1,9 @@
 /* libgomp reads a private word at each wait, gomp_spin_count_var in config/linux/wait.h, and has no call to change
  * it. libomp and libiomp5 have a call, but it acts only on the calling thread. */
 #include "spinning.h"
+#include "report.h"
 #include "state.h"
+#include "validity.h"
 #include "variables.h"
 
 #include <ctype.h>
@@ -133,8 +135,12 @@ SpinCount spin_count_of(const Runtime *libgomp)
 
 const char *default_for_waiting(const char *name, const void *caller)
 {
-    if (same(name, OPENBLAS_THREAD_TIMEOUT))
-        return IS_ONE_OF(value_in(environ, SPIN), SPIN_AUTO, SPIN_NEVER) ? OPENBLAS_SHORT_TIMEOUT : NULL;
+    if (same(name, OPENBLAS_THREAD_TIMEOUT)) {
+        if (!IS_ONE_OF(value_in(environ, SPIN), SPIN_AUTO, SPIN_NEVER) || is_switched_off())
+            return NULL;
+        report_cure(CALMED_BLAS);
+        return OPENBLAS_SHORT_TIMEOUT;
+    }
     const Runtime *runtime = same(name, GOMP_SPINCOUNT) ? runtime_at(caller) : NULL;
     /* Since GCC 4.6 it would choose this count by itself. Unless we give it, we cannot be sure of that. */
     if (!runtime || libgomps_waiting(runtime) != SPINS_REGARDLESS)

@@ -1,11 +1,11 @@
 #include "state.h"
 #include "objects.h"
+#include "validity.h"
 #include "variables.h"
 
-#include <fcntl.h>
 #include <stdarg.h>
 
-State state = {.placement = &state.launch, .debug_file = ""};
+State state = {.placement = &state.launch, .debug_file = "", .report_file = ""};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static sigset_t holders_signals;
@@ -23,7 +23,7 @@ bool read_state(void)
 {
     const char *bind = value_in(environ, BIND);
     Object library;
-    if (!add_cpus(&state.launch.cpus, value_in(environ, CPUS)) || !find_object(&state, &library))
+    if (is_switched_off() || !add_cpus(&state.launch.cpus, value_in(environ, CPUS)) || !find_object(&state, &library))
         return false;
     state.launch.number = NO_NUMBER;
     state.launch.cpu_list = copy_of(CPUS);
@@ -45,19 +45,28 @@ bool read_state(void)
     state.preloads = copy_of(PRELOAD);
     state.runtime_preloads = copy_of(RUNTIME);
     state.program = copy_of(PROGRAM);
-    state.debug_file = copy_of(DEBUG_FILE);
+    state.debug_file = absolute_path_in(DEBUG_FILE);
+    state.report_file = absolute_path_in(REPORT_FILE);
     state.launch.share = state.launch.cpus;
     add_cpus(&state.launch.share, value_in(environ, SHARE));
     add_cpus(&state.launch.team, value_in(environ, TEAM));
     return true;
 }
 
-/* A launcher behind us may have installed one without libc. It could kill for any call of ours. */
-void look_for_new_filter(void)
+/* A launcher behind us may have installed a seccomp filter without libc, which could kill for any call of ours. On
+ * another host the launch has tried no filter, and its lists of CPUs are wrong. Linux counts filters from 5.9. */
+void check_surroundings(void)
 {
     KEEP_ERRNO;
     int known = number_in(environ, FILTERS);
-    if (known != NO_NUMBER && !LOAD(state.is_sandboxed) && count_filters() > known)
+    if (known == NO_NUMBER || LOAD(state.is_sandboxed))
+        return;
+    if (!is_on_described_host()) {
+        debug("has the variables of another host, and pins nothing");
+        STORE(state.pins_threads, false);
+        known = 0;
+    }
+    if (number_in_status("\nSeccomp_filters:", 10) > (uint64_t)known)
         STORE(state.is_sandboxed, true);
 }
 
@@ -168,13 +177,18 @@ void append_to_debug_file(const char *format, ...)
     KEEP_ERRNO;
     char line[320];
     va_list arguments;
-    int size =
-        snprintf(line, sizeof line, "%d/%d %.40s: ", getpid(), this_thread(), program_invocation_short_name);
+    int64_t now = time_on(CLOCK_REALTIME) / MS;
+    int seconds = (int)(now / 1000 % 86400);
+    int size = snprintf(line, sizeof line, "%02d:%02d:%02d.%03dZ %d/%d %.40s: ", seconds / 3600, seconds / 60 % 60,
+                        seconds % 60, (int)(now % 1000), getpid(), this_thread(), program_invocation_short_name);
     va_start(arguments, format);
     vsnprintf(line + size, sizeof line - size - 1, format, arguments);
     va_end(arguments);
     make_printable(line);
-    int file = open_file(state.debug_file, O_WRONLY | O_APPEND | O_CREAT);
-    write_text(file, strcat(line, "\n"));
-    close_file(file);
+    append_to_file(state.debug_file, strcat(line, "\n"));
+}
+
+bool writes_to_stderr(void)
+{
+    return same(state.debug_file, STDERR_PATH) || same(state.report_file, STDERR_PATH);
 }

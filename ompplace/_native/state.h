@@ -38,13 +38,13 @@ typedef struct {
     bool earns_pins; /* So is that of each thread, until its team has been busy for a while. */
     bool sets_masks, pins_threads, keeps_mask, is_strict;
     bool is_inherited, goes_home, gives_way, may_roam, shares_pool;
-    const char *depth, *library, *preloads, *runtime_preloads, *program, *cores, *debug_file;
+    const char *depth, *library, *preloads, *runtime_preloads, *program, *cores, *debug_file, *report_file;
 } State;
 
 extern State state;
 
 bool read_state(void);
-void look_for_new_filter(void); /* where the loader has just opened files, so that we may too */
+void check_surroundings(void); /* where the loader has just opened files, so that we may too */
 bool is_our_launch(List environment);
 bool floats_in(pid_t thread, const Placement *placement);
 bool has_our_mask(void);
@@ -61,5 +61,6 @@ void unlock_state(void);
 void reset_lock_in_fork(void);
 void assert_locked(void); /* aborts only in a build with OMPPLACE_CHECKED */
 
+bool writes_to_stderr(void);
 #define debug(...) (*state.debug_file ? append_to_debug_file(__VA_ARGS__) : (void)0)
 void append_to_debug_file(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -4,6 +4,7 @@
 #include "next.h"
 #include "pages.h"
 #include "pools.h"
+#include "report.h"
 #include "seats.h"
 #include "team.h"
 #include "watcher.h"
@@ -39,6 +40,7 @@ static int start_member(const Runtime *runtime, Creator *create, pthread_t *thre
     note_new_thread(runtime);
     bool may_pin = pins_threads_of(runtime) && (runtime->is_gnu || runtime == LOAD(runtime_of_tool));
     int size = runtime->is_gnu ? size_of_starting_team(runtime) : (int)requested_threads;
+    report_team(size);
     Member *member = add_member(runtime, may_pin, size, body, argument);
     if (!member)
         return create(thread, attributes, body, argument);

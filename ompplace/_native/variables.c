@@ -1,6 +1,8 @@
 #include "variables.h"
 #include "kernel.h"
 
+#include <limits.h>
+
 static List find_entry(List environment, const char *prefix, const char *name)
 {
     size_t skip = strlen(prefix), size = strlen(name);
@@ -131,6 +133,16 @@ void set_own_variable(const char *name, const char *value)
         *entry = text;
     else
         add_entry(text);
+}
+
+const char *absolute_path_in(const char *name)
+{
+    const char *path = lasting_copy(value_in(environ, name));
+    char *whole = *path && *path != '/' ? lasting_memory(PATH_MAX + strlen(path) + 1) : NULL;
+    if (!whole || !getcwd(whole, PATH_MAX))
+        return path;
+    set_own_variable(name, strcat(strcat(whole, "/"), path));
+    return whole;
 }
 
 void strip_carriage_returns(void)

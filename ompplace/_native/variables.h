@@ -19,5 +19,6 @@ bool is_one_of(const char *name, const char *const *names);
 /* Only before main and in a fresh fork, where no other thread reads. They call no malloc and take no lock. */
 void *lasting_memory(size_t size); /* full of zeros */
 char *lasting_copy(const char *text);
+const char *absolute_path_in(const char *name); /* "" if it is unset. What the program starts gets it too. */
 void strip_carriage_returns(void); /* which a shell leaves on the values of an env file from Windows */
 void set_own_variable(const char *name, const char *value); /* NULL removes it. */

@@ -2,11 +2,12 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 
 from ompplace import _protocol as protocol
 from ompplace._check.examination import Examination
 from ompplace._check.process import CANNOT, GIVEN_WAY, READY, Process
-from ompplace._check.report import Change, Finding, ProcessReport, Repair, Report
+from ompplace._check.report import Change, Finding, ProcessReport, Repair, Report, ThreadGroup
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
 from ompplace._process import procfs
@@ -71,6 +72,8 @@ def _verdict(examination: Examination, paint: Painter) -> list[list[str]]:
             blocks[-1] += _remedy(same, is_new, examination.sample)
     faults = sum(severity == "fault" for severity, _ in troubles)
     verdict = paint("no fault", GREEN) if any(each.busy for each in report.processes) else "could not judge"
+    if troubles and not faults:
+        verdict = paint(f"no fault, but {counted(len(troubles), 'piece')} of advice", YELLOW)
     verdict = paint(counted(faults, "fault"), RED) if faults else verdict
     notes = [line for note in report.notes for line in wrapped(note, "note: ", break_words=False)]
     return [*blocks, [*notes, f"{verdict} in {report.seconds:.2f} s"]]
@@ -81,7 +84,11 @@ def _processes(report: Report, paint: Painter) -> list[list[str]]:
     by_interest = sorted(report.processes, key=lambda each: (each.pid not in flagged, -each.busy))
     shown = [each for each in by_interest if each.busy or each.pid in flagged][:_MOST_PROCESSES]
     shown = shown or by_interest[:1]
-    blocks = [_process(each, each.pid in flagged, paint) for each in report.processes if each in shown]
+    blocks = [
+        _process(each, {finding.code for finding in report.findings if each.pid in finding.pids}, paint)
+        for each in report.processes
+        if each in shown
+    ]
     rest = by_interest[len(shown) :]
     if rest:
         busy = sum(bool(each.busy) for each in rest)
@@ -103,14 +110,25 @@ def _thread_names(process: ProcessReport) -> list[str]:
     return wrapped(brief(", ".join(names), WIDTH - 11), "  names    ")
 
 
-def _teams(process: ProcessReport) -> str:
+def _teams(process: ProcessReport, codes: set[str]) -> str:
     if process.teams != GIVEN_WAY:
         return _TEAMS.get(process.teams, "")
     rivals = [
         "its own other threads" if pid == process.pid else f"process {pid} ({shortened(name, 30)})"
         for pid, name in process.rivals
     ]
-    return f"have given way to {brief(', '.join(rivals), WIDTH) or 'a quota, or work that is not to be seen'}"
+    rivals += ["their cgroup's quota"] if "throttled" in codes else []
+    if not rivals:
+        return "have given way, but no rival is visible: it may be brief, or outside this container"
+    return f"have given way to {brief(', '.join(rivals), WIDTH)}"
+
+
+def _figures(groups: Sequence[ThreadGroup]) -> list[str]:
+    """The load and the waiting are those of an average busy thread, as in the findings."""
+    busy = sum(group.busy for group in groups)
+    load, waiting = sum(group.load for group in groups), sum(group.waiting for group in groups)
+    shares = [f"{min(1, part / max(1, busy)):.0%}" for part in (load, waiting)]
+    return [str(sum(group.threads for group in groups)), str(busy), *shares]
 
 
 def _pools(process: ProcessReport) -> str:
@@ -122,7 +140,8 @@ def _pools(process: ProcessReport) -> str:
     return f"one, which {len(pools)} runtimes share" if pools[1:] else "one, since one runtime serves all"
 
 
-def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> list[str]:
+def _process(process: ProcessReport, codes: set[str], paint: Painter) -> list[str]:
+    """`codes` are those of the findings that concern it."""
     title = paint(f"process {process.pid} ({printable(process.title or process.name)})", BOLD)
     if not process.threads:
         return [f"{title}: a zombie, which its parent has not collected"]
@@ -135,18 +154,14 @@ def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> li
     rows = [["threads", "busy", "load", "waiting", "may run on"]]
     for group in process.groups[:_MOST_GROUPS]:
         where = brief(group.cpus, 34) + (", one each" if group.pinned and group.threads > 1 else "")
-        rows.append([str(group.threads), str(group.busy), f"{group.load:.0%}", f"{group.waiting:.0%}", where])
+        rows.append([*_figures([group]), where])
     if rest := process.groups[_MOST_GROUPS:]:
-        threads, busy = sum(group.threads for group in rest), sum(group.busy for group in rest)
-        load, waiting = sum(group.load for group in rest), sum(group.waiting for group in rest)
-        rows.append([str(threads), str(busy), f"{load:.0%}", f"{waiting:.0%}", f"{len(rest)} other masks"])
+        rows.append([*_figures(rest), f"{len(rest)} other masks"])
     header, *body = table(rows)
     lines += [f"  {line}" for line in (paint(header, DIM), *body)]
     lines += _thread_names(process)
-    lines += wrapped(_teams(process), "  teams    ")
-    runtimes = [
-        each for each in process.runtimes if with_variables or each["pool"] is not None or each["preloaded"]
-    ]
+    lines += wrapped(_teams(process, codes), "  teams    ")
+    runtimes = [each for each in process.runtimes if codes or each["pool"] is not None or each["preloaded"]]
     for runtime in sorted(runtimes, key=lambda runtime: not runtime["in_use"]):
         facts = [
             runtime["owner"],
@@ -159,7 +174,7 @@ def _process(process: ProcessReport, with_variables: bool, paint: Painter) -> li
     lines += wrapped(_pools(process), "  pools    ")
     memory = ", ".join(f"{byte_size(size)} on node {node}" for node, size in process.memory.items())
     lines += wrapped(memory, "  memory   ")
-    if with_variables:
+    if codes:
         count = process.variables.get(protocol.OMP_NUM_THREADS)
         pairs = [
             (name, value)

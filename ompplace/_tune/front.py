@@ -41,3 +41,19 @@ def behind_a_front(work: Callable[[], int]) -> int:
     stop_trees([each.pid for each in descendants_of([os.getpid()]) if each not in inherited], 1)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     return os.waitstatus_to_exitcode(ended[1])
+
+
+class Pauses:
+    """After Ctrl-Z a trial's time means nothing."""
+
+    def __init__(self) -> None:
+        self._has_paused = False
+        signal.signal(signal.SIGCONT, self._note)
+
+    def _note(self, number: int, frame: object) -> None:
+        self._has_paused = True
+
+    def take(self) -> bool:
+        """Whether there has been one since the last call."""
+        has_paused, self._has_paused = self._has_paused, False
+        return has_paused

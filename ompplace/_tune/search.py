@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import numpy
 
 from ompplace._tune.model import Estimate, Indices, Prior
-from ompplace._tune.values import BEHIND, CUT, FAILED, FINISHED, Candidate, Goal, Order, Trial
-from ompplace._tune.verdict import LEAST_GAIN, LEAST_ROUNDS, Verdict, fresh_gain, judge, merit
+from ompplace._tune.values import BEHIND, CUT, FAILED, FINISHED, Candidate, Goal, Order, Trial, hang_limit
+from ompplace._tune.verdict import LEAST_GAIN, LEAST_ROUNDS, Verdict, fresh_gain, judge, merit, ties
 
 MOST_TRIALS = 60
 _MOST_ROUNDS = 8  # of fresh runs, each of the challenger and of the command alone
 _FAR_BEHIND = 2.5  # times the time that the best plan would take for as many runs
-_HANG = 6  # times the time that it was expected to take
+_LEAST_FIRST_RUN = 10  # seconds that the command alone may take, however small the budget
 _SETTLED = 0.01  # No plan can be expected to beat the leader by more.
 _LONGEST = 0.25  # of the budget, for one trial
 _TIE = 0.01
@@ -36,7 +36,7 @@ class Search:
         """None once it is done. It orders only what should fit, since a cut run may leave half a file."""
         left = self.goal.budget - sum(trial.seconds for trial in trials)
         if not trials:
-            return Order(candidate=self.candidates[0], limit=left, late=CUT)
+            return Order(candidate=self.candidates[0], limit=max(left, _LEAST_FIRST_RUN), late=CUT)
         if left <= 0 or len(trials) >= MOST_TRIALS:
             return None
         if len(trials) == 1:
@@ -48,7 +48,16 @@ class Search:
     def verdict(self, trials: Sequence[Trial]) -> Verdict:
         tried = numpy.array([self._number[trial.candidate] for trial in trials], dtype=numpy.intp)
         challenger = self._challenger(trials, numpy.intersect1d(self._eligible(trials), tried))
-        return judge(trials, challenger, bool(challenger and self._is_likely(trials, challenger)), self.goal)
+        verdict = judge(
+            trials, challenger, bool(challenger and self._is_likely(trials, challenger)), self.goal
+        )
+        default = self.candidates[1]
+        own = next((result for result in verdict.results if result.candidate == default), None)
+        if not own or not ties(own, verdict, self.goal) or verdict.best is verdict.baseline:
+            return verdict
+        # The default was not chosen for its luck, so all of its runs count.
+        counted = [each._replace(is_fresh=True) if each.candidate == default else each for each in trials]
+        return judge(counted, default, True, self.goal)
 
     def _is_likely(self, trials: Sequence[Trial], challenger: Candidate) -> bool:
         """Whether all the trials together make it likely to beat the command alone."""
@@ -64,7 +73,7 @@ class Search:
 
     def _eligible(self, trials: Sequence[Trial]) -> Indices:
         """The plans that fit in memory, have had no mishap, and have no choice that always fails."""
-        allowed = self._workers * trials[0].memory <= self.goal.memory
+        allowed = self._workers * (trials[0].memory / self._workers[0]) <= self.goal.memory
         allowed[[0, *(self._number[each.candidate] for each in trials if each.outcome != FINISHED)]] = False
         failed = [trial.candidate for trial in trials if trial.outcome == FAILED]
         if len(failed) > 1:
@@ -136,8 +145,8 @@ class Search:
         leader = int(eligible[cautious.argmax()])
         losses = estimate.means[leader] - estimate.means[eligible]
         is_tie = (losses <= _TIE) & (cautious >= cautious.max() - _TIE)
-        ties = eligible[is_tie][numpy.argsort(losses[is_tie], kind="stable")]
-        return min((self.candidates[int(at)] for at in ties), key=lambda candidate: len(candidate.choices))
+        tied = eligible[is_tie][numpy.argsort(losses[is_tie], kind="stable")]
+        return min((self.candidates[int(at)] for at in tied), key=lambda candidate: len(candidate.choices))
 
     def _confirm(self, trials: Sequence[Trial], left: float) -> Order | None:
         eligible = self._eligible(trials)
@@ -161,7 +170,3 @@ class Search:
         if seconds > left or sum(each.outcome == FAILED and each.is_fresh for each in trials) > 2:
             return None
         return Order(candidate=candidate, limit=hang_limit(max(own, default=seconds)), is_fresh=True)
-
-
-def hang_limit(seconds: float) -> float:
-    return float(_HANG * seconds + 2)

@@ -26,8 +26,9 @@ def candidates(
 
     `extras` has the values for some flags, and `pool` is the number of the command's own workers.
     """
-    cores = len(topology._cores_in(_cpus(plan({}))))
-    alone = Candidate(choices=(), workers=1, threads=len(topology.allowed), is_alone=True)
+    default = plan({})
+    cores = len(topology._cores_in(_cpus(default)))
+    alone = Candidate(choices=(), workers=default.workers, threads=len(topology.allowed), is_alone=True)
     layouts: dict[object, Candidate] = {}
     for choices in sorted(_layouts(topology, given, plan, pool), key=len):
         try:
@@ -52,6 +53,7 @@ def candidates(
             layout._replace(choices=sum(extra, layout.choices))
             for layout in layouts.values()
             for extra in product(*additions)
+            if layout.threads > 1 or "--spin" not in dict(sum(extra, ()))  # A team of one never waits.
         ),
     ]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import re
-import resource
 import signal
 import subprocess
 import time
@@ -35,11 +34,12 @@ class Runner:
     def run(self, order: Order, workers: Sequence[Worker], begun: float, tick: Callable[[], None]) -> Trial:
         """`begun` is from before the workers were planned, since `run` takes that time too."""
         processes: list[subprocess.Popen[bytes]] = []
+        peaks: list[int] = []
         try:
             for worker in workers:
                 processes.append(self._start(worker))
             outputs = [(Tail(process.stdout), Tail(process.stderr)) for process in processes]
-            culprit = _wait(processes, begun + order.limit, tick)
+            culprit = _wait(processes, begun + order.limit, tick, peaks)
             seconds = time.monotonic() - begun
             code = None if culprit is None else processes[culprit].returncode
         finally:
@@ -51,7 +51,7 @@ class Runner:
             seconds=time.monotonic() - begun,
             score=len(workers) / seconds,
             is_fresh=order.is_fresh,
-            memory=resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024,
+            memory=sum(peaks),
         )
         if culprit is None:
             return self._scored(trial, texts) if self._metric else trial
@@ -113,13 +113,18 @@ class Runner:
 
 
 def _wait(
-    processes: Sequence[subprocess.Popen[bytes]], deadline: float, tick: Callable[[], None]
+    processes: Sequence[subprocess.Popen[bytes]], deadline: float, tick: Callable[[], None], peaks: list[int]
 ) -> int | None:
-    """The rank of one that has failed or is late, if any. It sleeps, so as not to disturb them."""
+    """The rank of one that has failed or is late, if any. `peaks` gets the memory of each that ends."""
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     try:
         while True:
-            codes = [process.poll() for process in processes]
+            for process in (each for each in processes if each.returncode is None):
+                pid, status, usage = os.wait4(process.pid, os.WNOHANG)
+                if pid:
+                    process.returncode = os.waitstatus_to_exitcode(status)
+                    peaks.append(usage.ru_maxrss * 1024)
+            codes = [process.returncode for process in processes]
             if failed := [rank for rank, code in enumerate(codes) if code]:
                 return failed[0]
             if None not in codes:

@@ -60,3 +60,8 @@ class Order(Record):
     limit: float
     late: str = FAILED
     is_fresh: bool = False
+
+
+def hang_limit(seconds: float) -> float:
+    """After this long, a run that was expected to take `seconds` is taken to hang."""
+    return float(6 * seconds + 2)

@@ -145,3 +145,13 @@ def judge(trials: Sequence[Trial], challenger: Candidate | None, is_likely: bool
         rounds=measured.rounds if measured else 0,
         results=tuple(sorted(results.values(), key=rank)),
     )
+
+
+def ties(result: Result, verdict: Verdict, goal: Goal) -> bool:
+    """Whether noise explains how far it is behind the best. One run says too little for that."""
+    best = verdict.best
+    if result is best or result.mishap or len(result.scores) < LEAST_ROUNDS:
+        return False
+    if not (result.score and best.score and result.spread and best.spread):
+        return False
+    return merit(best.score, goal) - merit(result.score, goal) < math.hypot(result.spread, best.spread)

@@ -11,10 +11,10 @@ from ompplace._launch.environment import Changes
 from ompplace._launch.job import Job
 from ompplace._launch.launch import Launch
 from ompplace._plan import Placement
-from ompplace._text import shell_word
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._output import emit, warn
 from ompplace.cli._planning import given_environment, typed_job
+from ompplace.cli.render.variables import for_posix_shell
 
 
 def launch_by_variables(job: Job, command: list[str], environ: Mapping[str, str]) -> Launch:
@@ -35,9 +35,8 @@ def _as_json(changes: Changes, placement: Placement) -> str:
 
 
 def _as_shell(changes: Changes, placement: Placement) -> str:
-    # With semicolons, and the comment last, it also survives an eval without quotes.
-    lines = [f"unset {n};" if v is None else f"export {n}={shell_word(v)};" for n, v in changes.items()]
-    return "\n".join([*lines, f"# taskset -c {placement.cpus}"])
+    # With the comment last, it also survives an eval without quotes.
+    return "\n".join([*for_posix_shell(changes), f"# taskset -c {placement.cpus}"])
 
 
 def _as_file(changes: Changes, placement: Placement) -> str:

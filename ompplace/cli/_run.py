@@ -10,6 +10,7 @@ from ompplace._launch.command import Worker, become, end_as_interrupted, exec_fa
 from ompplace._options import is_disabled
 from ompplace._process.binding import Bound
 from ompplace._process.signals import was_sigpipe_ignored
+from ompplace._protocol import DISABLE
 from ompplace.cli._output import say, warn
 from ompplace.cli._planning import given_environment, typed_job
 
@@ -31,26 +32,33 @@ def _run(arguments: Arguments) -> int:
     if not command:
         raise Error("run needs a command, as in `ompplace run -n 2 -- python worker.py`")
     grace = arguments.seconds("grace", 10, 0, 86400)
-    if sys.platform != "linux" and flags & {"tag", "check"}:
-        raise Error("--tag and --check need Linux; drop them")
+    if sys.platform != "linux" and flags & {"tag", "check", "report"}:
+        raise Error("--tag, --check and --report need Linux; drop them")
     environ = given_environment()
     if "substitute" not in flags:
         resolve(command[0], environ)  # before any wait for a claim
     if is_disabled(environ):
         from ompplace.cli._run_disabled import unplaced_workers
 
+        if "report" in flags:
+            warn(f"{DISABLE} is set, so there will be no report")
         return _start(unplaced_workers(arguments, environ), grace, "tag" in flags)
     job = typed_job(arguments, environ, hold_claim=True, report=say)
     workers, warnings = prepare_workers(job, command, environ, "substitute" in flags)
     for message in warnings:
         warn(message)
-    if "check" not in flags:
+    if flags.isdisjoint({"check", "report"}):
         return _start(workers, grace, "tag" in flags, holds_claim=bool(job.claim))
+    from contextlib import ExitStack
+
     from ompplace._launch.supervisor.relay import supervise
     from ompplace.cli._run_check import CheckWhenBusy
+    from ompplace.cli._run_report import reporting
 
-    with CheckWhenBusy(job.plan) as checker:
-        return supervise(workers, grace, "tag" in flags, say, warn, checker.start)
+    with ExitStack() as stack:
+        workers = stack.enter_context(reporting(workers)) if "report" in flags else workers
+        on_start = stack.enter_context(CheckWhenBusy(job.plan)).start if "check" in flags else None
+        return supervise(workers, grace, "tag" in flags, say, warn, on_start)
 
 
 def _start(workers: list[Worker], grace: float, tags: bool, holds_claim: bool = False) -> int:

@@ -2,11 +2,8 @@
 
 from collections.abc import Mapping
 
-from ompplace import _protocol as protocol
-from ompplace._cpuset import CpuSet
-from ompplace._launch.command import Worker, resolve, with_rank
+from ompplace._launch.command import Worker, unplaced, with_rank
 from ompplace._options import parse_options
-from ompplace._plan import Placement
 from ompplace._situation.launchers import own_ranks
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._planning import given_options, typed_job
@@ -14,13 +11,10 @@ from ompplace.cli._planning import given_options, typed_job
 
 def unplaced_workers(arguments: Arguments, environ: Mapping[str, str]) -> list[Worker]:
     ranks, size = _ranks(arguments, environ)
-    workers = []
-    for rank in ranks:
-        argv = with_rank(arguments.operands, rank) if "substitute" in arguments.flags else arguments.operands
-        numbers = {protocol.RANK: str(rank), protocol.WORKERS: str(size)} if size > 1 else {}
-        path = resolve(argv[0], environ)
-        workers.append(Worker(placement=_nowhere(rank), path=path, argv=argv, env={**environ, **numbers}))
-    return workers
+    command, substitutes = arguments.operands, "substitute" in arguments.flags
+    return [
+        unplaced(with_rank(command, rank) if substitutes else command, environ, rank, size) for rank in ranks
+    ]
 
 
 def _ranks(arguments: Arguments, environ: Mapping[str, str]) -> tuple[list[int], int]:
@@ -35,10 +29,3 @@ def _ranks(arguments: Arguments, environ: Mapping[str, str]) -> tuple[list[int],
     if options.rank is not None:
         return [options.rank], size
     return [launcher.rank] if launcher else list(range(size)), size
-
-
-def _nowhere(rank: int) -> Placement:
-    none = CpuSet()
-    return Placement(
-        rank=rank, cpus=none, threads=0, bind="none", team=none, share=none, memory="none", memory_nodes=()
-    )

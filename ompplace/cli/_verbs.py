@@ -4,7 +4,8 @@ from ompplace._options import DECLARED, Option
 from ompplace._record import Record
 
 SHELLS = ("bash", "zsh", "fish")
-COMMAND, PIDS, FILE, SHELL = "command", "pids", "file", "shell"  # what a verb's operands are
+SYSTEMD = "systemd"
+COMMAND, PIDS, FILE, WORD = "command", "pids", "file", "word"  # what a verb's operands are
 
 
 class Verb(Record):
@@ -16,6 +17,7 @@ class Verb(Record):
     options: tuple[Option, ...]
     examples: tuple[str, ...]
     operands: str = COMMAND
+    words: tuple[str, ...] = ()  # that its operand may be
     plans: bool = False
     starts_workers: bool = False
 
@@ -34,6 +36,10 @@ _FROM = Option(
 )
 _JSON = Option(flag="--json", help="print JSON")
 _SUBSTITUTE = Option(flag="--substitute", help="replace {rank} in the command with the worker's rank")
+_METRIC = Option(
+    flag="--metric", value="REGEX", help="score by the last number that this matches in the output"
+)
+_MINIMIZE = Option(flag="--minimize", help="with --metric, less is better and the worst worker counts")
 _SYSROOT = Option(
     flag="--sysroot", value="PATH", help="read the machine from a capture, an archive or a folder"
 )
@@ -64,12 +70,60 @@ VERBS = {
                 flag="--grace", value="SECONDS", help="time to end, after SIGTERM or the last worker (10)"
             ),
             Option(flag="--check", help="report on the workers once they are busy"),
+            Option(flag="--report", help="at the end, say what ompplace did, and what would help"),
         ),
         examples=(
             "ompplace run -n 2 -- python worker.py",
             "ompplace run --children 2 -- python script_with_a_pool.py",
             "ompplace run -n 2 --tag --substitute -- echo 'I am {rank}'",
             "ompplace run --claim 1 --wait -- python worker.py",
+        ),
+        plans=True,
+        starts_workers=True,
+    ),
+    "activate": Verb(
+        summary="put plain `run` in force for all that a shell starts",
+        usage=f"[{'|'.join([*SHELLS, SYSTEMD])}]",
+        description='Prints lines for your shell to read: eval "$(ompplace activate)", or in fish, ompplace '
+        "activate fish | source. With systemd, it prints a unit's EnvironmentFile.",
+        options=(),
+        examples=('eval "$(ompplace activate)"', "ompplace activate systemd > ompplace.env"),
+        operands=WORD,
+        words=(*SHELLS, SYSTEMD),
+    ),
+    "deactivate": Verb(
+        summary="undo activate",
+        usage=f"[{'|'.join(SHELLS)}]",
+        description="Prints the lines that give a shell back the variables that it had before activate.",
+        options=(),
+        examples=('eval "$(ompplace deactivate)"',),
+        operands=WORD,
+        words=SHELLS,
+    ),
+    "report": Verb(
+        summary="sum up what ompplace did for the programs of a shell or a service",
+        usage="[--json] FILE",
+        description="Sums up the file that OMPPLACE_REPORT names, as `run --report` does for one command.",
+        options=(_JSON,),
+        examples=("OMPPLACE_REPORT=week.log ompplace run -- python worker.py", "ompplace report week.log"),
+        operands=FILE,
+    ),
+    "compare": Verb(
+        summary="time a command alone and under run",
+        usage="[OPTIONS] -- COMMAND [ARGUMENTS]",
+        description="Runs COMMAND by turns alone and under `ompplace run` with these options, and prints the "
+        "times, the peak memories and their ratio. With -n, alone is that many bare copies.",
+        options=(
+            Option(flag="--budget", value="TIME", help="time for all the rounds, as in 90 or 10m (1m)"),
+            Option(flag="--copies", value="N", help="run N copies side by side, each under its own `run`"),
+            _METRIC,
+            _MINIMIZE,
+            _SUBSTITUTE,
+            _JSON,
+        ),
+        examples=(
+            "ompplace compare --budget 2 -- python worker.py",
+            "ompplace compare --copies 2 --metric 'tokens/s: (\\S+)' -- python bench.py",
         ),
         plans=True,
         starts_workers=True,
@@ -132,12 +186,8 @@ VERBS = {
         options=(
             Option(flag="--budget", value="TIME", help="time for the whole search, as in 90 or 10m (5m)"),
             Option(flag="--copies", help="also try copies of the command side by side, for throughput"),
-            Option(
-                flag="--metric",
-                value="REGEX",
-                help="score by the last number that this matches in the output",
-            ),
-            Option(flag="--minimize", help="with --metric, less is better and the worst worker counts"),
+            _METRIC,
+            _MINIMIZE,
             _SUBSTITUTE,
             _JSON,
         ),
@@ -164,6 +214,7 @@ VERBS = {
         "after compinit. In fish's config.fish, put ompplace completion fish | source.",
         options=(),
         examples=("ompplace completion bash > ompplace.bash",),
-        operands=SHELL,
+        operands=WORD,
+        words=SHELLS,
     ),
 }

@@ -4,9 +4,11 @@ import json
 import os
 import pty
 import shlex
+import shutil
 
 import pytest
-from support.running import CORES, OMPPLACE, json_lines, need_cores, ompplace, run, show
+from support.activating import activating_environment, kinds_in, recipe
+from support.running import CORES, OMPPLACE, ROOT, json_lines, need_cores, ompplace, run, show
 
 from ompplace import detect_launcher
 
@@ -136,6 +138,15 @@ def test_sbatch_from_a_step_of_srun(cluster, tmp_path):
     run("srun", f"--dependency=afterany:{job}", "true", env=cluster)
     assert json.loads((tmp_path / "own").read_text()) == {"place": "0/1"}
     assert places((tmp_path / "step").read_text()) == ["0/2", "1/2"]
+
+
+def test_the_job_script_that_activates_without_srun(cluster, tmp_path):
+    shutil.copy(ROOT / "examples/worker.py", tmp_path / "train.py")
+    (tmp_path / "job").write_text(recipe("A Slurm job script"))
+    env = {**cluster, **activating_environment(tmp_path), "OMPPLACE_REPORT": tmp_path / "log"}
+    run("sh", "-c", 'eval "$(ompplace activate)"; sbatch --wait job', env=env, cwd=tmp_path)
+    (kind,) = kinds_in(tmp_path / "log")
+    assert kind["team_sizes"] == [2]
 
 
 def test_srun_without_binding(cluster):

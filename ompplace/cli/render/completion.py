@@ -3,13 +3,13 @@
 from shlex import quote
 
 from ompplace._options import Option
-from ompplace.cli._verbs import COMMAND, FILE, PIDS, SHELL, SHELLS, VERBS
+from ompplace.cli._verbs import COMMAND, FILE, PIDS, VERBS, WORD
 
 _BASH = """\
 _ompplace_offer() { mapfile -t COMPREPLY < <(compgen "$@" -- "$word"); }
 
 _ompplace() {
-    local word=${COMP_WORDS[COMP_CWORD]} option=${COMP_WORDS[COMP_CWORD - 1]} flags valued operands at
+    local word=${COMP_WORDS[COMP_CWORD]} option=${COMP_WORDS[COMP_CWORD - 1]} flags valued operands choices at
     COMPREPLY=()
     if ((COMP_CWORD == 1)); then
         _ompplace_offer -W '@VERBS@ --help --version'
@@ -51,7 +51,7 @@ _ompplace() {
         command) _ompplace_offer -c ;;
         pids) _ompplace_offer -W "$(cd /proc && echo [0-9]*)" ;;
         file) compopt -o default ;;
-        shell) _ompplace_offer -W '@SHELLS@' ;;
+        word) _ompplace_offer -W "$choices" ;;
         esac
     fi
 }
@@ -135,14 +135,15 @@ def _bash() -> str:
     table, values = [], []
     for name, verb in VERBS.items():
         flags, valued = " ".join(verb.by_flag), " ".join(_with_values(list(verb.by_flag.values())))
-        table.append(f"    {name}) operands={verb.operands} flags={quote(flags)} valued={quote(valued)} ;;")
+        settings = f"choices={quote(' '.join(verb.words))} flags={quote(flags)} valued={quote(valued)}"
+        table.append(f"    {name}) operands={verb.operands} {settings} ;;")
     for option in _all_options():
         if option.words:
             values.append(f"        {option.flag}) _ompplace_offer -W {quote(' '.join(option.words))} ;;")
         elif _takes_path(option):
             values.append(f"        {option.flag}) compopt -o default ;;")
     parts = {"TABLE": "\n".join(table), "VALUES": "\n".join(values)}
-    return _filled(_BASH, VERBS=" ".join(VERBS), SHELLS=" ".join(SHELLS), **parts)
+    return _filled(_BASH, VERBS=" ".join(VERBS), **parts)
 
 
 def _zsh_specs(option: Option) -> list[str]:
@@ -158,11 +159,11 @@ def _zsh() -> str:
         COMMAND: "(-)*:::command:_normal",
         PIDS: "*:process:_pids",
         FILE: ":file:_files",
-        SHELL: f":shell:({' '.join(SHELLS)})",
     }
     table = []
     for name, verb in VERBS.items():
         specs = [spec for option in verb.by_flag.values() for spec in _zsh_specs(option)]
+        operands[WORD] = f":word:({' '.join(verb.words)})"
         words = " \\\n        ".join(map(quote, [*specs, "--help", operands[verb.operands]]))
         table.append(f"    {name}) _arguments -S \\\n        {words} ;;")
     verbs = " ".join(quote(f"{name}:{verb.summary}") for name, verb in VERBS.items())
@@ -183,11 +184,11 @@ def _fish() -> str:
         COMMAND: "-a '(__fish_complete_command)'",
         PIDS: "-a '(__fish_complete_pids)'",
         FILE: "-F",
-        SHELL: f"-a '{' '.join(SHELLS)}'",
     }
     table = []
     for name, verb in VERBS.items():
         table.append(f"complete -c ompplace -n '__ompplace_in \"\"' -a {name} -d {quote(verb.summary)}")
+        operands[WORD] = f"-a '{' '.join(verb.words)}'"
         for words in (*map(_fish_option, verb.by_flag.values()), "-l help", operands[verb.operands]):
             table.append(f"complete -c ompplace -n '__ompplace_in {name}' {words}")
     planning = " ".join(name for name, verb in VERBS.items() if verb.operands == COMMAND)

@@ -1,6 +1,5 @@
 """The progress and the result of `tune`, as text and as JSON."""
 
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from typing import Any
 from ompplace._render.terminal import BOLD, DIM, GREEN, WIDTH, YELLOW, Painter, table, wrapped
 from ompplace._text import counted, printable, shell_word
 from ompplace._tune.values import BEHIND, Candidate, Goal, Order
-from ompplace._tune.verdict import LEAST_ROUNDS, Result, Verdict, merit
+from ompplace._tune.verdict import LEAST_ROUNDS, Result, Verdict, ties
 
 _MOST_ROWS = 8
 _MOST_MISHAPS = 3
@@ -17,7 +16,7 @@ _BAR = 12
 _CLEAR_LINE = "\r\x1b[K"
 
 
-def _words(options: Sequence[tuple[str, str]]) -> list[str]:
+def option_words(options: Sequence[tuple[str, str]]) -> list[str]:
     return [
         word for flag, value in options for word in ("-n" if flag == "--workers" else flag, value) if word
     ]
@@ -27,8 +26,14 @@ def _name(candidate: Candidate) -> str:
     return (
         "the command alone"
         if candidate.is_alone
-        else " ".join(_words(candidate.choices)) or "the default plan"
+        else " ".join(option_words(candidate.choices)) or "the default plan"
     )
+
+
+def trial_line(order: Order, done: int, left: float) -> str:
+    minutes, seconds = divmod(max(0, round(left)), 60)
+    what = ("confirming " if order.is_fresh else "") + _name(order.candidate)
+    return f"trial {done + 1}, at most {minutes}:{seconds:02} left: {what}"
 
 
 class Progress:
@@ -38,16 +43,15 @@ class Progress:
         self._is_shown = os.isatty(2) and os.environ.get("TERM") != "dumb"
         self._line = ""
 
-    def show(self, order: Order, done: int, left: float) -> None:
-        if self._is_shown:
-            minutes, seconds = divmod(max(0, round(left)), 60)
-            what = ("confirming " if order.is_fresh else "") + _name(order.candidate)
-            line = f"trial {done + 1}, at most {minutes}:{seconds:02} left: {what}"
-            if line != self._line:
-                self._write(line[: (os.get_terminal_size(2).columns or WIDTH) - 1])
-            self._line = line
+    def show(self, line: str) -> None:
+        if self._is_shown and line != self._line:
+            self._write(line[: (os.get_terminal_size(2).columns or WIDTH) - 1])
+        self._line = line
 
-    def clear(self) -> None:
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
         if self._is_shown:
             self._write("")
 
@@ -74,7 +78,7 @@ class Rendering:
         self._command, self._is_complete = command, is_complete
 
     def _options(self, candidate: Candidate) -> list[str]:
-        return [] if candidate.is_alone else _words([*self._typed, *candidate.choices])
+        return [] if candidate.is_alone else option_words([*self._typed, *candidate.choices])
 
     def _line(self, candidate: Candidate) -> str:
         return " ".join(map(shell_word, ["ompplace", "run", *self._options(candidate), "--", *self._command]))
@@ -127,7 +131,8 @@ class Rendering:
             score, candidate = each.score or 0, each.candidate
             bar = "#" * max(1, round(_BAR * score / top))
             spread = "" if each.spread is None else f"+-{each.spread:.0%}"
-            tie = " (a tie)" if self._ties(each) else ""
+            # The conclusion says how the command alone did.
+            tie = " (a tie)" if each is not verdict.baseline and ties(each, verdict, self._goal) else ""
             name = f"{candidate.workers} x {candidate.threads}, {_name(candidate)}{tie}"
             rows.append(
                 [f"{score:.4g}" if score < 1e4 else f"{score:,.0f}", spread, bar, str(len(each.scores)), name]
@@ -136,16 +141,6 @@ class Rendering:
         hidden = len(verdict.results) - len(shown) - sum(bool(each.mishap) for each in verdict.results)
         more = [paint(f"and {counted(hidden, 'other plan')}; --json has all", DIM)] if hidden > 0 else []
         return [paint(header, BOLD), paint(best, GREEN), *rest, *more]
-
-    def _ties(self, result: Result) -> bool:
-        best = self._verdict.best
-        if result is best or not (result.score and best.score and result.spread and best.spread):
-            return False
-        if result is self._verdict.baseline:
-            return False  # The conclusion is about that.
-        return merit(best.score, self._goal) - merit(result.score, self._goal) < math.hypot(
-            result.spread, best.spread
-        )
 
     def _mishaps(self, paint: Painter) -> list[str]:
         mishaps = [each.mishap for each in self._verdict.results if each.mishap]

@@ -1,0 +1,1 @@
+/* A library that does nothing, as the least that any preload costs. */

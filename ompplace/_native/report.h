@@ -1,0 +1,29 @@
+/* The record of this process in the file that OMPPLACE_REPORT names. Without one, each call here returns at once. */
+#pragma once
+#include "common.h"
+
+typedef enum {
+    SHARED_POOL,
+    RESTARTED_FORK,
+    JOINED_CALLS,
+    WIDENED_RUNTIME,
+    KEPT_MEMORY,
+    GAVE_HUGE_PAGES,
+    GAVE_DEFAULT_COUNT,
+    CALMED_BLAS,
+} Cure;
+
+typedef enum { TEAM_PINNED, TEAM_UNPINNED, TEAM_GIVING_WAY, TEAM_SLEEPING, TEAM_STATES } TeamState;
+
+/* What the watcher has seen of the teams' threads since its last look. The times are sums over those threads. */
+typedef struct {
+    int64_t observed, ran, waited;
+    int threads, leaders;
+} Activity;
+
+void start_report(void);
+void report_runtime(const char *path);
+void report_team(int size);
+void report_cure(Cure cure);
+void report_activity(TeamState team_state, int64_t elapsed, Activity activity); /* of busy teams only */
+void restart_report_in_fork(void);
