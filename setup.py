@@ -89,6 +89,7 @@ if sys.platform == "linux":
             extra_link_args=[
                 f"-Wl,-soname,{PRELOAD}.so",
                 "-Wl,-z,now",  # Binding a symbol late takes kilobytes of stack, which may be a signal's.
+                "-Wl,-z,noseparate-code",  # Two mappings fewer, for every program of an activated shell.
             ],
             libraries=["dl", "pthread"],
             extra_compile_args=[

@@ -27,7 +27,7 @@ def _keyword_for(mention: re.Match[str]) -> str:
         return f"{name}={not option.default}{in_keywords(after)}"
     if word.lstrip("-").isdecimal() or word.isupper() or word.startswith(("'", '"')):
         return f"{name}={word}"
-    is_value = word in option.words or not (word.isalpha() or word in _KEYWORDS or not word)
+    is_value = word in option.words or (word[:1] not in "-(" and not word.isalpha())
     return f"{name}={word!r}" if is_value else f"{name}={in_keywords(after)}"
 
 

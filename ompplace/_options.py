@@ -234,7 +234,7 @@ class Options(Record):
         "--allocator",
         "A",
         _allocator,
-        f"preload {', '.join(ALLOCATORS)} or a path; {SYSTEM_ALLOCATOR} leaves malloc as it is",
+        f"{SYSTEM_ALLOCATOR}, or preload {', '.join(ALLOCATORS)} or a path",
         words=(*ALLOCATORS, SYSTEM_ALLOCATOR),
         integrations=_POOLS,
     )

@@ -67,7 +67,7 @@ def test_example(tmp_path, need, language, code):
         *(["sh", "-e"] if language == "sh" else [sys.executable]),
         "example",
         cwd=tmp_path,
-        env=ENV | {"XDG_DATA_HOME": tmp_path},
+        env=ENV | {"XDG_DATA_HOME": tmp_path / "data"},
     )
     assert "Traceback" not in done.stderr, done.stderr
 

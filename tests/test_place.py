@@ -162,9 +162,7 @@ def test_a_refusal_changes_nothing(python):
     """
     *messages, after = python(code)
     assert after == [[sorted(os.sched_getaffinity(0))], True] and HOST.allowed == set(after[0][0])
-    for words, message in zip(
-        ["rank=", "no rank 2", "ompplace run", "--threads 9999"], messages, strict=True
-    ):
+    for words, message in zip(["rank=", "no rank 2", "ompplace run", "threads=9999"], messages, strict=True):
         assert words in message
 
 

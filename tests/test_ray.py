@@ -31,7 +31,7 @@ print(json.dumps(places))
 
 
 def test_mistakes_show_in_the_driver():
-    with pytest.raises(PlanError, match="--bind 'cores'"):
+    with pytest.raises(PlanError, match="bind='cores'"):
         ompplace.ray.options(2, bind="cores")
     with pytest.raises(TypeError, match="workers"):
         ompplace.ray.options(2, workers=2)

@@ -49,10 +49,12 @@ class ThreadGroup(Record):
     load: float
     waiting: float
     names: tuple[tuple[str, int], ...] = ()  # each with its number of threads, those of busy ones first
+    busy_load: float = 0.0  # The same two sums, of the busy threads alone.
+    busy_waiting: float = 0.0
 
     def to_json(self) -> dict[str, Any]:
         names = {"names": dict(self.names)} if self.names else {}
-        return {**_keys(self, "names"), "cpus": str(self.cpus), **names}
+        return {**_keys(self, "names", "busy_load", "busy_waiting"), "cpus": str(self.cpus), **names}
 
 
 class ProcessReport(Record):

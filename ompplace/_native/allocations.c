@@ -21,15 +21,6 @@ DECLARE_NEXT(mallopt)
 
 static bool has_own_settings, is_redirecting;
 
-static struct {
-    void *(*malloc)(size_t size);
-    void *(*calloc)(size_t count, size_t size);
-    void *(*realloc)(void *block, size_t size);
-    void *(*aligned_alloc)(size_t alignment, size_t size);
-    int (*posix_memalign)(void **block, size_t alignment, size_t size);
-    void (*free)(void *block);
-} glibc;
-
 /* The word before a block has its size and these flags: struct malloc_chunk in malloc/malloc.c, glibc 2.3 on. */
 enum { IS_MAPPED = 2, IS_IN_THREADS_ARENA = 4, FLAGS = 7 };
 
@@ -148,13 +139,22 @@ static bool has_settings_in_variables(void)
     return tunables && (strstr(tunables, "glibc.malloc.") || strstr(tunables, "glibc.mem."));
 }
 
+/* A program that is not position-independent stands in for a function whose address it takes, without defining it. */
+static bool has_other_allocator(const Object *libc)
+{
+    Object owner;
+    return !find_object(find_global("malloc", NULL), &owner)
+           || (owner.start != libc->start && find_symbol(&owner, "malloc", NULL));
+}
+
 /* valgrind takes over glibc's functions where they stand, and its blocks have no header. */
-static bool has_glibcs_blocks(void)
+static bool has_glibcs_blocks(const Object *libc)
 {
     enum { SIZE = 2001, ROUNDED = 2008 }; /* too large for the caches, so it leaves the heap as it was */
-    void *block = malloc(SIZE);
-    bool result = block && malloc_usable_size(block) == ROUNDED;
-    free(block);
+    size_t (*usable_size)(void *) = find_symbol(libc, "malloc_usable_size", NULL);
+    void *block = glibc.malloc(SIZE);
+    bool result = block && usable_size(block) == ROUNDED;
+    glibc.free(block);
     return result;
 }
 
@@ -162,12 +162,14 @@ static bool start_redirecting(void)
 {
     Object object;
     int megabytes = number_in(environ, SPARE_MEMORY);
-    if (megabytes == NO_NUMBER || !is_active() || has_settings_in_variables() || !has_glibcs_blocks()
-        || !find_object(gnu_get_libc_version(), &object))
+    if (megabytes == NO_NUMBER || !is_active() || has_settings_in_variables()
+        || !find_object(gnu_get_libc_version(), &object) || has_other_allocator(&object))
         return false;
     for (size_t index = 0; index < COUNT(redirections); index++)
         if (!(*redirections[index].original = find_symbol(&object, redirections[index].name, NULL)))
             return false;
+    if (!has_glibcs_blocks(&object))
+        return false;
     megabytes = has_described_limits() ? megabytes : 0;
     allow_spare_memory((int64_t)megabytes << 20);
     debug("does numeric work, and may keep %d MB that it has freed", megabytes);

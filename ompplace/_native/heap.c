@@ -18,6 +18,7 @@ enum {
     FIRST_ROUND = 128 << 20, LONGEST_ROUND = 1 << 30,
 };
 
+Allocator glibc;
 char *heap_floor;
 PER_THREAD int64_t freed_by_thread;
 
@@ -55,7 +56,9 @@ static bool may_stop_at(const char *block)
 
 static void replace_stopper(char *new_stopper)
 {
-    free(__atomic_exchange_n(&stopper, new_stopper, __ATOMIC_ACQ_REL));
+    char *old_stopper = __atomic_exchange_n(&stopper, new_stopper, __ATOMIC_ACQ_REL);
+    if (old_stopper)
+        glibc.free(old_stopper);
 }
 
 /* The bound is for a whole job, so in a pool only one process keeps memory. Each worker of a plan is a job. */
@@ -94,17 +97,17 @@ void free_in_heap(char *block, size_t size)
     KEEP_ERRNO;
     sum_heap_use();
     if (__atomic_exchange_n(&is_busy, true, __ATOMIC_ACQUIRE)) {
-        free(block);
+        glibc.free(block);
         return;
     }
     char *before = sbrk(0), *last_stopper = LOAD(stopper);
     if (last_stopper && !may_stop_at(last_stopper))
         replace_stopper(last_stopper = NULL);
     if (size >= LARGE_BLOCK && block > last_stopper && may_stop_at(block)) {
-        replace_stopper(realloc(block, STOPPER_SIZE));
+        replace_stopper(glibc.realloc(block, STOPPER_SIZE));
         report_cure(KEPT_MEMORY);
     } else {
-        free(block);
+        glibc.free(block);
     }
     char *after = sbrk(0);
     if (after < before)

@@ -4,6 +4,17 @@
 
 enum { LARGE_BLOCK = 128 << 10 }; /* glibc returns nothing smaller to the kernel. */
 
+/* Its own functions, whatever else has their names. */
+typedef struct {
+    void *(*malloc)(size_t size);
+    void *(*calloc)(size_t count, size_t size);
+    void *(*realloc)(void *block, size_t size);
+    void *(*aligned_alloc)(size_t alignment, size_t size);
+    int (*posix_memalign)(void **block, size_t alignment, size_t size);
+    void (*free)(void *block);
+} Allocator;
+extern Allocator glibc;
+
 extern char *heap_floor;
 extern PER_THREAD int64_t freed_by_thread; /* below the floor, less what it has taken there, and not yet summed */
 

@@ -9,7 +9,7 @@
 #include <sys/auxv.h>
 #include <sys/resource.h>
 
-enum { MOST_SIZES = 8, MOST_NAMES = 8, LONGEST_NAME = 80, LONGEST_LINE = 3000 };
+enum { MOST_SIZES = 8, MOST_NAMES = 8, LONGEST_NAME = 120, LONGEST_LINE = 3500 };
 
 /* The intervals grow with the process's age, so that a service's file stays small. */
 static const int64_t SHORTEST_INTERVAL = 100 * MS, LONGEST_INTERVAL = 600000 * MS, INTERVALS_AN_AGE = 8;

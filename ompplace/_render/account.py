@@ -42,7 +42,7 @@ def _kind(kind: Kind, paint: Painter) -> list[str]:
     how_many = counted(kind.processes, "fork" if kind.is_fork else "process")
     lines = [paint(f"{printable(kind.program)}: {how_many}", BOLD)]
     for path in kind.runtimes:
-        lines += wrapped("/".join(os.path.normpath(path).split("/")[-2:]), "  runtime  ", break_words=False)
+        lines += wrapped(os.path.normpath(path).rpartition("-packages/")[2], "  runtime  ", break_words=False)
     if len(kind.runtimes) > 1:
         shares = _SHARED_POOL in kind.cures
         lines += wrapped("one, which they shared" if shares else "no runtime used another's", "  pools    ")

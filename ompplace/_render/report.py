@@ -126,8 +126,8 @@ def _teams(process: ProcessReport, codes: set[str]) -> str:
 def _figures(groups: Sequence[ThreadGroup]) -> list[str]:
     """The load and the waiting are those of an average busy thread, as in the findings."""
     busy = sum(group.busy for group in groups)
-    load, waiting = sum(group.load for group in groups), sum(group.waiting for group in groups)
-    shares = [f"{min(1, part / max(1, busy)):.0%}" for part in (load, waiting)]
+    parts = sum(group.busy_load for group in groups), sum(group.busy_waiting for group in groups)
+    shares = [f"{part / busy:.0%}" if busy else "-" for part in parts]
     return [str(sum(group.threads for group in groups)), str(busy), *shares]
 
 

@@ -50,6 +50,24 @@ def test_page_faults(native, start, provoke):
     assert "page faults a second" in finding.message and finding.fix.endswith(" run -- YOUR_COMMAND")
 
 
+def test_a_team_for_each_request(native, start):
+    code = """
+import threading, teams
+library = teams.load("gnu")
+def serve():
+    while True:
+        request = threading.Thread(target=lambda: [library.team_sleeps() for _ in range(3)])
+        request.start()
+        request.join()
+for _ in range(4):
+    threading.Thread(target=serve).start()
+print("ready", flush=True)
+"""
+    victim = start(native.python("gnu"), "-c", code, cwd=PROGRAMS, ready=1)
+    finding = wait_for(lambda: findings(victim).get("stacked-threads"))
+    assert "threads of the program work at once" in finding.message and "run --threads " in finding.fix
+
+
 def test_piled_teams(native, start, provoke):
     victim = start(native.python("gnu", "renamed"), BUSY, "threads", "gnu", env=STRICT, ready=2)
     provoke("piled-teams", victim, env=STRICT, ready=2)

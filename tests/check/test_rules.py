@@ -1,5 +1,7 @@
 """The rules of `check` and the cures of `fix`, on samples made by hand. Other files provoke them live."""
 
+import re
+
 import pytest
 from support.machines import write_machine
 from support.samples import LIBGOMP, neighbour, placed, process, sample
@@ -10,6 +12,8 @@ from ompplace._check.examination import judge
 from ompplace._check.process import NO_FILE, PASSED_OVER, Copy, Paging, Runtimes
 from ompplace._machine.cgroup import Quota
 from ompplace._options import parse_options
+from ompplace._render.report import render
+from ompplace._render.terminal import Painter
 
 STRICT = {"OMP_PLACES": "{0},{1},{2},{3}"}
 WHEELS = "/site-packages/scikit_learn.libs/libgomp-a.so"
@@ -141,6 +145,18 @@ def test_a_neighbour_does_not_displace_the_cure_for_a_jobs_own_fault(host):
 def test_page_faults_get_the_cure_that_is_left(host, more, lines):
     one = process(10, "0-15", **{"paging": Paging(200_000, 0, 0.5), **more})
     assert [line for _, line in verdict(sample(host, one))] == lines
+
+
+def test_the_text_agrees_with_itself_and_blames_no_quota_without_one(host):
+    one = process(10, "0 0 0 ~0", runtimes=())
+    one.threads[3].name, one.cpuset = "ompplace:yields", parse_mask("0-1")
+    text = render(judge(sample(host, one, neighbours=[neighbour(99, "1")])), Painter(None))
+    assert "wait 67% of the time" in " ".join(text.split()) and re.search(r"4 +3 +33% +67%", text)
+    assert "no fault, but 1 piece of advice" in text
+    lone = process(10, "0-1 0-1 ~0-1")
+    lone.threads[2].name = "ompplace:yields"
+    text = render(judge(sample(host, lone)), Painter(None))
+    assert "no rival is visible" in text and "quota" not in text
 
 
 def test_a_quota_that_throttles(host):

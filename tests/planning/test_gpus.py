@@ -163,7 +163,7 @@ def test_a_rank_far_from_its_gpu_gets_a_warning(plan, tree, gpus, size, warns):
         (FOUR_GPUS, "", "gpu", f"sees 0 .*{CUDA}=''"),
         (FOUR_GPUS, "0,7", "gpu", "'7' is past the 4"),
         (FOUR_GPUS, "NoDevFiles", "cuda:0", "'NoDevFiles' is neither"),
-        (FOUR_GPUS, "1,2", "cuda:2", "cuda:2: the job sees 2"),
+        (FOUR_GPUS, "1,2", "cuda:2", "cuda:2': the job sees 2"),
         (FOUR_GPUS, "1,2", "cuda:x", "give a number"),
         (FOUR_GPUS, uuid_of(1), "gpu", "hold none"),
         (NVIDIA, "GPU-a", "gpu", "several GPUs"),

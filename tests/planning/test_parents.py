@@ -61,10 +61,10 @@ def test_warnings_name_the_flag_that_was_given(plan):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"children": 25}, "use --children 24 or fewer"),
-        ({"children": -1}, "--children -1"),
+        ({"children": 25}, "use children=24 or fewer"),
+        ({"children": -1}, "children=-1"),
         ({"children": 2, "inherit": True}, "drop one"),
-        ({"children": 6, "threads": 5}, "--threads 5"),
+        ({"children": 6, "threads": 5}, "threads=5"),
     ],
 )
 def test_refusals(plan, options, message):

@@ -47,15 +47,15 @@ def test_options(plan, options, expected):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"workers": 17}, "use -n 16 or fewer"),
+        ({"workers": 17}, "use workers=16 or fewer"),
         ({"workers": 0}, "from 1 to"),
         ({"workers": 2, "rank": 2}, "ranks 0 to 1"),
         ({"cpus": "14-17"}, "CPU 16-17.*choose from 0-15"),
         ({"map": "0-2|2-3"}, "CPU 2 twice"),
-        ({"map": "0|1", "workers": 3}, "drop -n"),
+        ({"map": "0|1", "workers": 3}, "drop workers="),
         ({"map": "0||1"}, "names no CPU"),
-        ({"threads": 17}, "--threads 16 or fewer"),
-        ({"reserve": 8}, "--reserve 7 or less"),
+        ({"threads": 17}, "threads=16 or fewer"),
+        ({"reserve": 8}, "reserve=7 or less"),
         ({"kind": "efficiency"}, "no such core"),
         ({"equal": "maybe"}, "equal 'maybe': use True or False"),
         ({"strategy": "numa"}, "use one of"),
@@ -216,7 +216,7 @@ def test_floating_threads_on_isolated_cpus(machine, options, warns):
 )
 @pytest.mark.parametrize("option", ["cpus", "map"])
 def test_slurms_list_of_masks_is_not_taken_for_one(machine, option, text):
-    with pytest.raises(PlanError, match=f"ambiguous.*--map '{text.replace(',', '.')}'"):
+    with pytest.raises(PlanError, match=f"ambiguous.*map='{text.replace(',', '.')}'"):
         OMPProcessManager(topology=machine("cores 96 x 1"), **{option: text})
 
 

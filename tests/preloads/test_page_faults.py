@@ -129,6 +129,24 @@ def test_a_program_without_numeric_work_is_left_alone(use, native):
     assert use(RUN, MEDIUM, MEDIUM, program=native.plain_program("temporaries")).faults > 0.9 * 40 * 5000
 
 
+@pytest.mark.parametrize("flags", [["-no-pie", "-fno-pic"], ["-fno-plt", "-Wl,-z,now"]], ids=" ".join)
+def test_however_the_program_is_linked(use, build, tmp_path, flags):
+    (tmp_path / "addresses.c").write_text(
+        "#include <stdlib.h>\nvoid *address(void) { return (void *)realloc; }"
+    )
+    sources = ["temporaries.c", "team.c", tmp_path / "addresses.c"]
+    assert use(RUN, MEDIUM, MEDIUM, program=build("-fopenmp", *flags, sources=sources)).faults < 10_000
+
+
+def test_a_programs_own_allocator_is_left_alone(use, build, tmp_path):
+    (tmp_path / "own.c").write_text("""
+        static char heap[1 << 28], *next = heap;
+        void *malloc(unsigned long size) { return (next += (size + 15) & -16) - ((size + 15) & -16); }
+        void free(void *block) {}""")
+    program = build("-fopenmp", sources=["temporaries.c", "team.c", tmp_path / "own.c"])
+    assert use(RUN, "steps 4000 6 4", program=program).resident > 24 * 4000
+
+
 @pytest.mark.slow
 def test_valgrind_finds_nothing_of_ours(native):
     if not shutil.which("valgrind"):

@@ -7,6 +7,7 @@ static int64_t now = 1000 * MS;
 static int size, waiters, percent, files_read;
 
 int64_t time_on(clockid_t clock) { return clock == CLOCK_MONOTONIC ? now : 0; }
+bool writes_to_stderr(void) { return false; }
 pid_t this_thread(void) { return 1; }
 int open_file(const char *path, int flags) { return atoi(path + strlen("/proc/self/task/")); }
 void close_file(int file) {}

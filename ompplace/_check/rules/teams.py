@@ -36,7 +36,7 @@ def cause_among_teams(process: Process, stacked: list[Thread], sample: Sample) -
         if process.binding and process.bind != "threads":
             words += f", and each team starts on the first places of {process.binding[0]}"
             return Cause(code="piled-teams", words=words, fix=fix)
-        return Cause(words=words, fix=fix)
+        return Cause(words=f"{words}; a count set by a call holds only for the thread that makes it", fix=fix)
     if members and len(members) >= cpus:
         return _too_many_members(process, members, sample)
     if pool:
