@@ -17,6 +17,7 @@ from ompplace._topology import Topology
 # The findings for which a record has the evidence.
 _JUDGED = ("stacked-threads", "oversized-team", "shared-cores", "page-faults")
 _MOST_THREADS = 8192
+_LEAST_MILLISECONDS = 2000  # of a process. In a shorter one, most page faults are those of its start.
 
 
 @dataclass
@@ -38,9 +39,13 @@ class Kind:
 
 @dataclass
 class Advice:
+    """It is for the job with a process of `program` that started at `time`, in seconds since the epoch."""
+
     code: str
     evidence: str
     line: str
+    program: str
+    time: float
 
 
 @dataclass
@@ -91,14 +96,15 @@ def _advice(records: Sequence[ProcessRecord], topology: Topology) -> Iterator[Ad
     worst, slowest = max(known, key=lambda each: each.waited), max(known, key=lambda each: each.kernel)
     moment = (worst.busy_from + worst.busy_until) / 2
     together = [each for each in known if each.observed and each.busy_from <= moment <= each.busy_until]
-    samples = [_sample_of(together, topology), _sample_of([slowest], topology)]
-    samples[1].seconds = (slowest.end - slowest.start) / 1000
-    samples[1].by_pid[slowest.pid].paging = Paging(
+    crowded, paging = _sample_of(together, topology), _sample_of([slowest], topology)
+    paging.seconds = (slowest.end - slowest.start) / 1000
+    paging.by_pid[slowest.pid].paging = Paging(
         slowest.faults,
         slowest.peak_kilobytes * 1024 // PAGESIZE,
         slowest.kernel / max(1, slowest.user + slowest.kernel),
     )
-    for sample in samples:
+    is_long = slowest.end - slowest.start >= _LEAST_MILLISECONDS
+    for sample, record in [(crowded, worst), *([(paging, slowest)] if is_long else [])]:
         examination = judge(sample)
         for finding, diagnosis in zip(examination.report.findings, examination.diagnoses, strict=True):
             if (
@@ -106,7 +112,9 @@ def _advice(records: Sequence[ProcessRecord], topology: Topology) -> Iterator[Ad
                 and finding.restart
                 and not finding.fix.endswith(" run -- YOUR_COMMAND")
             ):
-                yield Advice(finding.code, diagnosis.evidence, finding.fix)
+                yield Advice(
+                    finding.code, diagnosis.evidence, finding.fix, record.program, record.start / 1000
+                )
 
 
 def _sample_of(records: Sequence[ProcessRecord], topology: Topology) -> Sample:

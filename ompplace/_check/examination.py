@@ -43,8 +43,8 @@ def _group(threads: list[Thread], pinned: bool) -> ThreadGroup:
         busy=sum(thread.busy for thread in threads),
         load=round(sum(thread.load for thread in threads), 2),
         waiting=round(sum(thread.waiting for thread in threads), 2),
-        busy_load=sum(thread.load for thread in threads if thread.busy),
-        busy_waiting=sum(thread.waiting for thread in threads if thread.busy),
+        busy_load=round(sum(thread.load for thread in threads if thread.busy), 2),
+        busy_waiting=round(sum(thread.waiting for thread in threads if thread.busy), 2),
     )
 
 

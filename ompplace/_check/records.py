@@ -49,7 +49,7 @@ class ProcessRecord:
 def _fits(value: object, kind: object) -> bool:
     if get_origin(kind) is list:
         return isinstance(value, list) and all(_fits(item, *get_args(kind)) for item in value)
-    return type(value) is kind and (not isinstance(value, int) or 0 <= value < 2**63)
+    return type(value) is kind and (not isinstance(value, int) or 0 <= value < 10**14)
 
 
 def _record_in(line: str) -> ProcessRecord | None:

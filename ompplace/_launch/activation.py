@@ -46,7 +46,9 @@ def activation(environ: Mapping[str, str], is_for_shell: bool) -> tuple[Changes,
     changes[protocol.BEFORE_ACTIVATE] = urlencode(before, errors="surrogateescape")
     binding = " and ".join(name for name in protocol.binding_in(users_variables(base)) if name in changes)
     warnings = (
-        [f"your {binding} is removed until you deactivate; to keep it, set it again"] if binding else []
+        [f"this removes your {binding} until you deactivate; to keep that, set it afterwards"]
+        if binding
+        else []
     )
     return undoing | changes, [*launch.warnings, *([] if undoing else warnings)]
 

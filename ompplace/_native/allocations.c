@@ -19,7 +19,7 @@
 
 DECLARE_NEXT(mallopt)
 
-static bool has_own_settings, is_redirecting;
+static bool has_own_settings, is_redirecting, is_past_libraries;
 
 /* The word before a block has its size and these flags: struct malloc_chunk in malloc/malloc.c, glibc 2.3 on. */
 enum { IS_MAPPED = 2, IS_IN_THREADS_ARENA = 4, FLAGS = 7 };
@@ -97,12 +97,12 @@ static const struct {
     REDIRECTION(aligned_alloc), REDIRECTION(posix_memalign), REDIRECTION(free),
 };
 
-/* Only a call that reaches glibc, so another allocator or a profiler is left alone. The program's own calls may not
- * be bound yet. A library's might then go to an allocator that it brings along. */
-static void *replacement_for(const Object *object, const Reference *reference)
+/* Only a call that reaches glibc, so another allocator or a profiler is left alone. A call that is not bound yet
+ * goes to the global function only in what the program `started_with`, since dlopen has RTLD_DEEPBIND. */
+static void *replacement_for(const Object *object, const Reference *reference, bool started_with)
 {
     void *target = *reference->slot;
-    bool is_unbound = !*object->path && !reference->is_own && contains(object, target);
+    bool is_unbound = started_with && !reference->is_own && contains(object, target);
     for (size_t index = 0; index < COUNT(redirections); index++) {
         void *original = *redirections[index].original;
         bool is_candidate = (target == original || is_unbound) && same(reference->name, redirections[index].name);
@@ -112,7 +112,7 @@ static void *replacement_for(const Object *object, const Reference *reference)
     return NULL;
 }
 
-static void redirect_calls(const Object *object)
+static void redirect_calls(const Object *object, bool started_with)
 {
     Pages pages = {0};
     Reference reference;
@@ -120,7 +120,7 @@ static void redirect_calls(const Object *object)
     if (object->path == state.library || contains(object, glibc.malloc))
         return;
     for (References walk = references_of(object, !*object->path); next_reference(&walk, &reference);) {
-        void *replacement = replacement_for(object, &reference);
+        void *replacement = replacement_for(object, &reference, started_with);
         if (!replacement || !is_in_data(object, reference.slot))
             continue;
         if (!is_writable && !(is_writable = unprotect_slots(object, &pages)))
@@ -158,7 +158,7 @@ static bool has_glibcs_blocks(const Object *libc)
     return result;
 }
 
-static bool start_redirecting(void)
+static bool start_redirecting(bool is_before_main)
 {
     Object object;
     int megabytes = number_in(environ, SPARE_MEMORY);
@@ -175,8 +175,14 @@ static bool start_redirecting(void)
     debug("does numeric work, and may keep %d MB that it has freed", megabytes);
     for (const struct link_map *map = _r_debug.r_map; map; map = map->l_next)
         if (map->l_ld && find_object(map->l_ld, &object))
-            redirect_calls(&object);
+            redirect_calls(&object, is_before_main || !*object.path);
     return true;
+}
+
+/* A preload is the last library to start, and then comes the program. */
+static __attribute__((constructor)) void note_end_of_libraries(void)
+{
+    is_past_libraries = true;
 }
 
 static bool is_matrix_product(const char *name)
@@ -188,10 +194,10 @@ void watch_allocations_of(const Object *object)
 {
     static bool has_decided;
     if (is_redirecting && is_active()) {
-        redirect_calls(object);
+        redirect_calls(object, false);
     } else if (!has_decided && (count_runtimes() || needed_runtime(object) || imports_any(object, is_matrix_product))) {
         has_decided = true;
-        is_redirecting = start_redirecting();
+        is_redirecting = start_redirecting(!is_past_libraries || !*object->path);
     }
 }
 

@@ -278,6 +278,8 @@ void enter_region(const Runtime *runtime, unsigned threads)
         if (wants_pins)
             pin_team_if_free(runtime);
     }
+    if (*state.report_file && (threads ? (int)threads : runtime->is_gnu ? runtime->omp.get_max_threads() : 0) == 1)
+        report_team(1); /* A larger one is seen as it starts its threads. */
     follow_placement();
     note_region_start();
     if (threads != 1 && state.goes_home)

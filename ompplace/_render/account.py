@@ -1,6 +1,7 @@
 """The account of a run as text."""
 
 import os
+import time
 
 from ompplace._check.account import Account, Kind
 from ompplace._render.terminal import BOLD, Painter, wrapped
@@ -25,12 +26,12 @@ def render_account(account: Account, paint: Painter) -> str:
         blocks.append([f"and {counted(sum(kind.processes for kind in rest), 'other process')}"])
     if not account.kinds:
         blocks.append(
-            wrapped("ompplace had nothing to do: no process started an OpenMP team or needed a cure.")
+            wrapped("ompplace had nothing to do: no process started an OpenMP team, or had a fault to mend.")
         )
     elif advice := account.advice:
-        blocks.append(
-            [*wrapped(f"{advice.evidence}. This is likely to help:", "advice: ", 2), f"  {advice.line}"]
-        )
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(advice.time))
+        text = f"in the job of {advice.program} at {started}, {advice.evidence}. This is likely to help:"
+        blocks.append([*wrapped(text, "advice: ", 2), f"  {advice.line}"])
     else:
         blocks.append(["Nothing here suggests another option."])
     if account.damaged_lines:
@@ -58,9 +59,11 @@ def _kind(kind: Kind, paint: Painter) -> list[str]:
 def _teams(kind: Kind) -> str:
     if not kind.team_sizes:
         return "none"
+    if kind.team_sizes == [1]:
+        return "of one thread each, so there was nothing to pin"
     sizes = f"of {', '.join(map(str, kind.team_sizes))} threads"
     if kind.pinned is None:
-        return f"{sizes}; not measured, since they were brief or could not give way"
+        return f"{sizes}; not measured, since they were never busy for long, or had --spin always"
     each = " in all" if kind.processes > 1 else ""
     return f"{sizes}, busy for {kind.busy_seconds:.1f} s{each} and pinned for {kind.pinned:.0%} of that"
 
@@ -68,7 +71,7 @@ def _teams(kind: Kind) -> str:
 def _waiting(kind: Kind) -> str:
     if kind.waited is None:
         return ""
-    text = f"their threads waited for a CPU {kind.waited:.0%} of the time"
+    text = f"of their busy time, their threads waited for a CPU for {kind.waited:.0%}"
     if not kind.gave_way:
         return f"{text}, and never gave way"
-    return f"{text}; they gave way for {kind.gave_way:.0%} of it, and did not spin for {kind.slept:.0%}"
+    return f"{text}, gave way for {kind.gave_way:.0%}, and slept between regions for {kind.slept:.0%}"

@@ -10,7 +10,7 @@ import numpy
 
 from ompplace._tune.model import Estimate, Indices, Prior
 from ompplace._tune.values import BEHIND, CUT, FAILED, FINISHED, Candidate, Goal, Order, Trial, hang_limit
-from ompplace._tune.verdict import LEAST_GAIN, LEAST_ROUNDS, Verdict, fresh_gain, judge, merit, ties
+from ompplace._tune.verdict import LEAST_GAIN, LEAST_ROUNDS, Verdict, fresh_gain, judge, merit
 
 MOST_TRIALS = 60
 _MOST_ROUNDS = 8  # of fresh runs, each of the challenger and of the command alone
@@ -20,6 +20,8 @@ _SETTLED = 0.01  # No plan can be expected to beat the leader by more.
 _LONGEST = 0.25  # of the budget, for one trial
 _TIE = 0.01
 _LIKELY = 1.0  # standard deviations
+_AHEAD_OF_DEFAULT, _BEYOND_DOUBT = 2.0, 3.0
+_DEFAULTS_RUNS = 4  # that it gets before a plan that is not far ahead may beat it
 
 
 class Search:
@@ -43,27 +45,49 @@ class Search:
             default = Order(candidate=self.candidates[1], limit=hang_limit(trials[0].seconds))
             return default if trials[0].seconds <= left else None
         order = None if trials[-1].is_fresh else self._explore(trials, left)
-        return order or self._confirm(trials, left)
+        return order or self._confirm(trials, left) or self._try_default_again(trials, left)
 
     def verdict(self, trials: Sequence[Trial]) -> Verdict:
         tried = numpy.array([self._number[trial.candidate] for trial in trials], dtype=numpy.intp)
         challenger = self._challenger(trials, numpy.intersect1d(self._eligible(trials), tried))
         verdict = judge(
-            trials, challenger, bool(challenger and self._is_likely(trials, challenger)), self.goal
+            trials,
+            challenger,
+            bool(challenger and self._leads(trials, challenger, self.candidates[0], _LIKELY)),
+            self.goal,
         )
         default = self.candidates[1]
         own = next((result for result in verdict.results if result.candidate == default), None)
-        if not own or not ties(own, verdict, self.goal) or verdict.best is verdict.baseline:
+        if not own or own.mishap or len(own.scores) < LEAST_ROUNDS or verdict.best in (own, verdict.baseline):
             return verdict
-        # The default was not chosen for its luck, so all of its runs count.
+        if self._leads(trials, verdict.best.candidate, default, _AHEAD_OF_DEFAULT):
+            return verdict
+        # A tie goes to the default. That was not chosen for its luck, so all of its runs count.
         counted = [each._replace(is_fresh=True) if each.candidate == default else each for each in trials]
-        return judge(counted, default, True, self.goal)
+        tied = judge(counted, default, True, self.goal)
+        return tied._replace(significant=tied.significant and verdict.significant)
 
-    def _is_likely(self, trials: Sequence[Trial], challenger: Candidate) -> bool:
-        """Whether all the trials together make it likely to beat the command alone."""
-        estimate, at = self._estimate(trials), self._number[challenger]
-        doubt = estimate.doubts(at, numpy.array([0]))[0]
-        return bool(estimate.means[at] - estimate.means[0] > max(LEAST_GAIN, _LIKELY * doubt))
+    def _try_default_again(self, trials: Sequence[Trial], left: float) -> Order | None:
+        default, eligible = self.candidates[1], self._eligible(trials)
+        challenger = self._challenger(trials, eligible)
+        runs = [each.seconds for each in trials if each.candidate == default]
+        if (
+            not challenger
+            or challenger == default
+            or 1 not in eligible
+            or len(runs) >= _DEFAULTS_RUNS
+            or runs[-1] > left
+        ):
+            return None
+        if self._leads(trials, challenger, default, _BEYOND_DOUBT):
+            return None
+        return Order(candidate=default, limit=hang_limit(max(runs)), is_fresh=True)
+
+    def _leads(self, trials: Sequence[Trial], one: Candidate, other: Candidate, deviations: float) -> bool:
+        """Whether all the trials together put `one` that many standard deviations ahead."""
+        estimate, ones, others = self._estimate(trials), self._number[one], self._number[other]
+        doubt = estimate.doubts(ones, numpy.array([others]))[0]
+        return bool(estimate.means[ones] - estimate.means[others] > max(LEAST_GAIN, deviations * doubt))
 
     def _estimate(self, trials: Sequence[Trial]) -> Estimate:
         scored = [trial for trial in trials if trial.outcome != FAILED]
@@ -108,7 +132,7 @@ class Search:
         spare = left - min(rounds * each_round * 1.1, self.goal.budget / 2)
         longest = min(spare, _LONGEST * self.goal.budget)
         affordable = eligible[self._seconds(trials, eligible) <= longest]
-        room = MOST_TRIALS - 2 * rounds - len(trials)
+        room = MOST_TRIALS - 2 * rounds - (_DEFAULTS_RUNS - 1) - len(trials)
         if room <= 0 or not len(affordable):
             return None
         contenders = estimate.contenders(numpy.union1d(affordable, [leader]))
@@ -137,6 +161,7 @@ class Search:
         if len(searched) < 2 or not len(eligible):
             return None
         confirmed = [each.candidate for each in trials if each.is_fresh and not each.candidate.is_alone]
+        confirmed = [each for each in confirmed if each != self.candidates[1]] or confirmed
         if confirmed and self._number[confirmed[-1]] in eligible:
             return confirmed[-1]
         estimate = self._estimate(searched)
@@ -160,7 +185,7 @@ class Search:
         rounds, measured = min(runs[challenger], runs[alone]), fresh_gain(trials, challenger, self.goal)
         if runs[challenger] == runs[alone] and measured and rounds >= LEAST_ROUNDS:
             is_hopeless = measured.size + measured.margin < 0.05
-            if measured.is_significant or is_hopeless or len(trials) + 2 > MOST_TRIALS:
+            if measured.is_significant or is_hopeless or len(trials) + 2 > MOST_TRIALS - (_DEFAULTS_RUNS - 1):
                 return None
         # The two take turns at going first, so that a drift of the machine's speed favours neither.
         pair = [challenger, alone] if rounds % 2 == 0 else [alone, challenger]

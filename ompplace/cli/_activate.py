@@ -6,6 +6,7 @@ import sys
 from ompplace._errors import Error
 from ompplace._launch.activation import activation
 from ompplace._launch.environment import Changes
+from ompplace._process import procfs
 from ompplace._text import either
 from ompplace.cli._arguments import Arguments
 from ompplace.cli._output import emit, say, warn
@@ -16,7 +17,8 @@ from ompplace.cli.render.variables import for_fish, for_posix_shell, for_systemd
 
 def reader_of(verb: str, arguments: Arguments) -> str:
     """The shell that is to read the lines. It may be given by its path, as $SHELL has it."""
-    typed, known = " ".join(arguments.operands) or "sh", VERBS[verb].words
+    usual = "fish" if procfs.name(os.getppid()) == "fish" else "sh"
+    typed, known = " ".join(arguments.operands) or usual, VERBS[verb].words
     reader = os.path.basename(typed).strip().lower()
     if reader not in (*known, "sh", "dash", "ksh"):
         raise Error(f"{verb} {typed!r:.40}: name one of {either(known)}")

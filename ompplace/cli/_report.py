@@ -1,11 +1,13 @@
 """`ompplace report`, and the end of `run --report`."""
 
 import json
+import os
 from dataclasses import asdict
 
 from ompplace._check.account import Account, account_of
 from ompplace._check.records import read_records
 from ompplace._errors import Error
+from ompplace._protocol import REPORT_FILE
 from ompplace._render.account import render_account
 from ompplace._render.terminal import Painter
 from ompplace._topology import Topology
@@ -18,15 +20,15 @@ def read_account(path: str) -> Account:
 
 
 def main(arguments: Arguments) -> int:
-    if len(arguments.operands) != 1:
-        raise Error("report needs one file, the one that OMPPLACE_REPORT named")
-    (path,) = arguments.operands
+    path, *others = arguments.operands or [os.environ.get(REPORT_FILE, "")]
+    if others or not path:
+        raise Error(f"report needs one file, the one that {REPORT_FILE} named")
     try:
         account = read_account(path)
     except FileNotFoundError:
         raise Error(
             f"there is no file {path!r:.80}; it is made once a process under ompplace with OMPPLACE_REPORT "
-            "has a team or a cure to report"
+            "has something to report"
         ) from None
     is_json = "json" in arguments.flags
     emit(

@@ -102,7 +102,7 @@ VERBS = {
     ),
     "report": Verb(
         summary="sum up what ompplace did for the programs of a shell or a service",
-        usage="[--json] FILE",
+        usage="[--json] [FILE]",
         description="Sums up the file that OMPPLACE_REPORT names, as `run --report` does for one command.",
         options=(_JSON,),
         examples=("OMPPLACE_REPORT=week.log ompplace run -- python worker.py", "ompplace report week.log"),

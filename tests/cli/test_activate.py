@@ -59,6 +59,11 @@ def test_twice_is_as_once_and_deactivate_restores_all(shell, name, given):
     assert once["LD_PRELOAD"].endswith("/$PLATFORM/ompplace-worker.so") and "OMP_PLACES" not in once
 
 
+def test_fish_need_not_be_named(shell):
+    done = shell("ompplace activate | source; ompplace deactivate | source; echo -n $LD_PRELOAD", "fish")
+    assert not done.stdout + done.stderr
+
+
 def test_what_was_set_meanwhile_stays(shell):
     script = (
         f'{ON}; export LD_PRELOAD="libm.so.6:$LD_PRELOAD" OMP_PLACES=cores OMPPLACE_SPIN=never; {OFF}; env -0'

@@ -45,6 +45,10 @@ os.waitpid(os.fork() or (libraries[0].team_masks(), os._exit(0)), 0)
     assert "secret" not in log.read_text() and "teams" not in log.read_text()
 
 
+def test_a_team_of_one_is_reported(native):
+    assert "of one thread each" in ompplace("run", "--report", "--threads", 1, "--", native.program()).stderr
+
+
 @pytest.mark.live
 @pytest.mark.alone
 def test_a_killed_process_has_left_its_record(native, start, tmp_path):
@@ -63,7 +67,7 @@ def test_a_killed_process_has_left_its_record(native, start, tmp_path):
 def test_a_pool_that_crowds_itself_is_told_of_children(native):
     script = f"for n in 1 2; do timeout --foreground 3 {native.program()} regions & done; wait"
     text = ompplace("run", "--report", "--", "sh", "-c", script).stderr
-    assert "run --children 2 -- YOUR_COMMAND" in text and "they gave way for" in " ".join(text.split())
+    assert "run --children 2 -- YOUR_COMMAND" in text and ", gave way for" in " ".join(text.split())
 
 
 def record(pid, **more):

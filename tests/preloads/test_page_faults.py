@@ -73,10 +73,23 @@ print(sums[-1], resource.getrusage(0).ru_minflt - before)
     assert ours[0] == alone[0] and int(ours[1]) < int(alone[1]) / 5
 
 
+@pytest.mark.slow
+def test_r_gains_though_its_library_is_bound_lazily():
+    if not shutil.which("Rscript"):
+        pytest.skip("needs R")
+    code = """x <- runif(5e5); for (i in 1:400) y <- sum((x + 1) * (x - 1) / (x + 2))
+cat(strsplit(readLines("/proc/self/stat"), " ")[[1]][10])"""
+    ours, alone = (
+        int(run(*each, "Rscript", "-e", code, start_new_session=True).stdout) for each in (RUN, [])
+    )
+    assert ours < 0.7 * alone
+
+
 SCRIPTS = {
     "sparse blocks": ["sparse-steps 70000 6 8"],
     "sparse blocks beside full ones": [LARGE, "hold-sparse 100000 8", LARGE],
     "a sparse block of the same size at each step": ["steps 70000 2 1", "hold-sparse 70000 1"] * 12,
+    "sparse buffers of the temporaries' size": ["steps 70002 4 5", "hold-sparse 70002 4", "map 300000"],
     "a smaller sparse block at each step": ["steps 4000 8 1", "hold-sparse 4000 1"] * 100,
     "a smaller phase after a larger": ["steps 8000 40 3", "steps 500 8 50"],
     "another kind of memory after the temporaries": ["steps 4000 40 10", "map 300000"],

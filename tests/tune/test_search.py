@@ -48,6 +48,17 @@ def test_it_seldom_claims_a_gain_where_there_is_none(spaces):
     assert sum(simulate(*flat[seed % 4], seed)[0].significant for seed in range(20)) <= 1
 
 
+def test_in_a_tie_the_default_wins(spaces):
+    wins = 0
+    for seed in range(20):
+        space = spaces[seed % 4]
+        truth = {each: 1.0 if each.is_alone else 1.5 for each in space.candidates}
+        verdict, _ = simulate(space, truth, seed)
+        default = next(each for each in verdict.results if each.candidate == space.candidates[1])
+        wins += verdict.best is default
+    assert wins >= 14
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_it_fits_the_budget_and_still_confirms(spaces, seed):
     truth = job(spaces[3], 3)

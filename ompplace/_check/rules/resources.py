@@ -80,7 +80,7 @@ def judge_paging(process: Process, sample: Sample) -> Iterator[Diagnosis]:
         f"it spends {paging.kernel_part:.0%} of its CPU time in the kernel and takes "
         f"{paging.faults / sample.seconds:,.0f} page faults a second, though its memory does not grow: "
         "malloc returns its temporaries to the kernel at each step"
-    )
+    ) + ("; tcmalloc keeps more of them, which may raise the peak memory" if was_tried else "")
     yield diagnose(
         "page-faults",
         ADVICE,

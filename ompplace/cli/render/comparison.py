@@ -28,6 +28,7 @@ def comparison_json(
         "format": 1,
         "options": options,
         "processes": comparison.alone.workers,
+        "minimizes": goal.minimizes,
         "alone": side(verdict.baseline),
         "run": side(verdict.challenger),
         "rounds": verdict.rounds,
@@ -41,13 +42,16 @@ def comparison_json(
 def comparison_text(result: dict[str, Any], paint: Painter) -> str:
     has_metric = result["alone"]["metric"] is not None
     names = {"alone": "alone", "run": " ".join(["ompplace run", *map(shell_word, result["options"])])}
-    rows = [["time", *["metric"] * has_metric, "peak memory", "started"]]
+    direction = f"metric ({'less' if result['minimizes'] else 'more'} is better)"
+    rows = [["time", *[direction] * has_metric, "peak memory", "started"]]
     for key, name in names.items():
         side = result[key]
         metric = [f"{side['metric']:,.6g}"] if has_metric else []
         rows.append([f"{side['seconds']:,.3f} s", *metric, byte_size(side["peak_memory"]), name])
     header, *body = table(rows)
-    return "\n".join([paint(header, BOLD), *body, "", *wrapped(_conclusion(result, has_metric))])
+    return "\n".join(
+        [paint(header, BOLD), *body, "", *wrapped(_conclusion(result, has_metric) + _memory(result))]
+    )
 
 
 def _conclusion(result: dict[str, Any], has_metric: bool) -> str:
@@ -62,3 +66,9 @@ def _conclusion(result: dict[str, Any], has_metric: bool) -> str:
     if not result["significant"]:
         return f"No difference was found in {rounds}: under ompplace it was {ratio}."
     return f"Under ompplace it was {'' if low > 1 else 'worse, '}{ratio}, in {rounds}."
+
+
+def _memory(result: dict[str, Any]) -> str:
+    alone, ours = result["alone"]["peak_memory"], result["run"]["peak_memory"]
+    is_notable = ours - alone > max(64e6, alone / 10)
+    return f" It took {byte_size(ours - alone)} more memory." if is_notable else ""

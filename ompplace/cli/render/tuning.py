@@ -131,8 +131,8 @@ class Rendering:
             score, candidate = each.score or 0, each.candidate
             bar = "#" * max(1, round(_BAR * score / top))
             spread = "" if each.spread is None else f"+-{each.spread:.0%}"
-            # The conclusion says how the command alone did.
-            tie = " (a tie)" if each is not verdict.baseline and ties(each, verdict, self._goal) else ""
+            # The conclusion says how the command alone did, and a default that ties has won.
+            tie = " (a tie)" if candidate.choices and ties(each, verdict, self._goal) else ""
             name = f"{candidate.workers} x {candidate.threads}, {_name(candidate)}{tie}"
             rows.append(
                 [f"{score:.4g}" if score < 1e4 else f"{score:,.0f}", spread, bar, str(len(each.scores)), name]
