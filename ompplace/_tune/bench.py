@@ -73,7 +73,7 @@ class Bench:
 def failure_of(trial: Trial) -> Error:
     """For a trial without which nothing can be measured."""
     if trial.outcome == CUT:
-        advice = "what it was writing may be cut short; give it a --budget of ten times its length or more"
+        advice = "what it was writing may be cut short; tune needs a command that ends in a tenth of --budget"
     elif trial.problem.startswith("--metric"):
         advice = "correct the pattern"
     else:

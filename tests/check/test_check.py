@@ -44,7 +44,7 @@ def test_sibling_threads(native, start, provoke):
 
 
 def test_page_faults(native, start, provoke):
-    words = [native.program("temporaries"), "ready", "steps 4000 6 1000000000"]
+    words = [native.program("temporaries"), "steps 4000 6 20", "ready", "steps 4000 6 1000000000"]
     victim = start(*words, ready=1, start_new_session=True)
     finding = provoke("page-faults", victim, severity="advice", start_new_session=True)
     assert "page faults a second" in finding.message and finding.fix.endswith(" run -- YOUR_COMMAND")
