@@ -5,7 +5,7 @@
  * it is allocated, which differs between two ways through a library.
  *
  * A virtual machine may return its idle huge pages to its host (mm/page_reporting.c), and after a pause they cost
- * twice as much as small ones. So a job gets them only while its runs, between pauses, are long enough to repay that. */
+ * twice as much as small ones. So a job gets them only while its runs between pauses are long enough to pay. */
 #include "huge_pages.h"
 #include "kernel.h"
 #include "report.h"
