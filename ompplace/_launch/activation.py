@@ -39,18 +39,17 @@ def activation(environ: Mapping[str, str], is_for_shell: bool) -> tuple[Changes,
         # A count in a library's own variable could not be withdrawn on another machine.
         counts=launch.counts._replace(is_rationed=False, quota_of_worker=None),
     )
-    changes = launch.changes(launch.plan[0])
+    changes = {
+        name: value for name, value in launch.changes(launch.plan[0]).items() if base.get(name) != value
+    }
     changes[protocol.HOST_FILES] = _with_hash([_BOOT_ID])
     changes[protocol.LIMIT_FILES] = _with_hash([_BOOT_ID, "proc/self/cgroup", *limit_files(Folder("/"))])
     before = {name: f"={base[name]}" if name in base else "" for name in sorted(changes)}
     changes[protocol.BEFORE_ACTIVATE] = urlencode(before, errors="surrogateescape")
-    binding = " and ".join(name for name in protocol.binding_in(users_variables(base)) if name in changes)
-    warnings = (
-        [f"this removes your {binding} until you deactivate; to keep that, set it afterwards"]
-        if binding
-        else []
-    )
-    return undoing | changes, [*launch.warnings, *([] if undoing else warnings)]
+    warnings = list(launch.warnings)
+    if not undoing and (binding := " and ".join(protocol.binding_in(base))):
+        warnings.append(f"this removes your {binding} until you deactivate; to keep that, set it afterwards")
+    return undoing | changes, warnings
 
 
 def deactivation(environ: Mapping[str, str]) -> Changes:

@@ -38,7 +38,9 @@ extern int close_range(unsigned first, unsigned last, int flags) __attribute__((
 static bool take_own_files(void)
 {
     enum { UNSHARE_FIRST = 2 };
-    if (!close_range || close_range(STDERR_FILENO + writes_to_stderr(), ~0u, UNSHARE_FIRST))
+    if (!writes_to_stderr())
+        return close_range && !close_range(0, ~0u, UNSHARE_FIRST);
+    if (!close_range || close_range(STDERR_FILENO + 1, ~0u, UNSHARE_FIRST))
         return false;
     close_file(STDIN_FILENO);
     close_file(STDOUT_FILENO);

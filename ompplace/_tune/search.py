@@ -50,12 +50,8 @@ class Search:
     def verdict(self, trials: Sequence[Trial]) -> Verdict:
         tried = numpy.array([self._number[trial.candidate] for trial in trials], dtype=numpy.intp)
         challenger = self._challenger(trials, numpy.intersect1d(self._eligible(trials), tried))
-        verdict = judge(
-            trials,
-            challenger,
-            bool(challenger and self._leads(trials, challenger, self.candidates[0], _LIKELY)),
-            self.goal,
-        )
+        is_likely = bool(challenger and self._leads(trials, challenger, self.candidates[0], _LIKELY))
+        verdict = judge(trials, challenger, is_likely, self.goal)
         default = self.candidates[1]
         own = next((result for result in verdict.results if result.candidate == default), None)
         if not own or own.mishap or len(own.scores) < LEAST_ROUNDS or verdict.best in (own, verdict.baseline):
@@ -71,15 +67,10 @@ class Search:
         default, eligible = self.candidates[1], self._eligible(trials)
         challenger = self._challenger(trials, eligible)
         runs = [each.seconds for each in trials if each.candidate == default]
-        if (
-            not challenger
-            or challenger == default
-            or 1 not in eligible
-            or len(runs) >= _DEFAULTS_RUNS
-            or runs[-1] > left
-        ):
+        if not challenger or challenger == default or self._number[default] not in eligible:
             return None
-        if self._leads(trials, challenger, default, _BEYOND_DOUBT):
+        has_had_enough = len(runs) >= _DEFAULTS_RUNS or runs[-1] > left
+        if has_had_enough or self._leads(trials, challenger, default, _BEYOND_DOUBT):
             return None
         return Order(candidate=default, limit=hang_limit(max(runs)), is_fresh=True)
 

@@ -5,13 +5,14 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from importlib.util import find_spec
 
 import pytest
 from support.activating import activating_environment, kinds_in, recipe
 from support.crowds import threads_of
-from support.running import CORES, HOST, OMPPLACE, need_cores, ompplace, run
+from support.running import CORES, HOST, OMPPLACE, need_cores, ompplace, run, wait_for
 
 from ompplace import _protocol
 
@@ -183,7 +184,7 @@ micromamba deactivate; {show}; micromamba activate ./env; {show}; micromamba dea
 
 
 @pytest.mark.slow
-def test_pips_default_kernel_starts_below_a_server_under_run(native, tmp_path):
+def test_pips_default_kernel_starts_below_a_server_under_run(native, start, tmp_path):
     if not find_spec("ipykernel"):
         pytest.skip("needs ipykernel")
     cell = f"import subprocess; subprocess.run({str(native.program())!r})"
@@ -191,12 +192,16 @@ def test_pips_default_kernel_starts_below_a_server_under_run(native, tmp_path):
 from jupyter_client import KernelManager
 manager = KernelManager(transport="ipc", ip="kernel")
 manager.start_kernel()
-manager.blocking_client().execute({cell!r}, reply=True, timeout=60)
-manager.shutdown_kernel(now=True)
+client = manager.blocking_client()
+client.wait_for_ready(30)
+client.execute({cell!r})
+input()
 """
     env = {"OMPPLACE_REPORT": "log", "PATH": "/usr/bin:/bin"}  # whose `python` has no kernel
-    run(*OMPPLACE, "run", "--", sys.executable, "-c", server, cwd=tmp_path, env=env)
-    assert kinds_in(tmp_path / "log")[0]["team_sizes"]
+    start(*OMPPLACE, "run", "--", sys.executable, "-c", server, cwd=tmp_path, env=env, stdin=subprocess.PIPE)
+    log = tmp_path / "log"
+    wait_for(lambda: log.exists() and log.stat().st_size)
+    assert kinds_in(log)[0]["team_sizes"]
 
 
 def test_the_file_for_systemd_has_nothing_of_its_writers_environment(native, tmp_path):

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from support.activating import account_in, kinds_in
-from support.running import CORES, HOST, OMPPLACE, PROGRAMS, need_cores, ompplace, run, wait_for
+from support.running import HOST, OMPPLACE, PROGRAMS, need_cores, ompplace, run, wait_for
 
 from ompplace._check.account import account_of
 from ompplace._check.records import ProcessRecord
@@ -120,10 +120,10 @@ def test_a_damaged_file(native, tmp_path):
 def test_the_debug_log_reaches_a_socket_with_times(native, start):
     ours, theirs = socket.socketpair()
     with ours, theirs, ours.makefile() as lines:
-        words = [*OMPPLACE, "run", "--smt", 1, "--", native.program(), "regions"]
+        words = [*OMPPLACE, "run", "--", native.program(), "regions"]  # The watcher logs its pins.
         start(*words, env={"OMPPLACE_DEBUG": "/dev/stderr"}, stderr=theirs, stdout=subprocess.DEVNULL)
         ours.settimeout(30)
-        line = next(line for line in lines if f"has {len(CORES)} places" in line)
+        line = next(line for line in lines if re.search(r"has \d+ places|crowded", line))
     assert re.match(r"\d\d:\d\d:\d\d\.\d{3}Z \d+/\d+ ", line)
 
 
