@@ -16,11 +16,11 @@ from distutils.ccompiler import new_compiler
 from distutils.command.build_scripts import build_scripts
 from distutils.sysconfig import customize_compiler
 
-CYTHON_MODULES = ["_cpuset", "_mask", "_tree", "_sysfs", "_core", "_elf", "_linux", "_locks"]
+CYTHON_MODULES = ["_cpuset", "_mask", "_tree", "_sysfs", "_core", "_cores", "_elf", "_linux", "_locks"]
 PROTOCOL = runpy.run_path("ompplace/_protocol.py")
 NATIVE = Path("ompplace/_native")
-LOCK_FILES = ("common.h", "kernel.c", "kernel.h", "locks.c", "locks.h")
-LOCK_SOURCES = [f"{NATIVE}/{name}" for name in LOCK_FILES]
+NATIVE_FILES = sorted(map(str, NATIVE.glob("*.[ch]")))
+USE_NATIVE_FILES = ["_cores", "_linux", "_locks"]
 PRELOAD = PROTOCOL["WORKER_LIBRARY"].removesuffix(".so")
 
 
@@ -65,7 +65,7 @@ extensions = cythonize(
             f"ompplace.{name}",
             [f"ompplace/{name}.pyx"],
             include_dirs=["ompplace", "build/protocol"],
-            depends=["ompplace/_platform.h", *(LOCK_SOURCES if name == "_locks" else ())],
+            depends=["ompplace/_platform.h", *(NATIVE_FILES if name in USE_NATIVE_FILES else ())],
             extra_compile_args=flags,
         )
         for name in CYTHON_MODULES

@@ -1,6 +1,6 @@
 /* choosing CORES: prints the seconds that a team of 8 takes to choose and lock its cores, beside 40 others. */
 #include "cores.c"
-#include "host.c"
+#include "host_load.c"
 #include "kernel.c"
 #include "locks.c"
 
@@ -10,12 +10,12 @@ static Mask pool;
 
 static void take_cores(const char *listed)
 {
-    static Whereabouts team;
+    static TeamLocation team;
     Mask unusable = {0}, chosen;
     read_cores(listed);
-    add_pinned(&unusable);
-    add_claimed(&unusable);
-    choose_cores(&(Request){8, &pool, &unusable, &team, 0}, &chosen);
+    add_pinned_cpus(&unusable);
+    add_claimed_cpus(&unusable);
+    choose_cores(&(CoreRequest){8, &pool, &unusable, &team, 0}, &chosen);
     add_siblings(&chosen);
     if (!lock_cpus(PINS, 0, &chosen))
         exit(1);
@@ -28,8 +28,8 @@ int main(int count, char **words)
         add_cpu(&pool, cpu);
     for (int other = 0; other < 40; other++)
         take_cores(words[count - 1]);
-    int64_t begun = time_on(CLOCK_MONOTONIC);
+    int64_t begun = read_clock(CLOCK_MONOTONIC);
     take_cores(words[count - 1]);
-    printf("%g\n", (time_on(CLOCK_MONOTONIC) - begun) / 1e9);
+    printf("%g\n", (read_clock(CLOCK_MONOTONIC) - begun) / 1e9);
     return 0;
 }

@@ -10,7 +10,7 @@ from support.machines import SERVER_768, write_machine
 import ompplace
 from benchmarks.crowding import RUN, TEAM_JOBS, race
 from benchmarks.measure import Settings, build, compare, duration, has, interleave, report, skipped, timed
-from ompplace._launch.cores import listed_cores
+from ompplace._planning.cores import listed_cores
 
 
 def _choosing(settings: Settings) -> None:

@@ -1,9 +1,10 @@
 """Give each OpenMP worker its own cores, in every runtime and import order, and prove it.
 
+Start with `OMPProcessManager` to start workers, `place` for a running process, or `check` for a slow one.
 Importing this package changes nothing and loads nothing: each name is imported on first use.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 TYPE_CHECKING = False  # importing typing would cost more than the rest of a launch
 if TYPE_CHECKING:

@@ -33,6 +33,8 @@ for pair in range(100):
 cdef class CpuSet:
     """An immutable set of CPU numbers from 0 to 65,535, interchangeable with a frozenset.
 
+    It is made from any iterable of such numbers, and raises ValueError or TypeError for anything else.
+
     >>> cpus = CpuSet([0, 1, 2, 3, 5])
     >>> str(cpus), cpus.hex(), cpus == {0, 1, 2, 3, 5}
     ('0-3,5', '0x2f', True)

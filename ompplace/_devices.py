@@ -17,12 +17,18 @@ class Gpu(Record):
 
 
 class Device(Record):
-    """A PCI device. `names` are its interfaces or its `gpu:N`; `cpus` is empty if the firmware is silent."""
+    """A PCI device at `address`, from `Topology.devices`.
+
+    `names` are its network interfaces or its `gpu:N`. `cpus` and the id of its `node` say what it is near,
+    and are empty and None if the firmware does not say.
+
+    >>> near = {name: device.cpus for device in Topology.read().devices for name in device.names}
+    """
 
     address: str
     names: tuple[str, ...]
     cpus: CpuSet
     node: int | None
-    gpus: tuple[Gpu, ...] = ()  # A partitioned card has several. Pickles from 3046706 have none.
+    gpus: tuple[Gpu, ...] = ()  # A partitioned card has several. Some pickles from 0.1.0 have none.
 
     _incidental = ("gpus",)

@@ -21,7 +21,8 @@ class PlacementWarning(RuntimeWarning):
     """Something that was asked for could not be done; the rest was."""
 
 
-def warn(message: str) -> None:
+def warn(message: str, depth: int = 1) -> None:
+    """The warning names the caller of the function that is `depth` frames up."""
     import warnings
 
-    warnings.warn(message, PlacementWarning, stacklevel=3)
+    warnings.warn(message, PlacementWarning, stacklevel=depth + 2)

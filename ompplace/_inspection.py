@@ -22,10 +22,22 @@ def check(
     all_busy: bool = False,
     all_users: bool = False,
 ) -> Report:
-    """Sample one process or several, by default this one, and their children for `interval` seconds.
+    """Watch live processes and their children, and say why they are slow. It changes nothing.
 
-    With `all_busy`, sample every busy process of this user instead, and with `all_users` everyone's that may
-    be read. Raises Error if there is no such process, or it is another user's.
+    Args:
+        pid: A process id, or several. By default this process.
+        interval: For how many seconds to watch.
+        all_busy: Watch every busy process of this user, in place of `pid`.
+        all_users: The same for every user's that may be read.
+
+    Returns:
+        A Report, whose `findings` each have a line that mends them.
+
+    Raises:
+        Error: There is no such process, it is another user's, or this is not Linux.
+
+    >>> [finding.code for finding in check(interval=0.05).findings]
+    []
     """
     if (all_busy or all_users) and pid is not None:
         name = "all_users" if all_users else "all_busy"
@@ -40,9 +52,22 @@ def fix(
     dry_run: bool = False,
     interval: float = 0.25,
 ) -> Repair:
-    """Move the threads of one process or several, by default this one, and of their children.
+    """Move the stacked or stray threads of live processes and their children, and then check them.
 
-    They stay within the CPUs that they have been given, or else within `cpus`. Raises Error as `check` does.
+    Args:
+        pid: A process id, or several. By default this process.
+        cpus: Where they may go, such as "0-15". By default the CPUs that they have been given.
+        dry_run: Only say what would be moved.
+        interval: For how many seconds each check watches.
+
+    Returns:
+        A Repair, with the `changes` and the findings that remain.
+
+    Raises:
+        Error: As for `check`, or `cpus` cannot be had.
+
+    >>> fix(dry_run=True, interval=0.05).changes
+    ()
     """
     with errors_in_keywords():
         repair, found = mend(_process_ids(pid), cpus, truth("dry_run", dry_run), interval)

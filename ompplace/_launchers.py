@@ -4,6 +4,12 @@ from ompplace._record import Record
 
 
 class Launcher(Record):
+    """From `detect_launcher`: the launcher's `name`, and this process's `rank` of `size` on this host.
+
+    >>> detect_launcher({"MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "2"}).size
+    2
+    """
+
     name: str
     rank: int
     size: int

@@ -1,4 +1,4 @@
-"""The Linux calls that `os` lacks. Elsewhere each raises OSError."""
+"""The Linux calls that `os` lacks, which elsewhere raise OSError, and the library's look at executables."""
 
 from libc.errno cimport errno
 from libc.string cimport memset
@@ -17,7 +17,18 @@ cdef extern from "_platform.h" nogil:
     bint op_forbids_masks()
     bint op_kills_for_policies()
 
+cdef extern from "_platform_native.h":
+    enum:
+        _IS_STATIC "IS_STATIC"
+        _HAS_OTHER_ARCHITECTURE "HAS_OTHER_ARCHITECTURE"
+        _HAS_OTHER_LIBC "HAS_OTHER_LIBC"
+    int c_linkage_of "linkage_of"(const char* path)
+    const char* c_find_on_path "find_on_path"(const char* name, const char* folders, char* path)
+
+IS_STATIC, HAS_OTHER_ARCHITECTURE, HAS_OTHER_LIBC = _IS_STATIC, _HAS_OTHER_ARCHITECTURE, _HAS_OTHER_LIBC
+
 cdef enum:
+    LONGEST_PATH = 4096
     MAX_NODES = 1024  # the most that a kernel can be built for
     MAX_LONGS = 32
 
@@ -64,6 +75,17 @@ def forbidden_calls():
     """
     verdicts = {"sched_setaffinity": op_forbids_masks(), "set_mempolicy": op_kills_for_policies()}
     return tuple([name for name in verdicts if verdicts[name]])
+
+
+def linkage_of(str path):
+    """Whether the executable can load a preload, as the preloaded library judges it before an exec."""
+    return c_linkage_of(os.fsencode(path))
+
+
+def find_on_path(str name, str folders):
+    """The file that execvp would run for a name without a slash, or None."""
+    cdef char path[LONGEST_PATH]
+    return os.fsdecode(<bytes>path) if c_find_on_path(os.fsencode(name), os.fsencode(folders), path) else None
 
 
 def die_with_parent(int signal):

@@ -6,13 +6,13 @@ from libc.string cimport memset
 import os
 
 
-cdef extern from "_platform_locks.h":
+cdef extern from "_platform_native.h":
     ctypedef struct Mask:
         pass
     bint add_cpus(Mask* mask, const char* text)
     ctypedef struct RawLock "Lock":
         pass
-    ctypedef enum Kind:
+    ctypedef enum LockKind:
         _PINS "PINS"
         _CLAIMS "CLAIMS"
         _WAITS "WAITS"
@@ -22,10 +22,10 @@ cdef extern from "_platform_locks.h":
     void prepare_locks(int space)
     bint c_can_lock "can_lock"()
     int64_t c_holder_of "holder_of"(int pid)
-    RawLock* c_lock_cpus "lock_cpus"(Kind kind, int64_t holder, const Mask* cpus)
+    RawLock* c_lock_cpus "lock_cpus"(LockKind kind, int64_t holder, const Mask* cpus)
     RawLock* c_lock_number "lock_number"(uint64_t number)
-    void unlock(RawLock* lock)
-    void list_locks(Kind kind, void (*visit)(int64_t, int, int, void*) noexcept, void* context)
+    void release_lock(RawLock* lock)
+    void list_locks(LockKind kind, void (*visit)(int64_t, int, int, void*) noexcept, void* context)
 
 PINS, CLAIMS, WAITS, PID_BITS, TAG_BITS = _PINS, _CLAIMS, _WAITS, _PID_BITS, _TAG_BITS
 
@@ -42,7 +42,7 @@ cdef class Lock:
 
     def release(self):
         if self.is_held:
-            unlock(self.raw)
+            release_lock(self.raw)
         self.raw = NULL
 
 
@@ -67,7 +67,7 @@ def holder_of(int pid):
 def lock_cpus(int kind, int64_t holder, cpus):
     cdef Mask mask
     memset(&mask, 0, sizeof(mask))
-    return wrap(c_lock_cpus(<Kind>kind, holder, &mask)) if add_cpus(&mask, str(cpus).encode()) else None
+    return wrap(c_lock_cpus(<LockKind>kind, holder, &mask)) if add_cpus(&mask, str(cpus).encode()) else None
 
 
 def lock_number(uint64_t number):
@@ -81,5 +81,5 @@ cdef void note(int64_t holder, int first, int end, void* found) noexcept:
 def locked(int kind):
     """Each lock's holder and CPUs."""
     found = []
-    list_locks(<Kind>kind, note, <void*>found)
+    list_locks(<LockKind>kind, note, <void*>found)
     return found

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from ompplace import _protocol as protocol
 from ompplace._dispatch import prepare
 from ompplace._errors import Error, PlanError, warn
 from ompplace._keywords import errors_in_keywords, in_keywords
@@ -85,22 +84,32 @@ class Manager:
         return Bound(placement._replace(bind="worker") if leaves_reserved else placement, self._report)
 
     def env(self, rank: int, command: Sequence[Word] | None = None) -> dict[str, str]:
-        """A worker's whole environment, with a preload that is safe for `command` or this interpreter.
+        """Return the whole environment for worker `rank`, with a preload that is safe for `command`.
 
-        The mask is not in it: start the worker on `plan.for_rank(rank).cpus`.
+        Without a command it is for this interpreter. The mask is not in it, so start the worker on
+        `plan.for_rank(rank).cpus`. Raises PlanError and PreloadError as `popen` does.
+
+        >>> OMPProcessManager(workers=2, threads=1).env(1)["OMP_NUM_THREADS"]
+        '1'
         """
         base = original_environment()
         return changed(base, self._prepare(rank, _words(command), base, as_variables=True)[1])
 
     def popen(self, rank: int, args: Word | Sequence[Word], **keywords: Any) -> subprocess.Popen[Any]:
-        """`subprocess.Popen` in a worker's place. An `env` keyword replaces os.environ as the base."""
+        """Start the command `args` as worker `rank`, and return its `subprocess.Popen`.
+
+        The keywords are Popen's. `env` replaces os.environ as the base of the worker's variables. Raises
+        PlanError if the plan has no such rank, PreloadError if a runtime or allocator that was asked for is
+        missing or unsafe, and Error after `close`.
+
+        >>> OMPProcessManager().popen(0, ["true"]).wait()
+        0
+        """
         import subprocess
 
         own = original_environment()
         given = keywords.pop("env", None)
         base = own if given is None else {os.fsdecode(k): os.fsdecode(v) for k, v in given.items()}
-        if protocol.DEPTH in own:
-            base[protocol.DEPTH] = own[protocol.DEPTH]
         command = ["/bin/sh"] if keywords.get("shell") else _words(args) or []
         if keywords.get("executable"):
             command = [os.fsdecode(keywords["executable"]), *command[1:]]
@@ -112,7 +121,15 @@ class Manager:
         return worker
 
     def process(self, rank: int, target: Callable[..., object] | None = None, **keywords: Any) -> BaseProcess:
-        """A spawned `multiprocessing.Process`, not yet started. It takes the same keywords."""
+        """Return a `multiprocessing.Process` that will call `target` as worker `rank`. It is not started yet.
+
+        The keywords are Process's. It is always spawned, so `target` must be importable, and a script needs
+        `if __name__ == "__main__"`. Raises PlanError if the plan has no such rank.
+
+        >>> worker = OMPProcessManager().process(0, target=abs, args=(-1,))
+        >>> worker.start(); worker.join(); worker.exitcode
+        0
+        """
         placement = self.plan.for_rank(rank)
         if sys.platform == "win32":
             raise Error("process() needs a POSIX system; use `with manager.apply(rank): process.start()`")
@@ -135,7 +152,14 @@ class Manager:
     def executor(
         self, initializer: Callable[..., object] | None = None, initargs: tuple[Any, ...] = ()
     ) -> ProcessPoolExecutor:
-        """A ProcessPoolExecutor with one placed worker per rank."""
+        """Return a ProcessPoolExecutor with a worker for each rank, spawned as by `process`.
+
+        Each worker first calls `initializer(*initargs)`.
+
+        >>> with OMPProcessManager(workers=2) as manager:
+        ...     list(manager.executor().map(abs, [-1, -2]))
+        [1, 2]
+        """
         from ompplace._launch.spawn import placed_executor
 
         pool = placed_executor(
@@ -146,9 +170,15 @@ class Manager:
 
     @contextmanager
     def apply(self, rank: int, command: Sequence[Word] | None = None) -> Iterator[Placement]:
-        """Put os.environ and the calling thread in a worker's place, for code that spawns by itself.
+        """Put os.environ and the calling thread in the place of worker `rank`, for a `with` block.
 
-        The preload is one that is safe for `command` or this interpreter. Other threads' `apply` waits.
+        It yields the Placement. What the block spawns is that worker, with a preload that is safe for
+        `command` or this interpreter. A mere fork is not, and gives a PlacementWarning. Other threads'
+        `apply` waits meanwhile. Raises as `popen` does.
+
+        >>> with OMPProcessManager(workers=2).apply(1):
+        ...     os.environ["OMPPLACE_RANK"]
+        '1'
         """
         with self._applied(rank, _words(command), {}) as placement:
             yield placement
@@ -174,7 +204,14 @@ class Manager:
     def run(
         self, start: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        """Call `start` under the next unused placement, and return its result."""
+        """Call `start(*args, **kwargs)` as under `apply` of the next unused rank, and return its result.
+
+        Raises PlanError once every rank is in use.
+
+        >>> import subprocess
+        >>> OMPProcessManager().run(subprocess.Popen, ["true"]).wait()
+        0
+        """
         rank = self._roster.take_next()
         try:
             with self._applied(rank, None, self._roster.marked(original_environment())) as placement:
@@ -188,7 +225,14 @@ class Manager:
         return result
 
     def move_to_reserved(self) -> CpuSet:
-        """Move every thread of this process onto the reserved cores, until `close`. Returns them."""
+        """Move every thread of this process onto the reserved cores until `close`, and return their CPUs.
+
+        Raises PlanError if the plan reserves none.
+
+        >>> with OMPProcessManager(reserve=1) as manager:
+        ...     manager.move_to_reserved() == os.sched_getaffinity(0)
+        True
+        """
         if not self.plan.reserved:
             raise PlanError("the plan reserves no core; pass reserve=1 or more")
         if not self.topology.can_pin or "sched_setaffinity" in self.topology.forbidden_calls:
@@ -199,7 +243,15 @@ class Manager:
         return self.plan.reserved
 
     def verify(self, interval: float = 0.25) -> Report:
-        """Hold the live workers that this manager started against their placements."""
+        """Watch the running workers for `interval` seconds, and return a Report on them and their placements.
+
+        Raises Error if none is running.
+
+        >>> with OMPProcessManager() as manager:
+        ...     worker = manager.popen(0, ["sleep", "60"])
+        ...     manager.verify(0.05).ok
+        True
+        """
         from ompplace._check import examine
         from ompplace._inspection import readable
 
@@ -224,10 +276,49 @@ class Manager:
 
 
 class OMPProcessManager(Manager):
-    """Plans once, then starts each worker with its mask, memory policy, variables and preload.
+    """Divides the CPUs among workers, and starts each with its mask, memory policy, variables and preload.
 
-    The keywords are the command line's plan options. `topology` is a Topology, or a folder or archive to
-    read one from. As a context manager it calls `close` at the end.
+    Start workers with `popen`, `process` or `executor`. `apply`, `run` and `env` are for code that starts
+    them by itself. As a context manager it calls `close` at the end, which stops those that still run.
+
+    Args:
+        workers: How many there are. By default one, or under a launcher such as mpirun, just this rank.
+        topology: A Topology, or a folder or archive to read one from. By default this machine.
+        cpus: The CPUs to divide, such as "0-15,32-47". By default all that this process may use.
+        threads: The size of each team, or "keep" to set no count. By default a thread for each core.
+        smt: Threads for each core, or "all".
+        strategy: Whole "sockets", "nodes", "books", "l3" groups or "cores" for each worker.
+        map: Each worker's exact CPUs, such as "0-3|4-7".
+        near: A device for each worker to be near, such as "cuda:0,cuda:1", or "gpu" for each one's own.
+        kind: Only "performance" or "efficiency" cores.
+        l3: "spread" puts a small team on many L3 caches, and "packed" on few.
+        equal: Trim every team to the smallest.
+        reserve: Cores to leave free, as for `move_to_reserved`.
+        claim: Take this many cores, which no other job has claimed, until `close`.
+        wait: With `claim`, wait for cores in place of failing.
+        rank: Plan for all the workers, but keep only this one's placement.
+        children: Divide each worker's CPUs among this many processes that it starts.
+        bind: "threads" pins each thread, "strict" the first too, "worker" only the process, or "none".
+        spin: Whether idle threads spin: "always", "never", or by default "auto", unless they are crowded.
+        memory: The memory policy: "bind", "prefer", "interleave" or "none". By default it prefers local.
+        runtime: What to preload: "gnu", "llvm", "intel", a path or "none". By default a safe one.
+        allocator: "tcmalloc", "jemalloc", "mimalloc", a path, or "system" to leave malloc as it is.
+        home: False lets a team's first thread drift from its own CPU.
+        inherit: Give a worker's preload and pins to the programs that it starts.
+
+    Attributes:
+        plan: The Plan, with a Placement for each worker.
+        topology: The machine that it is for.
+
+    Raises:
+        PlanError: An option is wrong, or cannot be met on this machine.
+        TopologyError: `topology` describes no machine.
+
+    >>> import sys
+    >>> with OMPProcessManager(workers=2) as manager:
+    ...     workers = [manager.popen(rank, [sys.executable, "-c", "pass"]) for rank in range(2)]
+    ...     [worker.wait() for worker in workers]
+    [0, 0]
     """
 
     def __init__(

@@ -43,6 +43,7 @@ def parse_mask(text, *, bint hex=False):
     """Read a CPU list (`0-3,8`, `0-7:2`, `0-7,^3`), a hex mask (`0xf0`) or OpenMP places (`{0:4}`).
 
     The kernel's bare hex (`00000011`) could also be a list, so it is read only with `hex=True`.
+    Returns a CpuSet. Raises ValueError, which names the part that is wrong, and TypeError for no text.
 
     >>> sorted(parse_mask("0-2,8")), str(parse_mask("{0}:3:2")), str(parse_mask("11", hex=True))
     ([0, 1, 2, 8], '0,2,4', '0,4')

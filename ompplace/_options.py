@@ -7,7 +7,7 @@ import os
 from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._mask import parse_mask
-from ompplace._protocol import ALLOCATORS, DISABLE, FAMILIES, SYSTEM_ALLOCATOR, WORDS_FOR_NO
+from ompplace._protocol import ALLOCATORS, DISABLE, FAMILIES, SYSTEM_ALLOCATOR, WORDS_FOR_NO, packed, unpacked
 from ompplace._record import Record
 from ompplace._text import brief, either, unquoted
 
@@ -301,14 +301,23 @@ def given_in_text(options: Options) -> dict[str, str]:
     return given
 
 
+def option_words(given: Mapping[str, object]) -> list[str]:
+    """The command line for these values by keyword. A switch is there if it has any."""
+    words = []
+    for name, value in given.items():
+        option = DECLARED[name]
+        words.append(option.short or option.flag)
+        if option.value:
+            words.append("all" if (name, str(value)) == ("smt", str(ALL_SIBLINGS)) else str(value))
+    return words
+
+
 def options_as_text(options: Options) -> str:
-    entries = [f"{name}={value}" for name, value in given_in_text(options).items()]
-    return ";".join(entry.replace("%", "%25").replace(";", "%3B") for entry in entries)
+    return packed(given_in_text(options))
 
 
 def options_from_text(text: str) -> Options:
-    entries = [entry.replace("%3B", ";").replace("%25", "%").partition("=") for entry in text.split(";")]
-    return parse_options({name: value for name, _, value in entries if name})
+    return parse_options(unpacked(text))
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:

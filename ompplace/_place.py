@@ -20,7 +20,7 @@ from ompplace._planning.planner import stacking_warnings
 from ompplace._process import procfs
 from ompplace._process.binding import set_policy
 from ompplace._process.threads import MovedThreads
-from ompplace._situation.claims import Claim, Turn
+from ompplace._situation.claims import Claim, ClaimMutex
 from ompplace._situation.launchers import own_ranks, ranks_in
 from ompplace._topology import Topology
 
@@ -28,18 +28,31 @@ _lock = threading.Lock()
 _claim: Claim | None = None
 
 
+@errors_in_keywords()
 def place(rank: int | None = None, workers: int | None = None, **options: Any) -> Placement:
     """Move every thread of this process to a worker's CPUs, and set its memory policy and thread counts.
 
-    Without `rank` and `workers` a launcher's are used, or else this is the only worker. The keywords are the
-    plan options. What cannot be changed so late gives a PlacementWarning.
+    What cannot be changed in a running process, such as a preload, gives a PlacementWarning.
+
+    Args:
+        rank: Which worker this process is. By default a launcher's rank, or else the only worker.
+        workers: How many there are. By default a launcher's number, or else one.
+        options: The keywords of OMPProcessManager, but for `topology`, `children` and `inherit`.
+
+    Returns:
+        The Placement that this process now has.
+
+    Raises:
+        PlanError: An option is wrong, or cannot be met on this machine.
+
+    >>> place(rank=1, workers=2).cpus == os.sched_getaffinity(0)
+    True
     """
     global _claim
-    with errors_in_keywords():
-        wanted = parse_options({"rank": rank, "workers": workers, **options})
+    wanted = parse_options({"rank": rank, "workers": workers, **options})
     if wanted.children or wanted.inherit:
         raise PlanError("children and inherit need a new start; use `ompplace run` or an OMPProcessManager")
-    with _lock, errors_in_keywords():
+    with _lock:
         now = Topology.read()
         wanted = _with_rank(wanted)
         own_rank = wanted.rank
@@ -64,7 +77,7 @@ def place(rank: int | None = None, workers: int | None = None, **options: Any) -
             f"{os.getpid()}/{job.plan.workers}/{placement.cpus}/{before.allowed}/{before.has_memory_policy:d}"
         )
     for message in dict.fromkeys(messages):
-        warn(message)
+        warn(message, depth=2)  # past the decorator
     return placement if placement.bind == "none" else placement._replace(bind="worker")
 
 
@@ -79,12 +92,12 @@ def _job(topology: Topology, options: Options) -> Job:
 
 def _job_in_place_of(former: Claim, topology: Topology, options: Options) -> Job:
     """A claim that waits gives up its cores meanwhile, or two that grow would wait for each other."""
-    with nullcontext() if options.wait else Turn():
+    with nullcontext() if options.wait else ClaimMutex():
         former.release()
         try:
             return _job(topology, options)
         except BaseException:
-            with Turn():
+            with ClaimMutex():
                 former._take_again()
             raise
 
@@ -136,7 +149,8 @@ def _move(placement: Placement, resets_policy: bool) -> list[str]:
 
 def _too_late(options: Options, placement: Placement) -> Iterator[str]:
     restart = f"for that, {restart_advice()}"
-    is_bound_already = _is_there(placement) and os.environ.get(protocol.BIND) == options.bind
+    bind = protocol.launch_in(os.environ).get(protocol.BIND_FIELD)
+    is_bound_already = _is_there(placement) and bind == options.bind
     if options.bind in ("threads", "strict") and placement.bind != "none" and not is_bound_already:
         yield f"bind={options.bind!r} comes too late, so the threads float inside the mask; {restart}"
     if options.runtime not in ("auto", "none"):

@@ -21,12 +21,20 @@ MASKS_ARE_FORBIDDEN = (
 
 
 class Placement(Record):
-    """Where one worker runs.
+    """Where one worker of a Plan runs.
 
-    `cpus` is the mask that it starts with, `team` has a CPU for each of its `threads`, and `share` is
-    every CPU of its cores. `memory` is the policy to set on `memory_nodes`, or "none".
+    Attributes:
+        rank: Its number, from 0.
+        cpus: The mask that it starts with.
+        threads: The size of its team.
+        team: A CPU for each thread.
+        share: Every CPU of its cores.
+        bind: "threads", "strict", "worker" or "none".
+        memory, memory_nodes: Its memory policy, or "none", and the ids of the nodes for that.
+        children: For a parent, its children's placements, whose teams together are its `team`.
 
-    A parent's has its workers' placements as `children`, and their teams together as its `team`.
+    >>> OMPProcessManager(threads=1).plan[0].threads
+    1
     """
 
     rank: int
@@ -50,7 +58,13 @@ class Placement(Record):
             return self.team.places(wide_first=True)
         return self.team.places() if self.bind == "strict" else ""
 
+    @property
+    def _first_worker(self) -> Placement:
+        """The first process that computes. The others are bound in the same way."""
+        return self.children[0] if self.children else self
+
     def to_json(self) -> dict[str, Any]:
+        """As a worker in `ompplace show --json`."""
         return {
             "rank": self.rank,
             "cpus": str(self.cpus),
@@ -89,7 +103,7 @@ class Reason:
     THREADS = "threads"
     QUOTA = "quota"
     GRANT = "grant"
-    AS_STORED = "as stored"  # Pickles from 3046706 hold only the finished text.
+    AS_STORED = "as stored"  # Some pickles from 0.1.0 hold only the finished text.
 
 
 _WORDING = {
@@ -126,7 +140,14 @@ class LeftOut(Record):
 
 
 class Plan(Record, Sequence[Placement]):
-    """A sequence of placements. With the `rank` option it holds only that one of its `workers`."""
+    """A sequence of placements, from a manager's `plan` or from `create_omp_places`.
+
+    With the `rank` option it holds only that one of its `workers`. `reserved` has the CPUs that are left
+    free, and `warnings` has advice on the plan.
+
+    >>> [placement.rank for placement in OMPProcessManager(workers=2).plan]
+    [0, 1]
+    """
 
     placements: tuple[Placement, ...]
     workers: int
@@ -166,6 +187,7 @@ class Plan(Record, Sequence[Placement]):
         return next((str(each) for each in self.unused if cpu in each.cpus), "offline, or not a CPU here")
 
     def for_rank(self, rank: int) -> Placement:
+        """The Placement of that worker. Raises PlanError if the plan has none."""
         first = self.placements[0].rank
         if isinstance(rank, bool) or not hasattr(rank, "__index__") or not 0 <= rank - first < len(self):
             have = f"only rank {first}" if len(self) == 1 else f"ranks 0 to {self.workers - 1}"
@@ -177,7 +199,7 @@ class Plan(Record, Sequence[Placement]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        if texts := self.__dict__.pop("_reasons", None):  # from 3046706
+        if texts := self.__dict__.pop("_reasons", None):  # in some pickles from 0.1.0
             unused = [LeftOut(cpus=cpus, reason=Reason.AS_STORED, detail=text) for text, cpus in texts]
             self.__dict__["unused"] = tuple(unused)
 

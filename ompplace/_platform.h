@@ -50,7 +50,7 @@ static inline int op_count_bits(uint64_t word)
 #include <sys/wait.h>
 
 /* A seccomp filter may kill for a call, so a throwaway process makes it. Gives 0, the error, or -1 for death. */
-static inline int op_try_call(long number, long first, long second, long third)
+static inline int op_try_call(long number)
 {
     int status = 0;
     /* Unlike fork, this runs no library's handler, and the child's end sends no signal. */
@@ -58,7 +58,7 @@ static inline int op_try_call(long number, long first, long second, long third)
     if (!child) {
         prctl(PR_SET_DUMPABLE, 0L);
         signal(SIGSYS, SIG_DFL);
-        _exit(syscall(number, first, second, third) ? errno : 0);
+        _exit(syscall(number, 0L, 0L, 0L) ? errno : 0);
     }
     while (child > 0 && waitpid(child, &status, __WALL) < 0 && errno == EINTR)
         ;
@@ -67,11 +67,11 @@ static inline int op_try_call(long number, long first, long second, long third)
 
 static inline int op_forbids_masks(void)
 {
-    int outcome = op_try_call(SYS_sched_setaffinity, 0, 0, 0);
+    int outcome = op_try_call(SYS_sched_setaffinity);
     return outcome && outcome != EINVAL; /* the kernel's own answer to an empty mask */
 }
 
-#define op_kills_for_policies() (op_try_call(SYS_set_mempolicy, 0, 0, 0) < 0)
+#define op_kills_for_policies() (op_try_call(SYS_set_mempolicy) < 0)
 #else
 #define op_set_mempolicy(mode, mask, bits) (errno = ENOSYS, -1)
 #define op_get_mempolicy(mode, mask, bits) (errno = ENOSYS, -1)

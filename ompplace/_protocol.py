@@ -1,7 +1,7 @@
 """Every variable, role, runtime family and library name that a launch and its workers share.
 
 The C files get the same names from the header that `_native/write_header.py` makes of this module. That
-happens before anything is built, so this module imports nothing.
+happens before anything is built, so this module imports nothing as it loads.
 """
 
 from __future__ import annotations
@@ -25,56 +25,48 @@ REPORT_FILE = "OMPPLACE_REPORT"
 DISABLE = "OMPPLACE_DISABLE"
 
 # Our internal variables, which docs/architecture.md explains.
+LAUNCH = "OMPPLACE_LAUNCH"
 ROLE = "OMPPLACE_ROLE"
-BIND = "OMPPLACE_BIND"
-THREADS = "OMPPLACE_THREADS"
-DEFAULT_THREADS = "OMPPLACE_DEFAULT_THREADS"
-TEAM = "OMPPLACE_TEAM"
-CORES = "OMPPLACE_CORES"
-ROAM = "OMPPLACE_ROAM"
-DEPTH = "OMPPLACE_DEPTH"
-INHERIT = "OMPPLACE_INHERIT"
 PRELOAD = "OMPPLACE_PRELOAD"
-RUNTIME = "OMPPLACE_RUNTIME"
-SHARE_POOL = "OMPPLACE_SHARE_POOL"
-JOB = "OMPPLACE_JOB"
 GIVEN = "OMPPLACE_GIVEN"
 GIVEN_SEPARATOR = "/"  # between its NAME=value entries, since places hold commas and colons
 USER_PREFIX = "OMPPLACE_USER_"
-PLACEMENTS = "OMPPLACE_PLACEMENTS"
-RESERVED = "OMPPLACE_RESERVED"
-PROGRAM = "OMPPLACE_PROGRAM"
-RANK_SOURCES = "OMPPLACE_RANK_SOURCES"
 STARTERS_CHILD = "OMPPLACE_STARTERS_CHILD"
 LOCK_SPACE = "OMPPLACE_LOCK_SPACE"
-LAUNCHERS = "OMPPLACE_LAUNCHERS"
 MANAGERS = "OMPPLACE_MANAGERS"
 BEFORE_PLACE = "OMPPLACE_BEFORE_PLACE"
-OPTIONS = "OMPPLACE_OPTIONS"
-SHARE = "OMPPLACE_SHARE"
-FILTERS = "OMPPLACE_FILTERS"
-SPARE_MEMORY = "OMPPLACE_SPARE_MEMORY"
 BEFORE_ACTIVATE = "OMPPLACE_BEFORE_ACTIVATE"
-HOST_FILES = "OMPPLACE_HOST_FILES"
-LIMIT_FILES = "OMPPLACE_LIMIT_FILES"
 JOBS_PREFIX = "OMPPLACE_JOBS_"
-VLLM_LAYOUT = "OMPPLACE_VLLM_LAYOUT"
 VLLM_SERVER = "OMPPLACE_VLLM_SERVER"
 VLLM_USERS_PRELOAD = "OMPPLACE_VLLM_USERS_PRELOAD"
-WORKER_ONLY_VARIABLES = (
-    *(TEAM, CORES, ROAM, INHERIT, RUNTIME, JOB),
-    *(PLACEMENTS, PROGRAM, RANK_SOURCES, STARTERS_CHILD),
-)
-LAUNCH_VARIABLES = (
-    *WORKER_ONLY_VARIABLES,
-    *(THREADS, DEFAULT_THREADS, PRELOAD, SHARE_POOL, FILTERS, SPARE_MEMORY, GIVEN),
-    *(BEFORE_ACTIVATE, HOST_FILES, LIMIT_FILES),
-)
-# These are about one command, and a launch inside it drops them.
-COMMAND_VARIABLES = (CHILD, CHILDREN, OPTIONS, SHARE, RESERVED, LAUNCHERS, VLLM_LAYOUT)
+
+# The fields of the record in LAUNCH. Nothing changes them after the launch.
+JOB_FIELD = "job"  # a random name, which keeps the locks of two launches apart. `env` leaves it out.
+DEPTH_FIELD = "depth"  # of nested launches, so that an inner record always differs from the outer one
+OPTIONS_FIELD = "options"  # the plan options, for a vLLM below and for the restart lines of `check`
+LAUNCHERS_FIELD = "launchers"  # a checksum of the variables of each launcher above the launch
+BIND_FIELD = "bind"
+THREADS_FIELD = "threads"
+DEFAULT_THREADS_FIELD = "default_threads"  # for a library that finds no count in its variable
+TEAM_FIELD = "team"  # the CPUs to pin to
+SHARE_FIELD = "share"  # if that is wider than the mask
+RESERVED_FIELD = "reserved"
+CORES_FIELD = "cores"  # those of the share, by node and L3 group: _native/cores.h
+ANY_CORES_FIELD = "any_cores"  # A small team may take any idle cores, and not only the planned ones.
+INHERIT_FIELD = "inherit"
+SEPARATE_POOLS_FIELD = "separate_pools"  # under --runtime none
+RUNTIME_FIELD = "runtime"  # the preloaded one, which was proved safe for one program only
+SPARE_MEMORY_FIELD = "spare_memory"  # the megabytes that a worker may keep. Without it, malloc is left alone.
+FILTERS_FIELD = "filters"  # how many seccomp filters the launch has tried its calls against
+PLACEMENTS_FIELD = "placements"  # of a parent's children: _native/placements.c
+PROGRAM_FIELD = "program"  # the parent's executable, if it is known
+RANK_SOURCES_FIELD = "rank_sources"  # the variables that can choose a child's placement
+HOST_FILES_FIELD = "host_files"  # after `activate`: _native/activation.c
+LIMIT_FILES_FIELD = "limit_files"
+VLLM_LAYOUT_FIELD = "vllm_layout"  # the --map, --near or --strategy that describes a server's ranks
+_SEPARATORS = "@%^!" + "".join(map(chr, range(1, 9)))  # Shells take the first ones as plain text.
 
 ON = "1"
-OFF = "0"
 WORDS_FOR_NO = ("false", "no", "off", "0", "")
 
 # The values of ROLE. A wrapper passes the worker's variables on, so it has no value of its own.
@@ -99,6 +91,7 @@ WATCHER_NAMES = (WATCHER_SPINS, WATCHER_YIELDS, WATCHER_CANNOT)
 
 # The variables of the loader, the runtimes and other thread pools.
 LD_PRELOAD = "LD_PRELOAD"
+GLIBC_TUNABLES = "GLIBC_TUNABLES"
 OMP_NUM_THREADS = "OMP_NUM_THREADS"
 OMP_THREAD_LIMIT = "OMP_THREAD_LIMIT"
 OMP_DYNAMIC = "OMP_DYNAMIC"
@@ -178,6 +171,9 @@ BINDING_VARIABLES = (
 )
 # These decide how an idle thread waits. They are the user's to set.
 WAITING_VARIABLES = (OMP_WAIT_POLICY, f"{OMP_WAIT_POLICY}_ALL", GOMP_SPINCOUNT, KMP_BLOCKTIME, KMP_LIBRARY)
+# By these the user configures glibc's malloc, which we then leave alone.
+MALLOC_PREFIX = "MALLOC_"
+MALLOC_TUNABLES = ("glibc.malloc.", "glibc.mem.")
 USUAL_SPIN_COUNT = "300000"  # libgomp's default
 HYBRID_AWARE_VERSION = "GOMP_5.1.2"  # A libgomp that has it, from GCC 14, hardly spins on hybrid Intel CPUs.
 SUFFIX_AWARE_VERSION = "GOMP_5.1.1"  # One that has it, from GCC 13, reads OMP_STACKSIZE_ALL and the like.
@@ -273,6 +269,27 @@ def binding_in(variables: Mapping[str, str]) -> list[str]:
         return []
     off = ("", "false", "none", "disabled")
     return [name for name in BINDING_VARIABLES if variables.get(name, "").lower() not in off]
+
+
+def packed(fields: Mapping[str, str]) -> str:
+    """As in `@bind=threads@team=0-3@`. The separator is in no value, so nothing has to be escaped."""
+    entries = [f"{name}={value}" for name, value in fields.items()]
+    for separator in _SEPARATORS:
+        if not any(separator in entry for entry in entries):
+            return separator.join(["", *entries, ""]) if entries else ""
+    from ompplace._errors import PlanError
+
+    raise PlanError(f"{max(entries, key=len)!r:.80} has too many control characters; rename the file")
+
+
+def unpacked(text: str) -> dict[str, str]:
+    entries = text.split(text[0])[1:-1] if text else []
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+
+
+def launch_in(variables: Mapping[str, str]) -> dict[str, str]:
+    """The fields of the launch that these variables come from."""
+    return unpacked(variables.get(LAUNCH, ""))
 
 
 def role_in(variables: Mapping[str, str]) -> str | None:

@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 
 
 class Node(Record):
-    """A NUMA node. `memory` is in bytes, or None if unknown; `distances` follows `Topology.nodes`."""
+    """A NUMA node, from `Topology.nodes`, with the kernel's `id` and its online `cpus`.
+
+    `memory` is in bytes, or None if unknown. `distances` are to each node, in the order of `Topology.nodes`.
+
+    >>> memory = {node.id: node.memory for node in Topology.read().nodes}
+    """
 
     id: int
     cpus: CpuSet
@@ -26,7 +31,23 @@ class Node(Record):
 
 
 class Topology(Record):
-    """A machine and this process's limits on it. Every group is cut to the online CPUs."""
+    """A machine and this process's limits on it, as an immutable value. Get one from `Topology.read`.
+
+    Attributes:
+        online, allowed: The CPUs that are online, and those that this process may use.
+        cores, l3, packages, books: The CPUs of each core, L3 cache, socket and s390 book.
+        nodes: Each NUMA Node.
+        efficiency, isolated: The CPUs of slow cores, and those set aside by `isolcpus`.
+        quota: How many CPUs' worth of time the cgroup allows, or None.
+        allowed_nodes: The nodes whose memory may be used, or None for all.
+        can_pin: False without Linux's sysfs, where only thread counts can be set.
+        is_this_machine: False if it comes from a folder, a capture or a pickle.
+        warnings: What was damaged, or had to be guessed.
+
+    >>> topology = Topology.read()
+    >>> sum(map(len, topology.cores)) == len(topology.online)
+    True
+    """
 
     online: CpuSet
     allowed: CpuSet
@@ -54,7 +75,10 @@ class Topology(Record):
 
     @staticmethod
     def read(root: str | os.PathLike[str] | None = None) -> Topology:
-        """Read this machine, or the one in a folder or tar archive that holds `sys/` and `proc/`."""
+        """Read this machine, or the one in `root`: a capture, or a folder or tar archive that holds `sys/`.
+
+        Raises TopologyError if `root` describes no machine.
+        """
         if root is None:
             from ompplace._machine.host import read_this_machine
 
@@ -65,6 +89,7 @@ class Topology(Record):
 
     @property
     def devices(self) -> tuple[Device, ...]:
+        """Each PCI Device."""
         if isinstance(self.device_source, str):
             from ompplace._machine.devices import read_devices
             from ompplace._tree import Folder
@@ -91,7 +116,7 @@ class Topology(Record):
         return {**self.__dict__, **stored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles from 3046706 have `_devices`, and `_live`, which no longer holds for a stored value.
+        # Some pickles from 0.1.0 have `_devices`, and `_live`, which no longer holds for a stored value.
         fields = {name: value for name, value in state.items() if name not in ("_devices", "_live")}
         self.__dict__.update({"device_source": state.get("_devices", ()), **fields})
 
@@ -129,6 +154,7 @@ class Topology(Record):
         return table[list(self.online)]
 
     def to_json(self) -> dict[str, Any]:
+        """As the machine in `ompplace show --json`."""
         return {
             "online": str(self.online),
             "allowed": str(self.allowed),

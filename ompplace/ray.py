@@ -7,7 +7,7 @@ from typing import Any
 
 from ompplace._errors import PlanError
 from ompplace._keywords import errors_in_keywords
-from ompplace._options import ALL_SIBLINGS, DECLARED, RAY, keywords_of, parse_options
+from ompplace._options import RAY, given_in_text, keywords_of, option_words, parse_options
 
 __all__ = ["options"]
 
@@ -27,10 +27,23 @@ def _actors_python(runtime_env: Mapping[str, Any], python: str) -> str:
 def options(
     cores: int, *, python: str | None = None, runtime_env: Mapping[str, Any] | None = None, **plan: Any
 ) -> dict[str, Any]:
-    """Actor options that claim `cores` whole cores, and choose the preload, on the node where it lands.
+    """Options for a Ray actor, which then claims cores of its own on the node where it lands.
 
-    `python` is the interpreter on the nodes, if its path is not this one's. `runtime_env` is added to.
-    The other keywords are those plan options that concern a single worker.
+    Args:
+        cores: How many whole cores.
+        python: The interpreter on the nodes, if its path is not this one's.
+        runtime_env: The actor's own, which is added to.
+        plan: Those keywords of OMPProcessManager that concern a single worker, such as `threads`.
+
+    Returns:
+        Keywords for `Actor.options(**options(cores=4)).remote()`.
+
+    Raises:
+        PlanError: A value is wrong, or `runtime_env` chooses an interpreter or an image.
+        TypeError: A keyword is unknown.
+
+    >>> options(cores=4)["num_cpus"]
+    4
     """
     offered = keywords_of(RAY)
     for name in plan:
@@ -40,12 +53,9 @@ def options(
         raise PlanError("runtime_env sets py_executable, which ompplace needs; pass it as python= instead")
     with errors_in_keywords():  # here, since Ray retries a failed start for ever
         parsed = parse_options({"claim": cores, **plan})
-    values = {name: getattr(parsed, name) for name in plan if plan[name] is not None}
-    flags = [
-        f"{DECLARED[name].flag}={'all' if value == ALL_SIBLINGS else value}" for name, value in values.items()
-    ]
+    flags = ["=".join(option_words({name: value})) for name, value in given_in_text(parsed).items()]
     python = python or sys.executable
-    words = [python, "-m", "ompplace", "run", f"--claim={parsed.claim}", "--wait", *flags]
+    words = [python, "-m", "ompplace", "run", *flags, "--wait"]
     words += ["--", _actors_python(runtime_env or {}, python)]
     return {
         "num_cpus": parsed.claim,

@@ -56,10 +56,9 @@ def pytest_runtest_setup(item):
     forget_tuning()
     # Pins are host-wide, and another test or job must not make this one's team float.
     os.environ["OMPPLACE_LOCK_SPACE"] = str(os.getpid())
-    # Nor may it make this one's team give way, where a test looks at pins.
-    os.environ["OMPPLACE_SPIN"] = "always"
-    if item.get_closest_marker("gives_way"):
-        del os.environ["OMPPLACE_SPIN"]
+    os.environ.pop("OMPPLACE_SPIN", None)
+    if item.get_closest_marker("fixed_pins"):
+        os.environ["OMPPLACE_SPIN"] = "always"
     if item.get_closest_marker("guest") and not IN_GUEST:
         pytest.skip("changes cgroups or CPUs, so it runs only in a throwaway guest")
 

@@ -98,7 +98,6 @@ os.wait()
     assert output.split() == [str(placement.threads), "8.178368104"] * 4
 
 
-@pytest.mark.gives_way
 def test_a_crowded_team_gives_way_and_comes_back(native, start):
     python = native.python("renamed")
     with OMPProcessManager(runtime="none").apply(0, [python]) as placement:

@@ -13,7 +13,7 @@ from ompplace import _protocol
 
 PACKAGE = Path(ompplace.__file__).parent
 SOURCES = {path.relative_to(PACKAGE).with_suffix("").as_posix(): path for path in PACKAGE.rglob("*.py")}
-COMPILED = "_core _cpuset _elf _linux _locks _mask _sysfs _tree"
+COMPILED = "_core _cores _cpuset _elf _linux _locks _mask _sysfs _tree"
 VALUES = "_devices _errors _keywords _launchers _options _plan _protocol _record _text _topology"
 LAYERS = [
     COMPILED,
@@ -33,21 +33,21 @@ LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in part
 EXCEPTIONS = {("_topology", "_machine"), ("__main__", "cli")}
 # The worker library's files. Each may include only the headers of those before it.
 NATIVE_ORDER = """
-    common next kernel objects pages variables validity imports locks cores host programs counts state report
-    runtimes spinning stubs pools sharing consumers heap huge_pages allocations
-    preload places members seats team delays crowding watcher
-    placements python environment lifecycle regions threads loading tool hooks exec_hooks
+    common next mask kernel elf_objects protection variables activation own_imports locks cores host_load
+    executables counts state report runtimes spinning stubs pools sharing consumers heap huge_pages
+    allocations preload held_cpus members pinning team schedstat crowding watcher
+    placements python environment lifecycle regions threads loading ompt hooks exec_hooks
 """
 
 IMPORTED_BY_RUN = """
     _core _cpuset _elf _errors _linux _mask _options _plan _protocol _record _sysfs _text _topology _tree
     _dispatch _engines _engines.commands _programs _programs.known
-    _launch _launch.command _launch.cores _launch.counts _launch.environment _launch.job
+    _launch _launch.command _launch.counts _launch.environment _launch.job
     _launch.launch _launch.preloads _launch.prepare _launch.shortfalls _launch.spin
     _situation _situation.grants _situation.launchers _situation.situation
     _launchers _machine _machine.cgroup _machine.host _machine.sysfs
-    _planning _planning.divider _planning.draft _planning.memory _planning.planner _planning.shares
-    _planning.teams _process _process.binding _process.procfs _process.signals
+    _planning _planning.cores _planning.divider _planning.draft _planning.memory _planning.planner
+    _planning.shares _planning.teams _process _process.binding _process.procfs _process.signals
     _runtime _runtime.choice _runtime.program
     cli cli._arguments cli._output cli._planning cli._run cli._verbs
 """
@@ -106,6 +106,20 @@ def test_the_preloaded_librarys_files_make_no_circle():
         assert included <= {*order[: order.index(path.stem) + 1]}, path
 
 
+def test_each_c_file_begins_with_what_it_is_for():
+    for path in PACKAGE.glob("_native/*.c"):
+        opening = re.match(r"/\*(.*?)\*/", path.read_text(), re.DOTALL)
+        assert opening and len(re.findall(r"\.\s", opening[1])) >= 2, path
+
+
+def test_there_are_few_variables():
+    """Whatever else a launch has to say is a field of OMPPLACE_LAUNCH."""
+    names = {
+        each for each in vars(_protocol).values() if isinstance(each, str) and each.startswith("OMPPLACE_")
+    }
+    assert len(names - {_protocol.PREFIX}) <= 24
+
+
 def test_what_run_imports():
     """Each module is paid for at every launch. Add one here only after weighing that."""
     code = """
@@ -133,7 +147,10 @@ main(["run", "--", sys.executable, "-c", ""])
 
 def test_each_fact_has_one_owner():
     def sources_with(pattern):
-        return {name for name, path in SOURCES.items() if re.search(pattern, path.read_text())}
+        code = {
+            name: re.sub(r"(?m)^ *(>>>|\.\.\.) .*", "", path.read_text()) for name, path in SOURCES.items()
+        }
+        return {name for name, text in code.items() if re.search(pattern, text)}
 
     variable = r"""["'](OMPPLACE|OMP|GOMP|KMP|MKL)_[A-Z_]+["']"""
     library = "|".join(map(re.escape, [*_protocol.RUNTIME_STEMS, _protocol.WORKER_LIBRARY]))

@@ -94,7 +94,6 @@ def test_the_readmes_map_is_what_show_draws(tree, capsys):
 
 
 @pytest.mark.guest
-@pytest.mark.gives_way
 def test_the_page_on_run_has_what_its_example_prints():
     if list(map(str, HOST.cores)) != ["0-1", "2-3", "4-5", "6-7"]:
         pytest.skip("needs four cores of two CPUs")

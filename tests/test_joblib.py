@@ -34,6 +34,7 @@ def test_workers_are_placed_and_kept():
     assert places() == found and dict(os.environ) == before
 
 
+@pytest.mark.slow
 def test_a_worker_that_timed_out_is_replaced_in_its_place():
     first = places(idle_worker_timeout=1)
     time.sleep(2)
@@ -48,6 +49,7 @@ def test_more_jobs_than_cpus():
         assert len(places(len(HOST.allowed) + 1)) == len(HOST.allowed) + 1
 
 
+@pytest.mark.slow
 def test_errors_nesting_and_memmaps_as_with_loky():
     import numpy
 

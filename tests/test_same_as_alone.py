@@ -13,7 +13,6 @@ from typing import NamedTuple
 import pytest
 from support.running import CORES, HOST, OMPPLACE, PROGRAMS, need_cores, run
 
-pytestmark = pytest.mark.gives_way
 CPUS = len(HOST.allowed)
 NODE = next(node.cpus & HOST.allowed for node in HOST.nodes if node.cpus & HOST.allowed)
 PORT = 20000 + os.getpid() % 9000

@@ -147,7 +147,7 @@ def _process_of(record: ProcessRecord) -> Process:
             waiting=record.waited / observed,
             cpu=min(cpus),
             busy=True,
-            kind=PROGRAM if number < record.leaders else OPENMP,
+            kind=PROGRAM if number < record.primaries else OPENMP,
         )
         for number in range(min(record.threads, _MOST_THREADS))
     ]

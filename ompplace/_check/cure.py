@@ -41,7 +41,7 @@ class Cure:
             self._enter_zone(process)
         self._spread(self.troubled())
         for process in self.processes:
-            self._free_heirs(process)
+            self._free_inherited_pins(process)
         if not cpus:
             self._take_back_what_crowds()
 
@@ -77,8 +77,8 @@ class Cure:
         if area & self._sample.topology.isolated:  # The kernel does not spread threads over these.
             cores = sorted(self._sample.cores(area), key=min)
             firsts = [min(core & area) for core in cores]
-            seats = cycle([*firsts, *(area - CpuSet(firsts))])
-            self._masks |= {thread.tid: CpuSet([next(seats)]) for thread in threads if thread.busy}
+            cpus = cycle([*firsts, *(area - CpuSet(firsts))])
+            self._masks |= {thread.tid: CpuSet([next(cpus)]) for thread in threads if thread.busy}
 
     def _enter_zone(self, process: Process) -> None:
         zone, planned = self.zones[process], process.planned - process.reserved
@@ -98,7 +98,7 @@ class Cure:
         if was_pinned and is_whole_team and all(thread.mask in wrong for thread in team):
             self._masks |= {t.tid: CpuSet([cpu]) for t, cpu in zip(team[1:], list(planned)[1:], strict=True)}
 
-    def _homes(self, process: Process) -> list[CpuSet]:
+    def _intended_cpus(self, process: Process) -> list[CpuSet]:
         """Where it was meant to run, the likeliest first."""
         masks = {self._mask(thread) for thread in process.threads}
         pinned = [mask for mask in masks if len(self._sample.cores(mask)) == 1]
@@ -128,18 +128,20 @@ class Cure:
         taken = self._taken(troubled)
         spoken_for = self._sample.whole_cores(cpus_of(list(self._settled)))
         for group in _overlapping(troubled, self.zones):
-            attempts = product((taken | spoken_for, taken), (self._send_home, self._divide))
+            attempts = product((taken | spoken_for, taken), (self._move_to_intended_cpus, self._divide))
             if not any(attempt(group, avoided) for avoided, attempt in attempts):
                 stuck += group
         self._even_out(stuck)
 
-    def _send_home(self, group: list[Process], taken: CpuSet) -> bool:
+    def _move_to_intended_cpus(self, group: list[Process], taken: CpuSet) -> bool:
         """Returns whether each has a home that fits it, and that is no other's."""
         sample, homes = self._sample, {}
         for process in group:
             size = len(self._movers(process))
             fitting = [
-                home - taken for home in self._homes(process) if len(sample.cores(home - taken)) >= size
+                home - taken
+                for home in self._intended_cpus(process)
+                if len(sample.cores(home - taken)) >= size
             ]
             if not fitting:
                 return False
@@ -230,7 +232,7 @@ class Cure:
                 return shares
         return None
 
-    def _free_heirs(self, process: Process) -> None:
+    def _free_inherited_pins(self, process: Process) -> None:
         """Whatever a pinned main thread started has its one core, and will pile up there when it works."""
         sample, main, pin = self._sample, process.threads[0], process.mask
         if len(sample.cores(pin)) != 1 or process.planned or process.has_hidden_plan:
@@ -246,10 +248,10 @@ class Cure:
             for each in (process, *children)
             if not each.planned and not (each is not process and each.busy and is_idle_pile)
         }
-        homes = [self._mask(main), *self._homes(process), self.zones[process]]
+        homes = [self._mask(main), *self._intended_cpus(process), self.zones[process]]
         area = next((home for home in homes if len(sample.cores(home)) > 1), None)
         if area and any(heirs.values()):
-            # A working main thread keeps its seat in its team.
+            # A working main thread keeps its CPU in its team.
             if not main.busy and self._mask(main) == pin:
                 heirs[process].append(main)
             for each, threads in heirs.items():

@@ -11,7 +11,7 @@ from ompplace._check.diagnosis import Fix
 from ompplace._check.origins import is_engine, is_notebook, workers_of
 from ompplace._check.process import Process
 from ompplace._check.sample import Sample
-from ompplace._options import ALL_SIBLINGS, DECLARED, given_in_text
+from ompplace._options import given_in_text, option_words
 from ompplace._runtime.program import find_executable
 from ompplace._text import shell_word
 
@@ -35,7 +35,9 @@ def restart_line(origin: Process, fixes: list[tuple[Process, Fix]], sample: Samp
     words = _env(variables)
     needs_run = origin.is_planned or any(fix.options is not None for _, fix in fixes)
     if needs_run and not is_notebook(origin):
-        words.append(our_command("run", *_option_words(_options(origin, fixes, sample)), "--"))
+        options = _options(origin, fixes, sample)
+        needed = {name: value for name, value in options.items() if (name, str(value)) != ("workers", "1")}
+        words.append(our_command("run", *map(shell_word, option_words(needed)), "--"))
     first = dict.fromkeys(command for _, fix in fixes for command in fix.first)
     return " && ".join([*first, " ".join([*words, *_env(inner), "YOUR_COMMAND"])])
 
@@ -80,17 +82,6 @@ def _for_workers(origin: Process, sample: Sample) -> dict[str, object] | None:
     if workers <= len(origin.planned or sample.reach(origin)):
         return {"children": workers}
     return {"threads": 1}
-
-
-def _option_words(options: Mapping[str, object]) -> list[str]:
-    words = []
-    for name, value in options.items():
-        option = DECLARED[name]
-        if (name, str(value)) != ("workers", "1"):
-            words.append(option.short or option.flag)
-            if option.value:
-                words.append("all" if (name, value) == ("smt", str(ALL_SIBLINGS)) else shell_word(str(value)))
-    return words
 
 
 def _env(variables: Mapping[str, str | None]) -> list[str]:

@@ -4,9 +4,9 @@ import os
 
 from ompplace._check.process import Process
 from ompplace._check.sample import Sample
+from ompplace._process.procfs import SHELLS
 
 _POOL_MARKS = ("--multiprocessing-fork", "popen_loky", "multiprocessing.forkserver")
-_SHELLS = ("sh", "dash", "ash", "bash", "zsh", "ksh", "busybox")
 
 
 def origin_of(process: Process, sample: Sample) -> Process:
@@ -75,7 +75,7 @@ def _starts_workers(process: Process, sample: Sample) -> bool:
     row, words = process.known, process.command[1:]
     if row and any(word.startswith(tuple(row.flags.split())) for word in words):
         return bool(workers_of(process, sample))
-    if os.path.basename(process.executable) in _SHELLS:
+    if os.path.basename(process.executable) in SHELLS:
         can_be_repeated = any(not word.startswith("-") for word in words)
     else:
         can_be_repeated = process.pid in sample.by_pid or process.is_planned or sample.is_survey

@@ -100,6 +100,7 @@ class Process:
     files: dict[str, str] = field(default_factory=dict)  # the mapped code, with the addresses of each
     runtimes: Runtimes = field(default_factory=Runtimes)
     variables: dict[str, str] = field(default_factory=dict)  # only those that concern placement
+    launch: dict[str, str] = field(default_factory=dict)  # the fields of its launch's record
     is_wiped: bool = False  # A title has taken the room of its first variables, or of all.
     job: str = ""
     options: Options = field(default_factory=Options)  # of the launch that planned it
@@ -140,7 +141,7 @@ class Process:
 
     @property
     def bind(self) -> str:
-        return self.variables.get(protocol.BIND, "none")
+        return self.launch.get(protocol.BIND_FIELD, "none")
 
     @property
     def binding(self) -> list[str]:
@@ -172,7 +173,7 @@ class Process:
 
     @property
     def share(self) -> CpuSet:
-        return mask_in(self.variables.get(protocol.SHARE, "")) | self.planned
+        return mask_in(self.launch.get(protocol.SHARE_FIELD, "")) | self.planned
 
     @property
     def has_hidden_plan(self) -> bool:
@@ -182,7 +183,7 @@ class Process:
     def reserved(self) -> CpuSet:
         """Those that it may use, as a parent may."""
         is_in_family = self.is_planned and not self.is_worker and not self.is_plain
-        return mask_in(self.variables.get(protocol.RESERVED, "")) if is_in_family else CpuSet()
+        return mask_in(self.launch.get(protocol.RESERVED_FIELD, "")) if is_in_family else CpuSet()
 
     @cached_property
     def listed(self) -> CpuSet:
@@ -208,9 +209,9 @@ class Process:
         Where ompplace pins and has set no count, OpenMP takes the plan's from the mask.
         """
         is_pinned = self.is_planned and self.bind in ("threads", "strict")
-        if name == protocol.OMP_NUM_THREADS and name not in self.variables and is_pinned:
-            name = protocol.THREADS
-        text = self.variables.get(name, "").partition(",")[0].strip()
+        planned = self.launch.get(protocol.THREADS_FIELD, "")
+        default = planned if is_pinned and name == protocol.OMP_NUM_THREADS else ""
+        text = self.variables.get(name, default).partition(",")[0].strip()
         return int(text) if text.isdecimal() and len(text) < 9 else 0
 
     def __str__(self) -> str:

@@ -3,7 +3,6 @@
 import threading
 import time
 
-from ompplace._check.sampling import children_in, with_descendants
 from ompplace._process import procfs
 
 _POLL_SECONDS = 0.25
@@ -20,9 +19,8 @@ def wait_until_busy(parent: int, has_teams: bool, stop: threading.Event) -> list
     before: dict[int, float] = {}
     streak, busy_since = 0, None
     while not stop.wait(_POLL_SECONDS):
-        children = children_in(procfs.process_table())
-        workers = children.get(parent, [])
-        times = [_thread_times(with_descendants([worker], children)) for worker in workers]
+        workers = procfs.children(parent)
+        times = [_thread_times(procfs.with_descendants([worker])) for worker in workers]
         active = [sum(used > before.get(tid, used) for tid, used in own.items()) for own in times]
         before = {tid: used for own in times for tid, used in own.items()}
         busy_since = (busy_since or time.monotonic()) if any(active) else None

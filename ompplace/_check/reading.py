@@ -11,7 +11,7 @@ from ompplace._errors import Error
 from ompplace._machine.cgroup import read_cpuset, read_quota
 from ompplace._mask import parse_mask
 from ompplace._options import options_from_text
-from ompplace._process import procfs
+from ompplace._process import owners, procfs
 from ompplace._programs.known import known_program
 from ompplace._runtime.program import identify
 from ompplace._tree import Folder
@@ -23,16 +23,8 @@ _PLACEMENT_VARIABLES = {
     *protocol.COUNT_VARIABLES,
     *protocol.WAITING_VARIABLES,
     protocol.OPENBLAS_THREAD_TIMEOUT,
-    *(protocol.RANK, protocol.WORKERS, protocol.CPUS, protocol.HOME, protocol.SPIN),
-    *(
-        protocol.CHILDREN,
-        protocol.SHARE,
-        protocol.RESERVED,
-        protocol.ROLE,
-        protocol.BIND,
-        protocol.THREADS,
-        protocol.DEPTH,
-    ),
+    *(protocol.RANK, protocol.WORKERS, protocol.CHILDREN, protocol.CPUS),
+    *(protocol.HOME, protocol.SPIN, protocol.ROLE),
     *(protocol.LD_PRELOAD, protocol.OMP_DYNAMIC, protocol.OMP_THREAD_LIMIT),
     *(protocol.MKL_DYNAMIC, protocol.MKL_THREADING_LAYER, protocol.VLLM_BIND, protocol.SGLANG_BIND),
 }
@@ -99,7 +91,7 @@ class ProcessReader:
             group=stat.group,
             started=stat.started,
             is_fork=stat.is_fork,
-            user=procfs.user_name(pid) or "",
+            user=owners.user_name(pid),
         )
 
     def _process(self, pid: int, stat: procfs.Stat) -> Process:
@@ -146,13 +138,15 @@ def _read_variables(process: Process, entries: list[str]) -> None:
     found = procfs.variables_in(entries)
     process.is_wiped = "" in entries
     process.variables = {name: value for name, value in found.items() if name in _PLACEMENT_VARIABLES}
-    process.has_malloc_settings = any(name.startswith("MALLOC_") for name in found)
-    process.has_malloc_settings |= "glibc.malloc." in found.get("GLIBC_TUNABLES", "")
+    process.launch = protocol.launch_in(found)
+    tunables = found.get(protocol.GLIBC_TUNABLES, "")
+    process.has_malloc_settings = any(name.startswith(protocol.MALLOC_PREFIX) for name in found)
+    process.has_malloc_settings |= any(each in tunables for each in protocol.MALLOC_TUNABLES)
     process.keeps_counts = protocol.GIVEN in found and protocol.OMP_NUM_THREADS not in found[protocol.GIVEN]
     if process.is_planned:
-        process.job = found.get(protocol.JOB, "")
+        process.job = process.launch.get(protocol.JOB_FIELD, "")
         try:
-            process.options = options_from_text(found.get(protocol.OPTIONS, ""))
+            process.options = options_from_text(process.launch.get(protocol.OPTIONS_FIELD, ""))
         except (Error, TypeError):
             pass  # Another release has written them.
 

@@ -37,7 +37,7 @@ class ProcessRecord:
     user: int
     kernel: int
     threads: int
-    leaders: int
+    primaries: int
     faults: int
     peak_kilobytes: int
 

@@ -19,10 +19,19 @@ def _keys(record: Record, *later: str) -> dict[str, Any]:
 
 
 class Finding(Record):
-    """`severity` is "fault" or "advice". `fix` is a shell line.
+    """One thing that is wrong, from `Report.findings`.
 
-    With `restart` it starts a program anew, and YOUR_COMMAND in it stands for the command of each process in
-    `commands`. `live` is an `ompplace fix` line that helps without a restart, if there is one.
+    Attributes:
+        code: Its kind, such as "stacked-threads". docs/troubleshooting.md has them all.
+        severity: "fault" or "advice".
+        pids: The processes that it concerns.
+        message: The evidence, in words.
+        fix: A shell line that mends it.
+        restart: Whether that line starts a program anew. YOUR_COMMAND in it then stands for the command of
+            each process in `commands`.
+        live: An `ompplace fix` line that helps without a restart, or None.
+
+    >>> lines = [finding.live or finding.fix for finding in check(interval=0.05).findings]
     """
 
     code: str
@@ -35,6 +44,7 @@ class Finding(Record):
     commands: tuple[int, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
+        """As in `ompplace check --json`."""
         keys = _keys(self, "live", "commands")
         return {name: list(value) if isinstance(value, tuple) else value for name, value in keys.items()}
 
@@ -114,9 +124,17 @@ class JobReport(Record):
 
 
 class Report(Record):
-    """Faults come first in `findings`. `notes` says what could not be looked at.
+    """What `check` returns. It prints as the command's report does.
 
-    `jobs` has those of all users, if no process was named.
+    Attributes:
+        findings: Each Finding, the faults first.
+        processes: The threads, masks, load, runtimes and memory of each process.
+        jobs: The jobs of all users, if no process was named.
+        notes: What could not be looked at.
+        seconds: For how long it watched.
+
+    >>> check(interval=0.05).ok
+    True
     """
 
     findings: tuple[Finding, ...]
@@ -140,6 +158,7 @@ class Report(Record):
         return all(finding.severity != FAULT for finding in self.findings)
 
     def to_json(self) -> dict[str, Any]:
+        """What `ompplace check --json` prints, as a dict."""
         return {
             "format": 1,
             "ok": self.ok,
@@ -175,12 +194,16 @@ class Change(Record):
 
 
 class Repair(Report):
-    """The report after the `changes`. In a `dry_run` they were only planned."""
+    """What `fix` returns: the Report after the `changes`. In a `dry_run` those were only planned.
+
+    >>> moved = sum(len(change.threads) for change in fix(dry_run=True, interval=0.05).changes)
+    """
 
     changes: tuple[Change, ...]
     dry_run: bool
 
     def to_json(self) -> dict[str, Any]:
+        """What `ompplace fix --json` prints, as a dict."""
         return {
             **super().to_json(),
             "dry_run": self.dry_run,

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from ompplace import _protocol as protocol
 from ompplace._check.origins import origin_of
-from ompplace._check.passing import passing_threads
 from ompplace._check.process import GIVEN_WAY, Paging, Process, Thread, cpus_of
 from ompplace._check.reading import (
     ROOT,
@@ -21,11 +20,13 @@ from ompplace._check.reading import (
 )
 from ompplace._check.rules.contention import rivals_of
 from ompplace._check.sample import Neighbour, Sample
+from ompplace._check.short_lived import short_lived_threads
 from ompplace._check.starters import read_starters
 from ompplace._cpuset import CpuSet
 from ompplace._errors import Error
 from ompplace._machine.sysfs import read_tree
-from ompplace._process import locks, procfs
+from ompplace._process import locks, owners, procfs
+from ompplace._process.procfs import with_descendants
 
 _BUSY = 0.35  # of the time on a CPU or waiting for one; crowded threads sleep at barriers for the rest
 _LONG_TURN = 0.0005  # seconds on a CPU at a stretch; a poller needs a tenth of that
@@ -43,16 +44,16 @@ def take_sample(pids: list[int] | None, interval: float, all_users: bool = False
         raise Error("check and fix need Linux, with /proc and /sys mounted")
     busy = _busy_processes() if pids is None else []
     table = procfs.process_table()
-    children = children_in(table)
+    children = _children_in(table)
     reader, callers = ProcessReader(table, topology.online), {os.getpid(), *procfs.ancestors()}
     busy, look_up = [pid for pid in busy if pid in table and not table[pid].is_kernel_thread], reader.look_up
     empty = Sample(topology, [], is_survey=pids is None, children=children, callers=callers, look_up=look_up)
-    judged = [pid for pid in busy if all_users or procfs.user(pid) == os.geteuid()]
+    judged = [pid for pid in busy if all_users or owners.is_own(pid)]
     sample = replace(
         empty, roots=_commands_of(judged, empty) if pids is None else list(map(_process_of, pids))
     )
     processes = []
-    for pid in with_descendants(sample.roots, children):
+    for pid in with_descendants(sample.roots, children.get):
         if process := look_up(pid):
             processes.append(process)
         elif pid in table and pid in sample.roots and not sample.is_survey:
@@ -63,7 +64,7 @@ def take_sample(pids: list[int] | None, interval: float, all_users: bool = False
         sample.claims, sample.pinned = locks.claims(), locks.pinned()
         sample.queued = set(map(locks.pid_of, locks.waits()))
         holders = [
-            pid for each in sample.claims for pid in with_descendants([each], children)[:_TO_THE_COMMAND]
+            pid for each in sample.claims for pid in with_descendants([each], children.get)[:_TO_THE_COMMAND]
         ]
         if sample.pinned:
             holders += [
@@ -99,24 +100,13 @@ def _may_hold_pins(pid: int) -> bool:
     return 1 in sizes and len(sizes) > 1
 
 
-def children_in(table: dict[int, procfs.Stat]) -> dict[int, list[int]]:
+def _children_in(table: dict[int, procfs.Stat]) -> dict[int, list[int]]:
     """This process is nobody's child, since checking is not work."""
     children: dict[int, list[int]] = {}
     for pid, stat in table.items():
         if pid != os.getpid():
             children.setdefault(stat.parent, []).append(pid)
     return children
-
-
-def with_descendants(roots: list[int], children: dict[int, list[int]]) -> list[int]:
-    """Each root and then its descendants, depth first."""
-    found: dict[int, None] = {}
-    stack = roots[::-1]
-    while stack:
-        if (pid := stack.pop()) not in found:
-            found[pid] = None
-            stack += children.get(pid, [])[::-1]
-    return list(found)
 
 
 def _busy_processes() -> list[int]:
@@ -136,7 +126,7 @@ def _busy_processes() -> list[int]:
 def _commands_of(busy: list[int], sample: Sample) -> list[int]:
     programs = filter(None, map(sample.look_up, busy))
     roots = list(dict.fromkeys(origin_of(each, sample).pid for each in programs))
-    below = {pid for root in roots for pid in with_descendants([root], sample.children)[1:]}
+    below = {pid for root in roots for pid in with_descendants([root], sample.children.get)[1:]}
     return [pid for pid in roots if pid not in below]
 
 
@@ -225,7 +215,7 @@ def _measure(sample: Sample, processes: list[Process], interval: float) -> None:
     for process in (each for each in sample.processes if each.pid in table):
         process.paging = _paging(table[process.pid], later[process.pid])
         load = (later[process.pid].cpu_seconds - table[process.pid].cpu_seconds) / seconds
-        process.threads += passing_threads(process, load, sample.topology.online)
+        process.threads += short_lived_threads(process, load, sample.topology.online)
     for pid in (later.keys() & table.keys()) - {os.getpid(), *sample.by_pid}:
         load = (later[pid].cpu_seconds - table[pid].cpu_seconds) / seconds
         if load >= _BUSY_PROCESS:

@@ -100,9 +100,8 @@ def server_launch(job: Job, engine: str, program: Program, base: Mapping[str, st
         )
 
     facts = launch_facts(options, job.plan) | {protocol.ROLE: protocol.PARENT}
-    facts.pop(protocol.RESERVED, None)  # They are in its mask.
-    if layout := options_as_text(job.layout_of_ranks):
-        facts[protocol.VLLM_LAYOUT] = layout
+    facts.pop(protocol.RESERVED_FIELD, None)  # They are in its mask.
+    facts[protocol.VLLM_LAYOUT_FIELD] = options_as_text(job.layout_of_ranks)
     lacks_nodes = vllm.is_for_cpu and not vllm.has_plugin and not users.get(protocol.VLLM_NODES)
     return _ServerLaunch(
         topology=job.topology,

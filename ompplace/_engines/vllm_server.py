@@ -35,9 +35,10 @@ class Passed(Record):
 
     @staticmethod
     def read(environ: Mapping[str, str]) -> Passed:
+        launch = protocol.launch_in(environ)
         return Passed(
-            options=options_from_text(environ.get(protocol.OPTIONS, "")),
-            layout=options_from_text(environ.get(protocol.VLLM_LAYOUT, "")),
+            options=options_from_text(launch.get(protocol.OPTIONS_FIELD, "")),
+            layout=options_from_text(launch.get(protocol.VLLM_LAYOUT_FIELD, "")),
             commands=whole_number(environ, protocol.WORKERS) or 1,
         )
 
@@ -98,16 +99,15 @@ class Server(Record):
 
 def wider_share(topology: Topology, environ: Mapping[str, str]) -> CpuSet | None:
     """A script that `run` took for the worker has only its team's CPUs, but its ranks get its whole share."""
-    if protocol.CHILDREN in environ or protocol.CPUS not in environ or environ.get(protocol.BIND) == "none":
+    launch = protocol.launch_in(environ)
+    bind = launch.get(protocol.BIND_FIELD)
+    if protocol.CHILDREN in environ or protocol.CPUS not in environ or bind == "none":
         return None
-    given = parse_mask(environ[protocol.CPUS])
-    share = parse_mask(environ.get(protocol.SHARE, "")) | given
+    given, wider = parse_mask(environ[protocol.CPUS]), parse_mask(launch.get(protocol.SHARE_FIELD, ""))
+    share = wider | given
     if environ.get(protocol.WORKERS) == "1":
-        share |= parse_mask(environ.get(protocol.RESERVED, ""))
-    is_strict = environ.get(protocol.BIND) == "strict"
-    is_as_given = topology.allowed in (given, parse_mask(environ.get(protocol.SHARE, ""))) or (
-        is_strict and topology.allowed <= given
-    )
+        share |= parse_mask(launch.get(protocol.RESERVED_FIELD, ""))
+    is_as_given = topology.allowed in (given, wider) or (bind == "strict" and topology.allowed <= given)
     return share & topology.online if is_as_given and share != given else None
 
 
@@ -153,11 +153,10 @@ def _local_scripts(parallel: Any) -> int:
     """Offline, vLLM is not told how many engines a host has. But one process starts a script for each."""
     if parallel.data_parallel_master_ip in ("127.0.0.1", "localhost", "::1"):
         return int(parallel.data_parallel_size)
-    python, parent = procfs.link("self", "exe"), os.getppid()
-    siblings = [str(pid) for pid, stat in procfs.process_table().items() if stat.parent == parent]
+    python = procfs.link("self", "exe")
     scripts = [
         pid
-        for pid in siblings
+        for pid in map(str, procfs.children(os.getppid()))
         if procfs.link(pid, "exe") == python and "resource_tracker" not in " ".join(procfs.command(pid))
     ]
     return min(len(scripts), int(parallel.data_parallel_size))

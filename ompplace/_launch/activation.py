@@ -38,12 +38,15 @@ def activation(environ: Mapping[str, str], is_for_shell: bool) -> tuple[Changes,
         ),
         # A count in a library's own variable could not be withdrawn on another machine.
         counts=launch.counts._replace(is_rationed=False, quota_of_worker=None),
+        facts={
+            **launch.facts,
+            protocol.HOST_FILES_FIELD: _with_hash([_BOOT_ID]),
+            protocol.LIMIT_FILES_FIELD: _with_hash([_BOOT_ID, "proc/self/cgroup", *limit_files(Folder("/"))]),
+        },
     )
     changes = {
         name: value for name, value in launch.changes(launch.plan[0]).items() if base.get(name) != value
     }
-    changes[protocol.HOST_FILES] = _with_hash([_BOOT_ID])
-    changes[protocol.LIMIT_FILES] = _with_hash([_BOOT_ID, "proc/self/cgroup", *limit_files(Folder("/"))])
     before = {name: f"={base[name]}" if name in base else "" for name in sorted(changes)}
     changes[protocol.BEFORE_ACTIVATE] = urlencode(before, errors="surrogateescape")
     warnings = list(launch.warnings)
@@ -77,7 +80,7 @@ def _without_our_preload(environ: Mapping[str, str], before: str | None) -> str 
 
 
 def _with_hash(paths: Iterable[str]) -> str:
-    """As _native/validity.c reads it."""
+    """As _native/activation.c reads it."""
     total, text = 0, ""
     for path in paths:
         text += f"//{path}"

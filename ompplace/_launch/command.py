@@ -49,12 +49,11 @@ def with_rank(command: list[str], rank: int) -> list[str]:
 
 def resolve(name: str, environ: Mapping[str, str]) -> str:
     """The file to run. Checked before any worker starts, so that none has to be stopped for it."""
-    if os.name == "nt":
+    path = find_executable(name, environ)
+    if path is None:
         import shutil
 
-        path = shutil.which(name)
-    else:
-        path = find_executable(name, environ) if name else None
+        path = shutil.which(name, os.F_OK, environ.get("PATH"))  # one that may not be run
     if path is None:
         raise CommandError(f"{name!r:.200}: command not found; {_way_to_find(name, environ)}", 127)
     if os.path.isdir(path):

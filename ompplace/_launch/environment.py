@@ -30,7 +30,7 @@ def users_variables(base: Mapping[str, str]) -> dict[str, str]:
     """`base` as the user or the program set it, with what an outer launch gave taken back."""
     if not protocol.role_in(base):
         return dict(base)
-    ours = {*protocol.LAUNCH_VARIABLES, *given_in(base)}
+    ours = {protocol.PRELOAD, protocol.GIVEN, protocol.BEFORE_ACTIVATE, *given_in(base)}
     saved = {name for name in base if name.startswith(protocol.USER_PREFIX)}
     variables = {name.removeprefix(protocol.USER_PREFIX): base[name] for name in saved}
     return variables | {name: value for name, value in base.items() if name not in ours and name not in saved}
@@ -55,10 +55,11 @@ def worker_changes(
 ) -> Changes:
     """What to set in `base` for one worker, with None for what to remove.
 
-    The user's values of the `given` and `removed` variables are saved. The `facts` are ompplace's own.
+    The user's values of the `given` and `removed` variables are saved. The `facts` are ompplace's own
+    variables, and the fields of the launch's record.
     """
     users = users_variables(base)
-    for name in protocol.COMMAND_VARIABLES:
+    for name in (protocol.CHILD, protocol.CHILDREN, protocol.STARTERS_CHILD):  # of an outer parent
         users.pop(name, None)
     displaced = {*given, *removed}
     if placement.bind != "none":
@@ -80,22 +81,29 @@ def worker_changes(
     if preloads or protocol.LD_PRELOAD in base:
         changes[protocol.LD_PRELOAD] = ":".join([*theirs[:split], *preloads, *theirs[split:]]) or None
 
-    depth = base.get(protocol.DEPTH, "")
-    changes[protocol.DEPTH] = str(int(depth) + 1 if depth.isdecimal() and len(depth) < 9 else 1)
     changes[protocol.ROLE] = protocol.WORKER
-    changes[protocol.BIND] = placement.bind
-    changes[protocol.THREADS] = str(placement.threads)
     changes[protocol.RANK] = str(placement.rank)
     changes[protocol.CPUS] = str(placement.cpus)
     for name in filter(base.get, (protocol.DEBUG_FILE, protocol.REPORT_FILE)):
         changes[name] = os.path.abspath(base[name])  # The program may change its folder.
-    if marks := launcher_marks(base):
-        changes[protocol.LAUNCHERS] = ":".join(marks.values())
-    changes |= facts
+    changes |= {name: value for name, value in facts.items() if name.startswith(protocol.PREFIX)}
+    changes[protocol.LAUNCH] = _record(placement, facts, base)
     for name, value in changes.items():
         if value and len(name) + 1 + len(value) > _MAX_STRING:
             raise PlanError(f"{name} would be past the kernel's {_MAX_STRING:,} bytes; use more workers (-n)")
     return changes
+
+
+def _record(placement: Placement, facts: Mapping[str, str], base: Mapping[str, str]) -> str:
+    depth = protocol.launch_in(base).get(protocol.DEPTH_FIELD, "")
+    fields = {
+        protocol.DEPTH_FIELD: str(int(depth) + 1 if depth.isdecimal() and len(depth) < 9 else 1),
+        protocol.BIND_FIELD: placement.bind,
+        protocol.THREADS_FIELD: str(placement.threads),
+        protocol.LAUNCHERS_FIELD: ":".join(launcher_marks(base).values()),
+    }
+    fields |= {name: value for name, value in facts.items() if not name.startswith(protocol.PREFIX)}
+    return protocol.packed({name: value for name, value in fields.items() if value})
 
 
 def changed(base: Mapping[str, str], changes: Changes) -> dict[str, str]:

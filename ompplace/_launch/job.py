@@ -25,7 +25,7 @@ class Job(Record):
     plan: Plan
     id: str
     claim: Claim | None = None
-    may_roam: bool = False  # The user has left open where a small team goes, so it takes any idle cores.
+    may_take_any_cores: bool = False  # The user has left open where a small team goes.
     is_plain: bool = False  # Nobody has spelled out its CPUs, unless its command has children.
     sets_counts: bool = False  # also for a lone worker
     preloads_runtime: bool = False  # also under --runtime auto
@@ -57,8 +57,8 @@ def make_job(
         plan = make_plan(*situation.for_planner(situation.options))
         is_spelled_out = options.has_layout or options.cpus or options.near or options.l3 == "spread"
         is_plain = topology.can_pin and not situation.options.spells_out_plan
-        may_roam = topology.is_this_machine and not is_spelled_out
-        return _job(situation, plan)._replace(may_roam=may_roam, is_plain=is_plain)
+        may_take_any_cores = topology.is_this_machine and not is_spelled_out
+        return _job(situation, plan)._replace(may_take_any_cores=may_take_any_cores, is_plain=is_plain)
     from ompplace._situation.claims import plan_claim
 
     plan, claim = plan_claim(*situation.for_planner(situation.options), hold_claim, report)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ompplace import _protocol as protocol
 from ompplace._cpuset import CpuSet
-from ompplace._launch.cores import listed_cores
 from ompplace._launch.counts import Counts, users_counts
 from ompplace._launch.environment import (
     Changes,
@@ -15,22 +14,17 @@ from ompplace._launch.environment import (
     worker_changes,
 )
 from ompplace._launch.preloads import Preloads
-from ompplace._machine.cgroup import read_memory_limit
 from ompplace._options import Options
 from ompplace._plan import Placement, Plan
+from ompplace._planning.cores import listed_cores
 from ompplace._planning.teams import team_of
-from ompplace._process import procfs
 from ompplace._programs.known import Known
 from ompplace._record import Record
 from ompplace._topology import Topology
-from ompplace._tree import Folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
-
-_MOST_SPARE_MEGABYTES = 60
-_SPARE_PART_OF_LIMIT = 0.01  # A job's own peak varies by more than that from run to run.
 
 
 class Launch(Record):
@@ -45,11 +39,11 @@ class Launch(Record):
     counts: Counts
     allocator: tuple[str, ...] = ()
     may_list_places: bool = False
-    may_roam: bool = False
+    may_take_any_cores: bool = False
     is_plain: bool = False  # It sets no mask and no memory policy, and its teams earn their pins.
     inner_variables: Mapping[str, str] = {}  # that an `env` in the command sets
     settings: Mapping[str, str] = {}  # for the runtime, in every worker
-    facts: Mapping[str, str] = {}  # ompplace's own variables, in every worker
+    facts: Mapping[str, str] = {}  # ompplace's own variables and fields, in every worker
     shortfalls: tuple[str, ...] = ()  # what was asked for, and cannot be had for this program
     server: str = ""  # which one the command is, if it places its own workers
 
@@ -85,31 +79,24 @@ class Launch(Record):
 
         return self.plan._replace(placements=tuple(sized(each, each) for each in self.plan))
 
-    def _spare_megabytes(self) -> int:
-        """How much freed memory a worker may keep for its next step."""
-        share_of_limit = read_memory_limit(Folder("/")) * _SPARE_PART_OF_LIMIT / self.plan.workers
-        return int(min(_MOST_SPARE_MEGABYTES, share_of_limit / 2**20))
-
     def _facts_of(self, placement: Placement, as_variables: bool) -> dict[str, str]:
         facts = {}
         if placement.share != placement.cpus and placement.bind != "none":
-            facts[protocol.SHARE] = str(placement.share)
+            facts[protocol.SHARE_FIELD] = str(placement.share)
         if not self.preloads.paths:
             return facts
-        worker = placement.children[0] if placement.children else placement
-        if worker.bind in ("threads", "strict") and len(placement.cpus) > 1:
-            facts[protocol.CORES] = listed_cores(self.topology, placement.share)
+        if placement._first_worker.bind in ("threads", "strict") and len(placement.cpus) > 1:
+            facts[protocol.CORES_FIELD] = listed_cores(self.topology, placement.share)
         if placement.bind in ("threads", "strict"):
             cores = self.topology._cores_in(placement.share) if self.is_plain else ()
-            facts[protocol.TEAM] = str(CpuSet(core._lowest() for core in cores) or placement.team)
-        if not as_variables:  # Those may be used anywhere.
-            facts[protocol.FILTERS] = procfs.status("self", "Seccomp_filters")[0] or "0"
-        if not self.options.allocator:
-            facts[protocol.SPARE_MEMORY] = "0" if as_variables else str(self._spare_megabytes())
-        if self.may_roam:
-            facts[protocol.ROAM] = protocol.ON
+            facts[protocol.TEAM_FIELD] = str(CpuSet(core._lowest() for core in cores) or placement.team)
+        if as_variables:  # They may be used anywhere, under filters and limits that are not known here.
+            facts[protocol.FILTERS_FIELD] = ""
+            facts[protocol.SPARE_MEMORY_FIELD] = "" if self.options.allocator else "0"
+        if self.may_take_any_cores:
+            facts[protocol.ANY_CORES_FIELD] = protocol.ON
         if self.counts.has_default and not as_variables:
-            facts[protocol.DEFAULT_THREADS] = str(placement.threads)
+            facts[protocol.DEFAULT_THREADS_FIELD] = str(placement.threads)
         if self.options.children:
             from ompplace._launch.parent import placement_facts
 

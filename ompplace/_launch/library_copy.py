@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ompplace._errors import Error
 from ompplace._protocol import WORKER_LIBRARY
+from ompplace._runtime.alias import UNSAFE_IN_PRELOAD
 from ompplace._runtime.choice import runs_on_musl
 
 _AT_PLATFORM = 15
@@ -39,7 +40,7 @@ def lasting_preload(library: str, environ: Mapping[str, str]) -> str:
             _I386_PLATFORMS, _empty_i386_library()
         )
     try:
-        if not parent.is_absolute() or set(str(parent)) & set(" :$\t\n"):
+        if not parent.is_absolute() or not UNSAFE_IN_PRELOAD.isdisjoint(str(parent)):
             raise OSError("LD_PRELOAD cannot hold that name")
         for name, each in files.items():
             _write_once(folder / name / WORKER_LIBRARY, each)

@@ -28,12 +28,12 @@ def parent_facts(
     is_wrapper = program.is_indirect or (program.script in _PYTHON_WRAPPERS and not known)
     computes = program.kind == "python" or (program.kind == "native" and (known or preloads.choice.family))
     if computes and not is_wrapper:
-        facts[protocol.PROGRAM] = program.path
+        facts[protocol.PROGRAM_FIELD] = program.path
     elif not (known and known.is_python):  # That one is the first Python, as behind `uv run`.
         facts[protocol.ROLE] = protocol.UNDER_UNKNOWN_PARENT
     # A rank that is set already is an outer launcher's. A scheduler's tasks are no descendants.
     ranks = dict.fromkeys(each.rank_variable for each in LAUNCHERS.values() if not each.is_scheduler)
-    facts[protocol.RANK_SOURCES] = ":".join(name for name in ranks if whole_number(base, name) is None)
+    facts[protocol.RANK_SOURCES_FIELD] = ":".join(name for name in ranks if whole_number(base, name) is None)
     return facts
 
 
@@ -42,7 +42,7 @@ def placement_facts(parent: Placement, ceilings: Mapping[str, int]) -> dict[str,
     ceiling = min((each for each in ceilings.values() if each >= parent.threads), default=None)
     entries = [_entry(each, ceiling) for each in (parent, *placed)]
     bind = placed[0].bind if placed else parent.bind
-    return {protocol.PLACEMENTS: protocol.GIVEN_SEPARATOR.join(entries), protocol.BIND: bind}
+    return {protocol.PLACEMENTS_FIELD: protocol.GIVEN_SEPARATOR.join(entries), protocol.BIND_FIELD: bind}
 
 
 def _entry(placement: Placement, ceiling: int | None) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ompplace import _protocol as protocol
-from ompplace._launch.cores import on_free_cores
 from ompplace._launch.counts import PLAIN, choose_counts, users_counts
 from ompplace._launch.environment import users_variables
 from ompplace._launch.job import Job
@@ -11,16 +10,22 @@ from ompplace._launch.launch import Launch
 from ompplace._launch.preloads import Preloads, allocator_preloads, choose_preloads, runtime_choice
 from ompplace._launch.shortfalls import file_shortfalls, pinning_shortfalls, places_shortfalls
 from ompplace._launch.spin import requested_spin, spin_shortfalls, variables_to_sleep
+from ompplace._machine.cgroup import read_memory_limit
 from ompplace._options import Options, is_off, options_as_text
 from ompplace._plan import Plan
 from ompplace._planning.teams import as_alone, with_siblings
+from ompplace._process import procfs
 from ompplace._programs.known import known_program
 from ompplace._runtime.choice import Choice, users_preloads
 from ompplace._runtime.program import Program
+from ompplace._tree import Folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
+
+_MOST_SPARE_MEGABYTES = 60
+_SPARE_PART_OF_LIMIT = 0.01
 
 
 def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: str) -> Launch:
@@ -42,8 +47,10 @@ def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: st
     )
 
     spin, bind = requested_spin(options.spin, users), plan[0].bind
-    roams = bind in ("threads", "strict") and job.may_roam and not options.children
-    if roams and bind == "strict":
+    takes_any_cores = bind in ("threads", "strict") and job.may_take_any_cores and not options.children
+    if takes_any_cores and bind == "strict":
+        from ompplace._launch.strict import on_free_cores
+
         plan = on_free_cores(job.topology, plan)
     allocator = allocator_preloads(program, options.allocator)
     # Strict places are spelled for the runtime, a native parent is known by its use of one, and the user's
@@ -59,7 +66,7 @@ def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: st
     # A place list would put all the teams of such a program on the same CPUs, so it must be asked for.
     may_list_places = bind != "threads" or choice.accepts_preloads or options.bind != "auto"
 
-    facts = launch_facts(job.options, plan) | _library_facts(preloads, options, job.id)
+    facts = launch_facts(job.options, plan) | _library_facts(preloads, options, job.id, plan.workers)
     if is_plain:
         facts[protocol.ROLE] = protocol.PLAIN
     if options.children:
@@ -83,7 +90,7 @@ def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: st
         counts=counts,
         allocator=allocator,
         may_list_places=may_list_places,
-        may_roam=roams,
+        may_take_any_cores=takes_any_cores,
         is_plain=is_plain,
         inner_variables={name: value for name, value in program.environ.items() if base.get(name) != value},
         settings=settings | _runtime_settings(choice, spin, job.kmp_defaults, users),
@@ -93,33 +100,37 @@ def ordinary_launch(job: Job, program: Program, base: Mapping[str, str], cwd: st
 
 
 def launch_facts(options: Options, plan: Plan) -> dict[str, str]:
-    facts = {
+    return {
         protocol.WORKERS: str(plan.workers),
-        protocol.OPTIONS: options_as_text(options),
-        protocol.RESERVED: str(plan.reserved),
+        protocol.OPTIONS_FIELD: options_as_text(options),
+        protocol.RESERVED_FIELD: str(plan.reserved),
     }
-    return {name: value for name, value in facts.items() if value}
 
 
-def _library_facts(preloads: Preloads, options: Options, job_id: str) -> dict[str, str]:
+def _library_facts(preloads: Preloads, options: Options, job_id: str, workers: int) -> dict[str, str]:
     if not preloads.paths:
         return {}
-    facts = {protocol.INHERIT: protocol.ON if options.inherit else protocol.OFF}
-    if preloads.runtime_paths:
-        facts[protocol.RUNTIME] = ":".join(preloads.runtime_paths)
-    if options.runtime == "none":
-        facts[protocol.SHARE_POOL] = protocol.OFF
-    if job_id:
-        facts[protocol.JOB] = job_id
-    return facts
+    return {
+        protocol.JOB_FIELD: job_id,
+        protocol.INHERIT_FIELD: protocol.ON if options.inherit else "",
+        protocol.RUNTIME_FIELD: ":".join(preloads.runtime_paths),
+        protocol.SEPARATE_POOLS_FIELD: protocol.ON if options.runtime == "none" else "",
+        protocol.FILTERS_FIELD: procfs.status("self", "Seccomp_filters")[0] or "0",
+        protocol.SPARE_MEMORY_FIELD: "" if options.allocator else str(_spare_megabytes(workers)),
+    }
+
+
+def _spare_megabytes(workers: int) -> int:
+    """How much freed memory a worker may keep for its next step."""
+    part_of_limit = read_memory_limit(Folder("/")) * _SPARE_PART_OF_LIMIT / workers
+    return int(min(_MOST_SPARE_MEGABYTES, part_of_limit / 2**20))
 
 
 def _library_settings(
     options: Options, plan: Plan, spin: str | None, users: Mapping[str, str]
 ) -> dict[str, str]:
     settings = {protocol.SPIN: spin or protocol.SPIN_AUTO}
-    worker = plan[0].children[0] if plan[0].children else plan[0]
-    if worker.bind == "threads" and options.home and not is_off(users.get(protocol.HOME, "")):
+    if plan[0]._first_worker.bind == "threads" and options.home and not is_off(users.get(protocol.HOME, "")):
         settings[protocol.HOME] = protocol.ON
     return settings
 

@@ -106,8 +106,9 @@ class Roster:
             _has_ended(worker)  # reaps it
 
     def _marked_processes(self) -> list[int]:
+        """psutil would miss one that has written a title over its first variables."""
         found = []
-        for pid in procfs.process_ids() if self._mark else ():
+        for pid in procfs.process_table() if self._mark else ():
             try:
                 if self._mark in procfs.environment(pid).get(protocol.MANAGERS, "").split(":"):
                     found.append(pid)

@@ -102,23 +102,25 @@ def read_cpuset(tree: Tree, online: CpuSet, process: str = "self") -> CpuSet:
     return online
 
 
+def _files_of(tree: Tree, controller: str, names: list[str]) -> list[str]:
+    """Those that exist, in this process's cgroup and above it."""
+    paths = [f"{folder}/{controller}.{name}" for folder in find_cgroup(tree, controller) for name in names]
+    return list(filter(tree.text, paths))
+
+
+def _memory_limit_files(tree: Tree) -> list[str]:
+    return _files_of(tree, "memory", [limit for limit, _, _ in _MEMORY_NAMES])
+
+
 def limit_files(tree: Tree) -> list[str]:
     """Those that hold this process's quota and memory limit."""
-    names = {"cpu": ["max", "cfs_quota_us"], "memory": [each[0] for each in _MEMORY_NAMES]}
-    return [
-        f"{folder}/{controller}.{name}"
-        for controller in names
-        for folder in find_cgroup(tree, controller)
-        for name in names[controller]
-        if tree.text(f"{folder}/{controller}.{name}")
-    ]
+    return _files_of(tree, "cpu", ["max", "cfs_quota_us"]) + _memory_limit_files(tree)
 
 
 def read_memory_limit(tree: Tree) -> float:
     """The smallest on the way up from this process's cgroup, in bytes."""
-    files = [f"{each}/memory.{names[0]}" for each in find_cgroup(tree, "memory") for names in _MEMORY_NAMES]
-    limits = [tree.text(file).strip() for file in files]
-    return min((int(limit) for limit in limits if limit.isdecimal()), default=float("inf"))
+    limits = map(tree.text, _memory_limit_files(tree))
+    return min((int(limit) for limit in limits if limit.strip().isdecimal()), default=float("inf"))
 
 
 def read_free_memory(tree: Tree) -> float:

@@ -75,9 +75,8 @@ def _undo_pinning(topology: Topology, tree: Tree) -> Topology:
             planned = parse_mask(os.environ.get(protocol.CPUS, "")) & topology.online
         except ValueError:
             planned = CpuSet()
-        if planned == allowed or (
-            os.environ.get(protocol.BIND) == "strict" and list(allowed) == list(planned)[:1]
-        ):
+        is_strict = protocol.launch_in(os.environ).get(protocol.BIND_FIELD) == "strict"
+        if planned == allowed or (is_strict and list(allowed) == list(planned)[:1]):
             return topology._replace(allowed=planned)
     bound = [name for name in protocol.BINDING_VARIABLES if name in os.environ]
     one_core = any(allowed <= core for core in topology.cores)

@@ -7,10 +7,10 @@
 #include "heap.h"
 #include "huge_pages.h"
 #include "next.h"
-#include "pages.h"
+#include "protection.h"
 #include "runtimes.h"
 #include "state.h"
-#include "validity.h"
+#include "activation.h"
 #include "variables.h"
 
 #ifdef __GLIBC__
@@ -34,7 +34,7 @@ static bool is_active(void)
     return !LOAD(has_own_settings) && !LOAD(state.is_sandboxed);
 }
 
-static inline void *allocated(void *block)
+static inline void *note_allocation(void *block)
 {
     size_t header = block ? header_of(block) : IS_IN_THREADS_ARENA;
     if (!(header & (IS_MAPPED | IS_IN_THREADS_ARENA)))
@@ -46,24 +46,24 @@ static inline void *allocated(void *block)
 
 static void *watched_malloc(size_t size)
 {
-    return allocated(glibc.malloc(size));
+    return note_allocation(glibc.malloc(size));
 }
 
 static void *watched_calloc(size_t count, size_t size)
 {
-    return allocated(glibc.calloc(count, size));
+    return note_allocation(glibc.calloc(count, size));
 }
 
 static void *watched_aligned_alloc(size_t alignment, size_t size)
 {
-    return allocated(glibc.aligned_alloc(alignment, size));
+    return note_allocation(glibc.aligned_alloc(alignment, size));
 }
 
 static int watched_posix_memalign(void **block, size_t alignment, size_t size)
 {
     int error = glibc.posix_memalign(block, alignment, size);
     if (!error)
-        allocated(*block);
+        note_allocation(*block);
     return error;
 }
 
@@ -72,7 +72,7 @@ static void *watched_realloc(void *block, size_t size)
     if (block && !(header_of(block) & (IS_MAPPED | IS_IN_THREADS_ARENA)))
         note_heap_release(block, header_of(block) & ~FLAGS);
     void *result = glibc.realloc(block, size);
-    return result && header_of(result) & IS_MAPPED ? result : allocated(result);
+    return result && header_of(result) & IS_MAPPED ? result : note_allocation(result);
 }
 
 static void watched_free(void *block)
@@ -102,10 +102,11 @@ static const struct {
 static void *replacement_for(const Object *object, const Reference *reference, bool started_with)
 {
     void *target = *reference->slot;
-    bool is_unbound = started_with && !reference->is_own && contains(object, target);
-    for (size_t index = 0; index < COUNT(redirections); index++) {
+    bool is_unbound = started_with && !reference->is_own && object_contains(object, target);
+    for (size_t index = 0; index < ARRAY_SIZE(redirections); index++) {
         void *original = *redirections[index].original;
-        bool is_candidate = (target == original || is_unbound) && same(reference->name, redirections[index].name);
+        bool is_candidate = (target == original || is_unbound)
+                            && strings_equal(reference->name, redirections[index].name);
         if (is_candidate && (!is_unbound || find_global(reference->name, NULL) == original))
             return redirections[index].replacement;
     }
@@ -117,26 +118,30 @@ static void redirect_calls(const Object *object, bool started_with)
     Pages pages = {0};
     Reference reference;
     bool is_writable = false;
-    if (object->path == state.library || contains(object, glibc.malloc))
+    if (object->path == state.library || object_contains(object, glibc.malloc))
         return;
     for (References walk = references_of(object, !*object->path); next_reference(&walk, &reference);) {
         void *replacement = replacement_for(object, &reference, started_with);
         if (!replacement || !is_in_data(object, reference.slot))
             continue;
-        if (!is_writable && !(is_writable = unprotect_slots(object, &pages)))
+        if (!is_writable && !(is_writable = make_relro_writable(object, &pages)))
             return;
         *reference.slot = replacement;
     }
-    protect_again(&pages);
+    restore_protection(&pages);
 }
 
 static bool has_settings_in_variables(void)
 {
-    const char *tunables = value_in(environ, "GLIBC_TUNABLES");
-    for (List entry = environ; entry && *entry; entry++)
-        if (starts_with(*entry, "MALLOC_"))
+    static const char *const tunable_names[] = {MALLOC_TUNABLES};
+    const char *tunables = value_in(environ, GLIBC_TUNABLES);
+    for (size_t index = 0; tunables && index < ARRAY_SIZE(tunable_names); index++)
+        if (strstr(tunables, tunable_names[index]))
             return true;
-    return tunables && (strstr(tunables, "glibc.malloc.") || strstr(tunables, "glibc.mem."));
+    for (StringList entry = environ; entry && *entry; entry++)
+        if (starts_with(*entry, MALLOC_PREFIX))
+            return true;
+    return false;
 }
 
 /* A program that is not position-independent stands in for a function whose address it takes, without defining it. */
@@ -161,11 +166,11 @@ static bool has_glibcs_blocks(const Object *libc)
 static bool start_redirecting(bool is_before_main)
 {
     Object object;
-    int megabytes = number_in(environ, SPARE_MEMORY);
+    int megabytes = number_in(launch_fields(), SPARE_MEMORY_FIELD);
     if (megabytes == NO_NUMBER || !is_active() || has_settings_in_variables()
         || !find_object(gnu_get_libc_version(), &object) || has_other_allocator(&object))
         return false;
-    for (size_t index = 0; index < COUNT(redirections); index++)
+    for (size_t index = 0; index < ARRAY_SIZE(redirections); index++)
         if (!(*redirections[index].original = find_symbol(&object, redirections[index].name, NULL)))
             return false;
     if (!has_glibcs_blocks(&object))

@@ -20,7 +20,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define PER_THREAD __thread __attribute__((tls_model("initial-exec")))
-#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define ARRAY_SIZE(array) (sizeof(array) / sizeof *(array))
 
 /* For what one thread changes while others read it without the lock. */
 #define LOAD(variable) __atomic_load_n(&(variable), __ATOMIC_ACQUIRE)
@@ -33,7 +33,7 @@ static inline void restore_errno(const int *kept)
     errno = *kept;
 }
 
-typedef char *const *List;
+typedef char *const *StringList;
 typedef void *ThreadBody(void *argument);
 
 static inline bool starts_with(const char *text, const char *start)
@@ -41,13 +41,13 @@ static inline bool starts_with(const char *text, const char *start)
     return !strncmp(text, start, strlen(start));
 }
 
-static inline bool same(const char *one, const char *other)
+static inline bool strings_equal(const char *one, const char *other)
 {
     return one && other && !strcmp(one, other);
 }
 
 /* Whether the `size` characters at `word` are an item of a list split by colons or spaces. */
-static inline bool listed(const char *list, const char *word, size_t size)
+static inline bool is_in_list(const char *list, const char *word, size_t size)
 {
     while (list && *list) {
         size_t length = strcspn(list, ": ");
@@ -59,12 +59,12 @@ static inline bool listed(const char *list, const char *word, size_t size)
 }
 
 /* Copies the items of `list` that are not in `unwanted` to `out`, which is at least as long. */
-static inline void copy_without(char *out, const char *list, const char *unwanted)
+static inline void copy_list_without(char *out, const char *list, const char *unwanted)
 {
     const char *start = out;
     while (*list) {
         size_t length = strcspn(list, ": ");
-        if (length && !listed(unwanted, list, length)) {
+        if (length && !is_in_list(unwanted, list, length)) {
             if (out != start)
                 *out++ = ':';
             out = mempcpy(out, list, length);
@@ -82,15 +82,15 @@ static inline void make_printable(char *text)
             *text = '?';
 }
 
-static inline uint64_t add_to_hash(uint64_t sum, unsigned char byte)
+static inline uint64_t hash_byte(uint64_t sum, unsigned char byte)
 {
     return (sum ^ byte) * 0x100000001b3; /* FNV-1a */
 }
 
-static inline uint64_t hash_of(uint64_t sum, const char *text)
+static inline uint64_t hash_string(uint64_t sum, const char *text)
 {
     do
-        sum = add_to_hash(sum, (unsigned char)*text);
+        sum = hash_byte(sum, (unsigned char)*text);
     while (*text++);
     return sum;
 }
@@ -100,7 +100,7 @@ typedef struct {
     char text[12];
 } Decimal;
 
-static inline Decimal decimal(unsigned number)
+static inline Decimal to_decimal(unsigned number)
 {
     Decimal result = {0};
     int last = 0;

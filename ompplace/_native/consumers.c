@@ -1,8 +1,11 @@
-/* The loader binds each name by itself, to the first global runtime that has it: _dl_lookup_symbol_x in glibc's
+/* Binds all the OpenMP calls of a library, a consumer, to one runtime and to our stubs. It runs as the library or a
+ * libgomp is loaded.
+ *
+ * The loader binds each name by itself, to the first global runtime that has it: _dl_lookup_symbol_x in glibc's
  * dl-lookup.c. If that is too old for a library, or of another kind, the rest of the library's calls go to its own
  * runtime, and it computes wrong numbers with no error. Such a library is bound to its own runtime, whole. */
 #include "consumers.h"
-#include "pages.h"
+#include "protection.h"
 #include "report.h"
 #include "state.h"
 #include "stubs.h"
@@ -26,7 +29,7 @@ static bool is_openmp(const char *name)
 
 static bool needs_its_team(const char *name)
 {
-    return purpose_of(name) != HAS_NO_TEAM || starts_with(name, "__kmpc_");
+    return purpose_of(name) != IGNORES_TEAM || starts_with(name, "__kmpc_");
 }
 
 static bool has_runtime_inside(const Object *object)
@@ -79,7 +82,7 @@ static bool next_use(const Object *consumer, References *walk, Use *use)
         use->version = runtime_version(consumer, reference);
         use->target = LOAD(*reference->slot);
         /* Until then, a slot leads back into its own file. */
-        use->is_bound = !contains(consumer, use->target)
+        use->is_bound = !object_contains(consumer, use->target)
                         || (reference->is_own && use->target == find_symbol(consumer, reference->name, NULL));
         if (!use->is_bound)
             use->target = find_global(reference->name, use->version);
@@ -95,7 +98,7 @@ static bool next_use(const Object *consumer, References *walk, Use *use)
 static bool leads_into(const Use *use, const Object *object)
 {
     const Runtime *stubs_runtime = runtime_of_stub(use->target);
-    return stubs_runtime ? stubs_runtime->object.start == object->start : contains(object, use->target);
+    return stubs_runtime ? stubs_runtime->object.start == object->start : object_contains(object, use->target);
 }
 
 static void *definition_in(const Object *runtime, const Use *use)
@@ -107,7 +110,7 @@ static const Runtime *named_runtime(const Object *consumer)
 {
     const char *name = needed_runtime(consumer);
     for (int number = 0; name && number < count_runtimes(); number++)
-        if (same(name, soname_of(&runtime_numbered(number)->object)))
+        if (strings_equal(name, soname_of(&runtime_numbered(number)->object)))
             return runtime_numbered(number);
     return NULL;
 }
@@ -171,7 +174,7 @@ static bool has_call_bound_to(const Object *consumer, const Object *own)
 }
 
 /* Our preload would take this copy's libraries, and give them all one count. It runs their regions instead. */
-static bool is_guest_of_preload(const Runtime *libgomp)
+static bool borrows_preloads_pool(const Runtime *libgomp)
 {
     const Runtime *preload = preloaded_runtime();
     return preload && has_stubs(preload) && has_stubs(libgomp) && libgomp != preload;
@@ -190,12 +193,12 @@ static Binding choose_binding(const Object *consumer, Object *own)
     const Runtime *named = named_runtime(consumer);
     if (is_split(consumer, own)) {
         debug("the calls of %s would split between two runtimes, so all go to %s", consumer->path, own->path);
-        report_cure(JOINED_CALLS);
+        report_remedy(JOINED_CALLS);
         if (named)
             keeps_its_libraries[named->number] = true;
         return ALL_TO_OWN;
     }
-    bool is_kept = named && (keeps_its_libraries[named->number] || is_guest_of_preload(named));
+    bool is_kept = named && (keeps_its_libraries[named->number] || borrows_preloads_pool(named));
     if (is_kept && !is_wrapped(consumer, own))
         return ALL_TO_OWN;
     return has_call_bound_to(consumer, own) ? REST_TO_OWN : AS_THEY_ARE;
@@ -226,14 +229,14 @@ static void bind_calls(const Object *consumer)
             note_use_of(use.reference.name, runtime);
         if (!target || target == *use.reference.slot)
             continue;
-        if (!is_writable && !(is_writable = unprotect_slots(consumer, &pages))) {
+        if (!is_writable && !(is_writable = make_relro_writable(consumer, &pages))) {
             debug("may not rebind the calls of %s, so the copies of libgomp keep apart", consumer->path);
-            keep_copies_apart();
+            forbid_pool_sharing();
             return;
         }
         STORE(*use.reference.slot, target);
     }
-    protect_again(&pages);
+    restore_protection(&pages);
 }
 
 /* The list is in the order of loading, where a library comes before those that were loaded for its sake:

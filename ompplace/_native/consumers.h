@@ -1,7 +1,7 @@
 /* Binds the OpenMP calls of loaded libraries, so that all of a library's go to one runtime, and through our stubs.
  * These run under the loader's lock, or before main. */
 #pragma once
-#include "objects.h"
+#include "elf_objects.h"
 
 bool calls_openmp(const Object *object);
 void bind_consumer(const Object *consumer); /* that has just been loaded */

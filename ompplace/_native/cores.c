@@ -1,3 +1,6 @@
+/* Chooses some of the usable cores so that they share an L3 cache or a NUMA node if they can. It runs when a team
+ * that is smaller than its mask is pinned, and through _cores.pyx for a claim. It makes no system call, so it can
+ * be tested for any machine. */
 #include "cores.h"
 
 typedef enum { L3_GROUP, NODE, HOST, LEVELS } Level;
@@ -5,7 +8,7 @@ typedef enum { L3_GROUP, NODE, HOST, LEVELS } Level;
 typedef struct {
     short start, end; /* in `cpus` */
     short group[LEVELS];
-    short seat; /* its first CPU in the pool, or NO_CPU if it cannot be had */
+    short usable_cpu; /* its first CPU in the pool, or NO_CPU if it cannot be had */
 } Core;
 
 static Core cores[MOST_CPUS];
@@ -65,18 +68,18 @@ static const Core *core_of(int cpu)
     return listed_core_of(cpu) ? listed_core_of(cpu) : cores;
 }
 
-bool are_close(int one, int other, Closeness closeness)
+bool are_within(int one, int other, Distance distance)
 {
     const Core *ones = listed_core_of(one), *others = listed_core_of(other);
-    if (closeness == ON_ONE_HOST || one == other)
+    if (distance == SAME_HOST || one == other)
         return true;
-    if (closeness == ON_ONE_CPU || !ones || !others)
+    if (distance == SAME_CPU || !ones || !others)
         return false;
-    Level level = closeness == ON_ONE_NODE ? NODE : L3_GROUP;
-    return closeness == ON_ONE_CORE ? ones == others : ones->group[level] == others->group[level];
+    Level level = distance == SAME_NODE ? NODE : L3_GROUP;
+    return distance == SAME_CORE ? ones == others : ones->group[level] == others->group[level];
 }
 
-static int count_threads_on_node(const Whereabouts *team, const Core *core)
+static int count_threads_on_node(const TeamLocation *team, const Core *core)
 {
     int count = 0;
     for (int thread = 0; thread < team->count; thread++)
@@ -97,13 +100,13 @@ static Group group_of(const Core *core, Level level)
     for (group.end = group.start; group.end < cores + core_count; group.end++) {
         if (group.end->group[level] != core->group[level])
             break;
-        group.usable += group.end->seat != NO_CPU;
+        group.usable += group.end->usable_cpu != NO_CPU;
     }
     return group;
 }
 
 /* Of those inside `outer` that have room. That leaves the larger ones to larger teams. */
-static Group tightest(Group outer, Level level, int size)
+static Group smallest_fitting_group(Group outer, Level level, int size)
 {
     Group best = {0};
     for (const Core *next = outer.start; next < outer.end;) {
@@ -115,55 +118,58 @@ static Group tightest(Group outer, Level level, int size)
     return best;
 }
 
-static Group best_group(const Core *near, int size)
+static Group best_group_on_host(int size)
 {
-    Group node = group_of(near, NODE), host = group_of(near, HOST);
-    Group by_preference[] = {
-        group_of(near, L3_GROUP),       tightest(node, L3_GROUP, size), node,
-        tightest(host, L3_GROUP, size), tightest(host, NODE, size),     host,
-    };
-    for (size_t index = 0; index < COUNT(by_preference); index++)
-        if (by_preference[index].usable >= size)
-            return by_preference[index];
-    return (Group){0};
+    Group host = group_of(cores, HOST);
+    Group l3_group = smallest_fitting_group(host, L3_GROUP, size), node = smallest_fitting_group(host, NODE, size);
+    return l3_group.usable ? l3_group : node.usable ? node : host;
+}
+
+static Group best_group_near(const Core *near, int size)
+{
+    Group own = group_of(near, L3_GROUP), node = group_of(near, NODE);
+    Group on_node = smallest_fitting_group(node, L3_GROUP, size);
+    if (own.usable >= size)
+        return own;
+    return on_node.usable ? on_node : node.usable >= size ? node : best_group_on_host(size);
 }
 
 /* There must be that many. Gives the CPU of the first. */
 static int take_cores_near(const Core *near, int missing, const Mask *own, Mask *chosen)
 {
-    Group group = best_group(near, missing);
+    Group group = best_group_near(near, missing);
     int first = NO_CPU;
     /* That core itself comes first, and each further round takes cores that are less near to it. */
-    enum { NEAREST, MEMBERS, SAME_L3_GROUP, SAME_NODE, ANY };
-    for (int round = NEAREST; round <= ANY; round++)
+    enum { ROUND_NEAREST, ROUND_OWN_CORES, ROUND_L3_GROUP, ROUND_NODE, ROUND_ANY };
+    for (int round = ROUND_NEAREST; round <= ROUND_ANY; round++)
         for (Core *core = cores + (group.start - cores); core < group.end && missing; core++) {
             bool is_in_round[] = {
-                [NEAREST] = core == near,
-                [MEMBERS] = first_among(core, own) != NO_CPU,
-                [SAME_L3_GROUP] = core->group[L3_GROUP] == near->group[L3_GROUP],
-                [SAME_NODE] = core->group[NODE] == near->group[NODE],
-                [ANY] = true,
+                [ROUND_NEAREST] = core == near,
+                [ROUND_OWN_CORES] = first_among(core, own) != NO_CPU,
+                [ROUND_L3_GROUP] = core->group[L3_GROUP] == near->group[L3_GROUP],
+                [ROUND_NODE] = core->group[NODE] == near->group[NODE],
+                [ROUND_ANY] = true,
             };
-            if (is_in_round[round] && core->seat != NO_CPU) {
-                add_cpu(chosen, core->seat);
-                first = first == NO_CPU ? core->seat : first;
-                core->seat = NO_CPU;
+            if (is_in_round[round] && core->usable_cpu != NO_CPU) {
+                add_cpu(chosen, core->usable_cpu);
+                first = first == NO_CPU ? core->usable_cpu : first;
+                core->usable_cpu = NO_CPU;
                 missing--;
             }
         }
     return first;
 }
 
-static int least(int one, int other)
+static int smaller(int one, int other)
 {
     return one < other ? one : other;
 }
 
-int choose_cores(const Request *request, Mask *chosen)
+int choose_cores(const CoreRequest *request, Mask *chosen)
 {
-    const Whereabouts *team = request->team;
+    const TeamLocation *team = request->team;
     for (Core *core = cores; core < cores + core_count; core++)
-        core->seat = first_among(core, request->unusable) == NO_CPU ? first_among(core, request->pool) : NO_CPU;
+        core->usable_cpu = first_among(core, request->unusable) == NO_CPU ? first_among(core, request->pool) : NO_CPU;
     memset(chosen, 0, sizeof *chosen);
     if (group_of(cores, HOST).usable < request->size)
         return NO_CPU;
@@ -171,14 +177,16 @@ int choose_cores(const Request *request, Mask *chosen)
     int home = NO_CPU, missing = request->size;
     for (int thread = 0; missing; thread++) {
         bool is_rest = thread == team->count;
-        const Core *near = core_of(is_rest ? request->leaders_cpu : team->cpus[thread]);
+        const Core *near = core_of(is_rest ? request->primary_cpu : team->cpus[thread]);
+        if (is_rest && request->primary_cpu == NO_CPU)
+            near = best_group_on_host(missing).start;
         if (!is_rest && has_cpu(&nodes_served, near->group[NODE]))
             continue;
         add_cpu(&nodes_served, near->group[NODE]);
-        int wanted = is_rest ? missing : least(count_threads_on_node(team, near), group_of(near, NODE).usable);
-        int first = take_cores_near(near, least(wanted, missing), &team->own, chosen);
+        int wanted = is_rest ? missing : smaller(count_threads_on_node(team, near), group_of(near, NODE).usable);
+        int first = take_cores_near(near, smaller(wanted, missing), &team->own, chosen);
         home = home == NO_CPU ? first : home;
-        missing -= least(wanted, missing);
+        missing -= smaller(wanted, missing);
     }
     return home;
 }
@@ -200,13 +208,13 @@ static int add_siblings_in(Group group, int wanted, const Mask *pool, Mask *chos
     return added;
 }
 
-void add_siblings_for(const Request *request, Mask *chosen)
+void add_siblings_for(const CoreRequest *request, Mask *chosen)
 {
     int missing = request->size - count_cpus(chosen);
     for (const Core *next = cores; next < cores + core_count;) {
         Group node = group_of(next, NODE);
         int without_core = count_threads_on_node(request->team, next) - (int)(node.end - node.start);
-        missing -= add_siblings_in(node, least(without_core, missing), request->pool, chosen);
+        missing -= add_siblings_in(node, smaller(without_core, missing), request->pool, chosen);
         next = node.end;
     }
     add_siblings_in(group_of(cores, HOST), missing, request->pool, chosen);

@@ -1,98 +1,98 @@
+/* Works out the variables of a program that this process is about to start. A helper must not inherit the worker's
+ * places or its preloaded runtime, and a program that cannot load this library must not find it in LD_PRELOAD. This
+ * runs in the hooks for exec, and edits only a copy. */
 #include "environment.h"
-#include "programs.h"
+#include "executables.h"
 #include "python.h"
 #include "state.h"
 #include "variables.h"
 
-static void edit(Edits *edits, List environment, const char *name, const char *value)
+static void add_edit(Edits *edits, StringList environment, const char *name, const char *value)
 {
     const char *present = value_in(environment, name);
-    if (edits->count < MOST_EDITS && (present || value) && !same(present, value)) {
+    if (edits->count < MOST_EDITS && (present || value) && !strings_equal(present, value)) {
         edits->list[edits->count].name = name;
         edits->list[edits->count++].value = value;
     }
 }
 
-static void take_back(Edits *edits, List environment, const char *name)
+static void restore_users_value(Edits *edits, StringList environment, const char *name)
 {
-    if (is_as_given(environment, name))
-        edit(edits, environment, name, users_value(environment, name));
+    if (is_set_by_launch(environment, name))
+        add_edit(edits, environment, name, users_value(environment, name));
 }
 
-static void edit_for_helper(Edits *edits, List environment)
+static void edit_for_helper(Edits *edits, StringList environment)
 {
-    static const char *const settings[] = {WORKERS_SETTINGS}, *const internals[] = {WORKER_ONLY_VARIABLES};
-    static const char *const bindings[] = {BINDING_VARIABLES};
-    for (size_t index = 0; index < COUNT(settings); index++)
-        if (!is_programs_own(environment, settings[index]))
-            edit(edits, environment, settings[index], users_value(environment, settings[index]));
+    static const char *const settings[] = {WORKERS_SETTINGS}, *const bindings[] = {BINDING_VARIABLES};
+    for (size_t index = 0; index < ARRAY_SIZE(settings); index++)
+        if (!is_set_by_program(environment, settings[index]))
+            add_edit(edits, environment, settings[index], users_value(environment, settings[index]));
     /* Under the user's own places, every helper that loads a libgomp would run on the first of them. */
-    for (size_t index = 0; index < COUNT(bindings); index++)
-        if (is_as_given(environment, bindings[index]))
-            edit(edits, environment, bindings[index], NULL);
-    for (size_t index = 0; index < COUNT(internals); index++)
-        edit(edits, environment, internals[index], NULL);
+    for (size_t index = 0; index < ARRAY_SIZE(bindings); index++)
+        if (is_set_by_launch(environment, bindings[index]))
+            add_edit(edits, environment, bindings[index], NULL);
     edits->dropped_preloads = state.preloads;
 }
 
 /* The next program finds a placement for itself. */
-static void edit_for_pool(Edits *edits, List environment)
+static void edit_for_pool(Edits *edits, StringList environment)
 {
     int number = LOAD(state.placement)->number;
-    edit(edits, environment, CPUS, state.launch.cpu_list);
-    edit(edits, environment, CHILD, NULL);
+    add_edit(edits, environment, CPUS, state.launch.cpu_list);
+    add_edit(edits, environment, CHILD, NULL);
     if (number != NO_NUMBER && getpid() != state.pid) {
-        edits->number = decimal(number);
-        edit(edits, environment, STARTERS_CHILD, edits->number.text);
+        edits->number = to_decimal(number);
+        add_edit(edits, environment, STARTERS_CHILD, edits->number.text);
     }
 }
 
 /* For what a wrapper or a parent starts, or a worker replaces itself with. */
-static void edit_for_successor(Edits *edits, const Successor *next)
+static void edit_for_next_worker(Edits *edits, const NextProgram *next)
 {
-    List environment = next->environment;
+    StringList environment = next->environment;
     if (state.parentage != NO_PARENT)
         edit_for_pool(edits, environment);
     if (has_own_places(environment)) {
-        if (!is_programs_own(environment, OMP_PLACES))
-            take_back(edits, environment, OMP_PROC_BIND);
-        take_back(edits, environment, OMP_PLACES);
-        take_back(edits, environment, KMP_AFFINITY);
+        if (!is_set_by_program(environment, OMP_PLACES))
+            restore_users_value(edits, environment, OMP_PROC_BIND);
+        restore_users_value(edits, environment, OMP_PLACES);
+        restore_users_value(edits, environment, KMP_AFFINITY);
     }
     /* The runtime was proved safe for one program. */
-    if (LOAD(state.computes) && !same(next->path, state.program)) {
-        take_back(edits, environment, MKL_THREADING_LAYER);
+    if (LOAD(state.computes) && !strings_equal(next->path, state.program)) {
+        restore_users_value(edits, environment, MKL_THREADING_LAYER);
         edits->dropped_preloads = state.runtime_preloads;
     }
 }
 
-/* joblib divides the CPUs among its workers, but only in the counts that it finds unset. So ours hide its
- * figure, except in Accelerate's variable, which ompplace leaves unset on Linux. */
-static void divide_for_joblib(Edits *edits, List environment)
+/* joblib 1.6 divides the CPUs among its workers, but only in the counts that it finds unset: _prepare_worker_env
+ * in _parallel_backends.py. So ours hide its figure, except in Accelerate's variable, which we leave unset on Linux. */
+static void divide_for_joblib(Edits *edits, StringList environment)
 {
     static const char *const names[] = {COUNT_VARIABLES};
     int figure = number_in(environment, ACCELERATE_THREADS);
-    edits->number = decimal(figure);
-    for (size_t index = 0; figure > 0 && index < COUNT(names); index++)
-        if (is_as_given(environment, names[index]) && figure < number_in(environment, names[index]))
-            edit(edits, environment, names[index], edits->number.text);
+    edits->number = to_decimal(figure);
+    for (size_t index = 0; figure > 0 && index < ARRAY_SIZE(names); index++)
+        if (is_set_by_launch(environment, names[index]) && figure < number_in(environment, names[index]))
+            add_edit(edits, environment, names[index], edits->number.text);
 }
 
-void choose_edits(Edits *edits, const Successor *next)
+void choose_edits(Edits *edits, const NextProgram *next)
 {
-    List environment = next->environment;
-    bool is_helper = same(next->role, HELPER);
+    StringList environment = next->environment;
+    bool is_helper = strings_equal(next->role, HELPER);
     bool is_started_by_job = is_helper || (state.is_plain && LOAD(state.computes));
-    Linkage linkage = next->is_sandboxed ? REJECTS_PRELOADS : linkage_of(next->path);
+    Linkage linkage = next->is_sandboxed ? LOADS_PRELOADS : linkage_of(next->path);
     /* A static wrapper passes the library on. What the job starts may be a container's runtime, which cannot. */
-    bool keeps_library = linkage != REJECTS_PRELOADS && !(linkage == IS_STATIC && is_started_by_job)
-                         && can_be_preloaded(state.library);
+    bool takes_preload = linkage == IS_STATIC ? !is_started_by_job : linkage == LOADS_PRELOADS || linkage == IS_MISSING;
+    bool keeps_library = !next->is_sandboxed && takes_preload && can_be_preloaded(state.library);
     is_helper |= !keeps_library;
-    edit(edits, environment, ROLE, is_helper ? HELPER : next->role);
-    if (is_helper && !same(value_in(environment, ROLE), HELPER))
+    add_edit(edits, environment, ROLE, is_helper ? HELPER : next->role);
+    if (is_helper && !strings_equal(value_in(environment, ROLE), HELPER))
         edit_for_helper(edits, environment);
     else if (!is_helper && !state.is_inherited)
-        edit_for_successor(edits, next);
+        edit_for_next_worker(edits, next);
     if (keeps_library)
         edits->kept_preload = state.library;
     else
@@ -108,8 +108,8 @@ void choose_edits(Edits *edits, const Successor *next)
 static char *write_preloads(char *out, const char *preloads, const Edits *edits)
 {
     char unwanted[strlen(edits->dropped_preloads) + 1];
-    copy_without(unwanted, edits->dropped_preloads, edits->kept_preload);
-    copy_without(out, preloads, unwanted);
+    copy_list_without(unwanted, edits->dropped_preloads, edits->kept_preload);
+    copy_list_without(out, preloads, unwanted);
     return *out ? out : NULL;
 }
 
@@ -123,7 +123,7 @@ static bool is_edited(const Edits *edits, const char *entry)
 }
 
 /* A new value is short, or stands in the environment or in the launch's list of CPUs. */
-size_t size_when_edited(List environment)
+size_t size_when_edited(StringList environment)
 {
     enum { LONGEST_SHORT_ENTRY = 64 };
     size_t size = (MOST_EDITS + 2) * (sizeof(char *) + LONGEST_SHORT_ENTRY) + strlen(state.launch.cpu_list);
@@ -132,11 +132,11 @@ size_t size_when_edited(List environment)
     return size;
 }
 
-List edited(List environment, const Edits *edits, void *space)
+StringList apply_edits(StringList environment, const Edits *edits, void *space)
 {
     const char *preloads = edits->dropped_preloads ? value_in(environment, LD_PRELOAD) : NULL;
     char **out = space;
-    for (List entry = environment; *entry; entry++)
+    for (StringList entry = environment; *entry; entry++)
         if (!is_edited(edits, *entry))
             *out++ = *entry;
     char *text = (char *)(out + edits->count + 2);
@@ -160,7 +160,7 @@ static void write_assignment(FILE *out, const char *name, const char *value)
 }
 
 /* system and popen take no environment, and swapping `environ` would race with other threads. */
-char *edited_by_shell(const char *command, const Edits *edits)
+char *prefix_edits_to_command(const char *command, const Edits *edits)
 {
     enum { LONGEST_ARGUMENT = 32 * 4096 }; /* MAX_ARG_STRLEN in the kernel's binfmts.h, with the smallest pages */
     const char *preloads = edits->dropped_preloads ? value_in(environ, LD_PRELOAD) : NULL;

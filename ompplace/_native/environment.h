@@ -16,12 +16,12 @@ typedef struct {
 
 typedef struct {
     const char *path; /* NULL if it is not known */
-    List argv, environment;
+    StringList argv, environment;
     const char *role;
     bool is_sandboxed; /* Any system call may be fatal, so nothing is looked at. */
-} Successor;
+} NextProgram;
 
-void choose_edits(Edits *edits, const Successor *next);
-size_t size_when_edited(List environment);
-List edited(List environment, const Edits *edits, void *space);
-char *edited_by_shell(const char *command, const Edits *edits); /* a line to free, or NULL */
+void choose_edits(Edits *edits, const NextProgram *next);
+size_t size_when_edited(StringList environment);
+StringList apply_edits(StringList environment, const Edits *edits, void *space);
+char *prefix_edits_to_command(const char *command, const Edits *edits); /* a line to free, or NULL */

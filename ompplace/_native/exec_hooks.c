@@ -1,8 +1,9 @@
-/* Stands in for each of libc's ways to start a program, and edits the copy of the variables that it gets.
- * The exec functions may run after vfork or on a signal's stack, so what is large goes into a mapping. */
+/* Stands in for each of libc's ways to start a program, and passes on a copy of the variables that environment.c
+ * has edited. The exec functions may run after vfork or on a signal's stack, so what is large goes into a mapping. */
 #include "lifecycle.h"
 #include "next.h"
-#include "programs.h"
+#include "executables.h"
+#include "variables.h"
 
 #include <spawn.h>
 #include <stdarg.h>
@@ -49,10 +50,10 @@ static __attribute__((constructor)) void make_workspace_key(void)
     has_key = !pthread_key_create(&workspace_key, free_workspaces);
 }
 
-static Workspace *new_workspace(List environment)
+static Workspace *new_workspace(StringList environment)
 {
     size_t size = sizeof(Workspace) + size_when_edited(environment);
-    pid_t thread = LOAD(state.is_sandboxed) ? 0 : this_thread();
+    pid_t thread = LOAD(state.is_sandboxed) ? 0 : own_thread_id();
     if (innermost && (innermost->thread != thread || !thread))
         free_innermost();
     Workspace *space = map_memory(size);
@@ -69,63 +70,63 @@ static Workspace *new_workspace(List environment)
 enum { IS_SEARCHED = 1, IS_NEW_PROCESS = 2 };
 
 typedef struct {
-    Detour detour;
+    MaskChange change;
     Workspace *space; /* NULL if the variables stay as they are */
-    List environment;
-} Start;
+    StringList environment;
+} ExecCall;
 
-static Start begin(const char *path, List argv, List environment, int manner)
+static ExecCall begin_exec(const char *path, StringList argv, StringList environment, int flags)
 {
     KEEP_ERRNO;
-    Successor next = {.path = path, .argv = argv, .environment = environment};
-    Start call = {.environment = environment};
-    if (!start())
+    NextProgram next = {.path = path, .argv = argv, .environment = environment};
+    ExecCall call = {.environment = environment};
+    if (!initialize_library())
         return call;
-    call.detour = prepare_to_start(&next, manner & IS_NEW_PROCESS);
+    call.change = prepare_for_exec(&next, flags & IS_NEW_PROCESS);
     if (!next.role || !(call.space = new_workspace(environment)))
         return call;
-    if (manner & IS_SEARCHED && !next.is_sandboxed)
-        next.path = find_on_path(path, call.space->path);
+    if (flags & IS_SEARCHED && !next.is_sandboxed)
+        next.path = find_on_path(path, value_in(environ, "PATH"), call.space->path);
     choose_edits(&call.space->edits, &next);
-    call.environment = edited(environment, &call.space->edits, call.space->environment);
+    call.environment = apply_edits(environment, &call.space->edits, call.space->environment);
     return call;
 }
 
-static int finish(const Start *call, int result)
+static int end_exec(const ExecCall *call, int result)
 {
     KEEP_ERRNO;
     if (call->space && call->space == innermost)
         free_innermost();
-    end_detour(call->detour);
+    undo_mask_change(call->change);
     return result;
 }
 
-EXPORT int execve(const char *path, List argv, List environment)
+EXPORT int execve(const char *path, StringList argv, StringList environment)
 {
-    Start call = begin(path, argv, environment, 0);
-    return finish(&call, NEXT(execve)(path, argv, call.environment));
+    ExecCall call = begin_exec(path, argv, environment, 0);
+    return end_exec(&call, NEXT(execve)(path, argv, call.environment));
 }
 
-EXPORT int execvpe(const char *name, List argv, List environment)
+EXPORT int execvpe(const char *name, StringList argv, StringList environment)
 {
-    Start call = begin(name, argv, environment, IS_SEARCHED);
-    return finish(&call, NEXT(execvpe)(name, argv, call.environment));
+    ExecCall call = begin_exec(name, argv, environment, IS_SEARCHED);
+    return end_exec(&call, NEXT(execvpe)(name, argv, call.environment));
 }
 
-EXPORT int fexecve(int file, List argv, List environment)
+EXPORT int fexecve(int file, StringList argv, StringList environment)
 {
     char path[32] = "/proc/self/fd/";
-    Start call = begin(strcat(path, decimal(file).text), argv, environment, 0);
-    return finish(&call, NEXT(fexecve)(file, argv, call.environment));
+    ExecCall call = begin_exec(strcat(path, to_decimal(file).text), argv, environment, 0);
+    return end_exec(&call, NEXT(fexecve)(file, argv, call.environment));
 }
 
 /* libc's other ways to start a program reach execve inside libc, out of a preload's sight. */
-EXPORT int execv(const char *path, List argv)
+EXPORT int execv(const char *path, StringList argv)
 {
     return execve(path, argv, environ);
 }
 
-EXPORT int execvp(const char *name, List argv)
+EXPORT int execvp(const char *name, StringList argv)
 {
     return execvpe(name, argv, environ);
 }
@@ -144,45 +145,45 @@ EXPORT int execvp(const char *name, List argv)
         va_start(arguments, first);                                                                           \
         for (size_t index = 1; index <= count; index++)                                                       \
             argv[index] = va_arg(arguments, char *);                                                          \
-        List given = environment;                                                                             \
+        StringList given = environment;                                                                             \
         va_end(arguments);                                                                                    \
         return call(path, argv, given);                                                                       \
     }
 EXEC_LIST(execl, execve, environ)
 EXEC_LIST(execlp, execvpe, environ)
-EXEC_LIST(execle, execve, va_arg(arguments, List))
+EXEC_LIST(execle, execve, va_arg(arguments, StringList))
 
 EXPORT int posix_spawn(pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions,
-                       const posix_spawnattr_t *attributes, List argv, List environment)
+                       const posix_spawnattr_t *attributes, StringList argv, StringList environment)
 {
-    Start call = begin(path, argv, environment, IS_NEW_PROCESS);
-    return finish(&call, NEXT(posix_spawn)(pid, path, actions, attributes, argv, call.environment));
+    ExecCall call = begin_exec(path, argv, environment, IS_NEW_PROCESS);
+    return end_exec(&call, NEXT(posix_spawn)(pid, path, actions, attributes, argv, call.environment));
 }
 
 EXPORT int posix_spawnp(pid_t *pid, const char *name, const posix_spawn_file_actions_t *actions,
-                        const posix_spawnattr_t *attributes, List argv, List environment)
+                        const posix_spawnattr_t *attributes, StringList argv, StringList environment)
 {
-    Start call = begin(name, argv, environment, IS_NEW_PROCESS | IS_SEARCHED);
-    return finish(&call, NEXT(posix_spawnp)(pid, name, actions, attributes, argv, call.environment));
+    ExecCall call = begin_exec(name, argv, environment, IS_NEW_PROCESS | IS_SEARCHED);
+    return end_exec(&call, NEXT(posix_spawnp)(pid, name, actions, attributes, argv, call.environment));
 }
 
 EXPORT int system(const char *command)
 {
-    Start call = begin(NULL, NULL, environ, IS_NEW_PROCESS);
-    char *line = command && call.space ? edited_by_shell(command, &call.space->edits) : NULL;
+    ExecCall call = begin_exec(NULL, NULL, environ, IS_NEW_PROCESS);
+    char *line = command && call.space ? prefix_edits_to_command(command, &call.space->edits) : NULL;
     int status;
     pthread_cleanup_push(free, line);
     status = NEXT(system)(line ? line : command);
     pthread_cleanup_pop(true);
-    return finish(&call, status);
+    return end_exec(&call, status);
 }
 
 EXPORT FILE *popen(const char *command, const char *mode)
 {
-    Start call = begin(NULL, NULL, environ, IS_NEW_PROCESS);
-    char *line = call.space ? edited_by_shell(command, &call.space->edits) : NULL;
+    ExecCall call = begin_exec(NULL, NULL, environ, IS_NEW_PROCESS);
+    char *line = call.space ? prefix_edits_to_command(command, &call.space->edits) : NULL;
     FILE *pipe = NEXT(popen)(line ? line : command, mode);
     free(line);
-    finish(&call, 0);
+    end_exec(&call, 0);
     return pipe;
 }

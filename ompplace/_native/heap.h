@@ -15,22 +15,22 @@ typedef struct {
 } Allocator;
 extern Allocator glibc;
 
-extern char *heap_floor;
-extern PER_THREAD int64_t freed_by_thread; /* below the floor, less what it has taken there, and not yet summed */
+extern char *low_water_mark;
+extern PER_THREAD int64_t freed_by_thread; /* below the mark, less what it has taken there, and not yet summed */
 
 void sum_heap_use(void);
 
 /* These two run at every malloc and free. */
 static inline void note_heap_use(const char *block, size_t size)
 {
-    if (block < LOAD(heap_floor) && (freed_by_thread -= (int64_t)size) < -LARGE_BLOCK)
+    if (block < LOAD(low_water_mark) && (freed_by_thread -= (int64_t)size) < -LARGE_BLOCK)
         sum_heap_use();
 }
 
 /* True if `free_in_heap` is to free it. */
 static inline bool note_heap_release(const char *block, size_t size)
 {
-    if (block < LOAD(heap_floor))
+    if (block < LOAD(low_water_mark))
         freed_by_thread += (int64_t)size;
     return size >= LARGE_BLOCK || freed_by_thread >= LARGE_BLOCK;
 }

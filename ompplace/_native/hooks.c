@@ -1,4 +1,6 @@
-/* Where libraries ask for their settings, and a program changes those or begins a sandbox. */
+/* Stands in for getenv, setenv, putenv and prctl. Through the first we give defaults that do not show in the
+ * environment, and through the next two we see which counts the program sets. prctl tells us that a sandbox begins,
+ * in which we must keep still. Any thread may call these, even before main. */
 #include "counts.h"
 #include "next.h"
 #include "spinning.h"
@@ -22,7 +24,7 @@ EXPORT char *getenv(const char *name)
     const char *value = next_getenv ? next_getenv(name) : value_in(environ, name);
     if (strstr(name, "_THREADS"))
         return (char *)count_for_library(name, value, __builtin_return_address(0));
-    return (char *)(value ? value : default_for_waiting(name, __builtin_return_address(0)));
+    return (char *)(value ? value : default_for_spin_variable(name, __builtin_return_address(0)));
 }
 
 EXPORT int setenv(const char *name, const char *value, int overwrites)
@@ -46,7 +48,7 @@ EXPORT int prctl(int option, ...)
     unsigned long words[4];
     va_list rest;
     va_start(rest, option);
-    for (size_t index = 0; index < COUNT(words); index++)
+    for (size_t index = 0; index < ARRAY_SIZE(words); index++)
         words[index] = va_arg(rest, unsigned long);
     va_end(rest);
     bool begins_sandbox = option == PR_SET_NO_NEW_PRIVS || option == PR_SET_SECCOMP;
@@ -55,7 +57,7 @@ EXPORT int prctl(int option, ...)
     if (begins_sandbox && !LOAD(state.is_sandboxed) && getpid() == state.pid) {
         KEEP_ERRNO;
         STORE(state.is_sandboxed, true);
-        keep_watcher_with_teams();
+        start_or_stop_watcher();
         unpin_for_good();
     }
     /* dlsym may allocate, and the caller may be the allocator. */

@@ -1,4 +1,7 @@
-/* glibc maps a block above 32 MB afresh each time, and keeping it would cost too much memory. With huge pages it
+/* Asks for transparent huge pages for very large temporaries. It runs in malloc and free, for blocks that glibc maps
+ * one by one.
+ *
+ * glibc maps a block above 32 MB afresh each time, and keeping it would cost too much memory. With huge pages it
  * takes a 512th of the faults and no more memory, but only if the job writes to all of it. So a size gets them after
  * a run of its blocks has been seen full, and no more blocks get them at once than were in use then.
  * A buffer of the same size may be meant to stay sparse. It is told from the temporaries by how deep the stack is as
@@ -39,10 +42,10 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static Size *entry_for(size_t size)
 {
-    for (Size *entry = sizes; entry < sizes + COUNT(sizes); entry++)
+    for (Size *entry = sizes; entry < sizes + ARRAY_SIZE(sizes); entry++)
         if (entry->megabytes == size >> 20)
             return entry;
-    Size *oldest = &sizes[next_entry++ % COUNT(sizes)];
+    Size *oldest = &sizes[next_entry++ % ARRAY_SIZE(sizes)];
     *oldest = (Size){.megabytes = size >> 20};
     return oldest;
 }
@@ -51,14 +54,14 @@ static Size *entry_for(size_t size)
 static LiveBlock *slot_of(const void *block)
 {
     LiveBlock *slot = live_blocks;
-    while (slot->block != block && slot < live_blocks + COUNT(live_blocks) - 1)
+    while (slot->block != block && slot < live_blocks + ARRAY_SIZE(live_blocks) - 1)
         slot++;
     return slot;
 }
 
 static bool has_filled_blocks(const Size *entry, const void *caller)
 {
-    for (size_t index = 0; index < COUNT(entry->full_callers); index++)
+    for (size_t index = 0; index < ARRAY_SIZE(entry->full_callers); index++)
         if (entry->full_callers[index] == caller)
             return true;
     return false;
@@ -71,7 +74,7 @@ void note_new_mapping(void *block, size_t size)
     KEEP_ERRNO;
     pthread_mutex_lock(&lock);
     Size *entry = entry_for(size);
-    if (time_on(CLOCK_MONOTONIC_COARSE) - entry->last_use > PAUSE_MS * MS && entry->run) {
+    if (read_clock(CLOCK_MONOTONIC_COARSE) - entry->last_use > PAUSE_MS * MS && entry->run) {
         entry->last_run = entry->run;
         entry->run = 0;
     }
@@ -83,7 +86,7 @@ void note_new_mapping(void *block, size_t size)
     /* All of the mapping, or realloc could not move it. The header's first word says how far back that starts. */
     size_t *header = (size_t *)block - 2;
     if (pays && is_safe && !madvise((char *)header - header[0], header[0] + size, MADV_HUGEPAGE))
-        report_cure(GAVE_HUGE_PAGES);
+        report_remedy(GAVE_HUGE_PAGES);
 }
 
 void note_end_of_mapping(void *block, size_t size)
@@ -92,17 +95,17 @@ void note_end_of_mapping(void *block, size_t size)
         return;
     KEEP_ERRNO;
     /* The first and the last pages of any block are small ones, so those go on telling. */
-    bool was_full = !count_bytes_not(WRITTEN, block, size);
+    bool was_full = !count_bytes_not_in_state(WRITTEN, block, size);
     pthread_mutex_lock(&lock);
     Size *entry = entry_for(size);
     LiveBlock *slot = slot_of(block);
     if (slot->block == block) {
         if (was_full && !has_filled_blocks(entry, slot->caller))
-            entry->full_callers[entry->caller_count++ % COUNT(entry->full_callers)] = slot->caller;
+            entry->full_callers[entry->caller_count++ % ARRAY_SIZE(entry->full_callers)] = slot->caller;
         slot->block = NULL;
     }
     entry->is_sparse |= !was_full;
-    entry->last_use = time_on(CLOCK_MONOTONIC_COARSE);
+    entry->last_use = read_clock(CLOCK_MONOTONIC_COARSE);
     entry->run += entry->run < LONG_RUN;
     if (entry->in_use > entry->most_in_use) {
         entry->most_in_use = entry->in_use;

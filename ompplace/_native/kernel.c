@@ -1,3 +1,6 @@
+/* Thin wrappers around the system calls for masks, clocks, futexes and files. They run in every hook, also after
+ * vfork and in signal handlers. libc's own wrappers will not do there: they are cancellation points, or we stand in
+ * for them. */
 #include "kernel.h"
 
 #include <fcntl.h>
@@ -9,53 +12,6 @@
 
 /* A mask takes a kilobyte, and the stack may be a signal's. So no caller's frame gets one by inlining. */
 #define OWN_FRAME __attribute__((noinline))
-
-bool has_cpu(const Mask *mask, int cpu)
-{
-    return CPU_ISSET_S(cpu, sizeof *mask, mask->part);
-}
-
-void add_cpu(Mask *mask, int cpu)
-{
-    CPU_SET_S(cpu, sizeof *mask, mask->part);
-}
-
-int count_cpus(const Mask *mask)
-{
-    return CPU_COUNT_S(sizeof *mask, mask->part);
-}
-
-OWN_FRAME bool have_common_cpu(const Mask *one, const Mask *other)
-{
-    Mask common;
-    CPU_AND_S(sizeof common, common.part, one->part, other->part);
-    return count_cpus(&common);
-}
-
-int next_cpu(const Mask *mask, int after)
-{
-    for (int cpu = after + 1; cpu < MOST_CPUS; cpu++)
-        if (has_cpu(mask, cpu))
-            return cpu;
-    return NO_CPU;
-}
-
-bool add_cpus(Mask *mask, const char *list)
-{
-    bool has_any = false;
-    while (list && *list >= '0' && *list <= '9') {
-        char *end;
-        unsigned long cpu = strtoul(list, &end, 10);
-        unsigned long last = *end == '-' ? strtoul(end + 1, &end, 10) : cpu;
-        if (cpu > last || last >= MOST_CPUS)
-            return false;
-        for (; cpu <= last; cpu++)
-            add_cpu(mask, (int)cpu);
-        has_any = true;
-        list = end + (*end == ',');
-    }
-    return has_any;
-}
 
 bool read_mask(pid_t thread, Mask *mask)
 {
@@ -71,15 +27,14 @@ bool set_mask(pid_t thread, const Mask *mask)
 OWN_FRAME bool has_mask(pid_t thread, const Mask *mask)
 {
     Mask current;
-    return read_mask(thread, &current) && !memcmp(&current, mask, sizeof current);
+    return read_mask(thread, &current) && masks_equal(&current, mask);
 }
 
-OWN_FRAME bool may_use_all(pid_t thread, const Mask *mask)
+OWN_FRAME bool has_all_cpus_of(pid_t thread, const Mask *mask)
 {
-    Mask common = {0};
-    read_mask(thread, &common);
-    CPU_AND_S(sizeof common, common.part, common.part, mask->part);
-    return !memcmp(&common, mask, sizeof common);
+    Mask current;
+    read_mask(thread, &current);
+    return count_common_cpus(&current, mask) == count_cpus(mask);
 }
 
 OWN_FRAME int count_own_cpus(void)
@@ -135,19 +90,19 @@ void set_memory_policy(int mode, const Mask *nodes)
     syscall(SYS_set_mempolicy, mode, mode ? nodes : NULL, mode ? MOST_NODES + 1L : 0L);
 }
 
-pid_t this_thread(void)
+pid_t own_thread_id(void)
 {
     return (pid_t)syscall(SYS_gettid);
 }
 
 /* The kernel numbers a thread's clock by its id: make_thread_cpuclock in include/linux/posix-timers.h. */
-pid_t id_of(pthread_t thread)
+pid_t thread_id_of(pthread_t thread)
 {
     clockid_t clock;
     return pthread_getcpuclockid(thread, &clock) ? 0 : ~(clock >> 3);
 }
 
-bool has_usual_class(pid_t thread)
+bool has_default_scheduler(pid_t thread)
 {
     return (syscall(SYS_sched_getscheduler, thread) & ~SCHED_RESET_ON_FORK) == SCHED_OTHER;
 }
@@ -169,26 +124,26 @@ OWN_FRAME uint64_t number_in_status(const char *label, int base)
     return line ? strtoull(line + strlen(label), NULL, base) : 0;
 }
 
-int64_t time_on(clockid_t clock)
+int64_t read_clock(clockid_t clock)
 {
     struct timespec now = {0};
     clock_gettime(clock, &now);
     return now.tv_sec * 1000 * MS + now.tv_nsec;
 }
 
-void wait_while_equal(int *word, int value, int64_t time)
+void futex_wait(int *word, int value, int64_t time)
 {
     struct timespec span = {time / (1000 * MS), time % (1000 * MS)};
     syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, time == FOR_EVER ? NULL : &span, NULL, 0);
 }
 
-void wake_waiter(int *word)
+void futex_wake(int *word)
 {
     syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
 }
 
 /* As libgomp's cpu_relax, so that the same number of spins takes the same time. */
-void pause_in_spin(void)
+void cpu_relax(void)
 {
 #if defined(__x86_64__) || defined(__i386__)
     __builtin_ia32_pause();
@@ -218,7 +173,7 @@ static bool has_room(int file, size_t size)
 /* Under journald stderr is a socket, which cannot be opened again by its name. */
 void append_to_file(const char *path, const char *text)
 {
-    bool is_stderr = same(path, STDERR_PATH);
+    bool is_stderr = strings_equal(path, STDERR_PATH);
     int file = is_stderr ? STDERR_FILENO : open_file(path, O_WRONLY | O_APPEND | O_CREAT);
     while (has_room(file, strlen(text)) && syscall(SYS_write, file, text, strlen(text)) < 0 && errno == EINTR)
         ;
@@ -239,7 +194,7 @@ void *map_memory(size_t size)
 }
 
 /* Not by mincore, for which systemd's usual filter kills. */
-size_t count_bytes_not(PageState page_state, const void *start, size_t size)
+size_t count_bytes_not_in_state(PageState page_state, const void *start, size_t size)
 {
     enum { SAMPLES = 16, PAGES_A_SAMPLE = 64 };
     size_t page_size = getauxval(AT_PAGESZ), span = size / page_size - PAGES_A_SAMPLE - 1, missing = 0;

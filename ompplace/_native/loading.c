@@ -1,5 +1,6 @@
-/* Where this library learns that a copy of libgomp starts, and that a library has been loaded. Neither needs a
- * wrapper around dlopen, which would change the folders that it searches. */
+/* Notices that a library has been loaded, or that a copy of libgomp is starting, and has its stubs installed and
+ * its calls bound. This runs under the loader's lock. It uses calls that libraries make as they start, since a
+ * wrapper around dlopen would change the folders that it searches. */
 #include "allocations.h"
 #include "consumers.h"
 #include "counts.h"
@@ -8,7 +9,7 @@
 #include "preload.h"
 #include "regions.h"
 #include "report.h"
-#include "seats.h"
+#include "pinning.h"
 #include "sharing.h"
 #include "threads.h"
 #include "variables.h"
@@ -19,28 +20,28 @@ DECLARE_NEXT(pthread_setaffinity_np)
 /* The CPUs that a libgomp with places saw as it started, and the place to which it then bound the loading thread. */
 static Mask seen_cpus, first_place;
 
-static void take_over(const Runtime *libgomp)
+static void intercept_libgomp(const Runtime *libgomp)
 {
-    if (install_stubs(libgomp, intercept))
-        take_over_threads(libgomp);
+    if (install_stubs(libgomp, intercept_call))
+        intercept_thread_creation(libgomp);
     else
         debug("%s gets no stubs, and so keeps its own pool", libgomp->object.path);
     /* A program that is built with -pg has the hook below itself, so we cannot see what its libraries call. */
     Object hooks_file;
     if (!find_object(find_global("__gmon_start__", NULL), &hooks_file) || hooks_file.path != state.library)
-        keep_copies_apart();
+        forbid_pool_sharing();
     bind_all_consumers();
 }
 
-static void hold_back_preload(const Object *object)
+static void defer_preload(const Object *object)
 {
     bool is_libgomp = is_runtime_name(soname_of(object)) && starts_with(soname_of(object), GNU_STEM);
     const Runtime *libgomp = is_libgomp && !has_loaded_openmp_code() ? add_runtime(object->dynamic) : NULL;
     if (!libgomp)
         return;
-    take_over(libgomp);
-    if (!has_stubs(libgomp) || !put_off_start(object))
-        open_stubs(libgomp);
+    intercept_libgomp(libgomp);
+    if (!has_stubs(libgomp) || !defer_constructors(object))
+        enable_direct_stubs(libgomp);
 }
 
 /* A library's _init calls this, for the sake of gprof, after relocation and before its constructors: see
@@ -48,7 +49,7 @@ static void hold_back_preload(const Object *object)
 EXPORT void __gmon_start__(void)
 {
     Object object;
-    bool may_have_preload = value_in(environ, RUNTIME) && start();
+    bool may_have_preload = value_in(launch_fields(), RUNTIME_FIELD) && initialize_library();
     if (!count_runtimes() && !may_have_preload && !LOAD(state.computes))
         return;
     KEEP_ERRNO;
@@ -57,12 +58,12 @@ EXPORT void __gmon_start__(void)
     if (LOAD(state.computes))
         watch_allocations_of(&object);
     if (is_our_preload(&object) && !preloaded_runtime()) {
-        hold_back_preload(&object);
+        defer_preload(&object);
     } else if (count_runtimes() && calls_openmp(&object)) {
         if (needed_runtime(&object)) /* numpy's OpenBLAS only asks whether there is one. */
             start_preload();
         bind_consumer(&object);
-        find_partners();
+        update_pool_sharing();
     }
 }
 
@@ -70,18 +71,19 @@ EXPORT void __gmon_start__(void)
  * copy would then see only that. Under strict places that may also have been before an exec. */
 static const Mask *cpus_before_binding(const Mask *current)
 {
-    if (!memcmp(current, &first_place, sizeof *current))
+    if (masks_equal(current, &first_place))
         return &seen_cpus;
     bool is_on_first_place = count_cpus(current) == 1 && has_cpu(current, next_cpu(&state.launch.team, NO_CPU));
-    bool has_strict_places = state.is_strict && is_as_given(environ, OMP_PLACES);
+    bool has_strict_places = state.is_strict && is_set_by_launch(environ, OMP_PLACES);
     return has_strict_places && is_on_first_place ? &LOAD(state.placement)->cpus : current;
 }
 
 static void keep_first_cpus(Mask *cpus, int count)
 {
-    for (int cpu = NO_CPU; (cpu = next_cpu(cpus, cpu)) != NO_CPU;)
-        if (--count < 0)
-            CPU_CLR_S(cpu, sizeof *cpus, cpus->part);
+    Mask first = {0};
+    for (int cpu = NO_CPU; count-- && (cpu = next_cpu(cpus, cpu)) != NO_CPU;)
+        add_cpu(&first, cpu);
+    *cpus = first;
 }
 
 /* From GCC 13, initialize_env in libgomp's env.c walks `environ` itself. So a default count reaches it only
@@ -92,25 +94,25 @@ static __attribute__((noinline)) void start_libgomp(const Runtime *libgomp, size
     if (libgomp != preloaded_runtime())
         start_preload();
     read_mask(0, &cpus); /* A worker may have moved to its placement. */
-    if (is_own_seat(sizeof cpus, cpus.part))
+    if (is_own_assigned_cpu(sizeof cpus, (cpu_set_t *)&cpus))
         cpus = LOAD(state.placement)->cpus;
     if (makes_libgomp_bind(environ)) {
         seen_cpus = *cpus_before_binding(&cpus);
         if (count_cpus(&seen_cpus) > count_cpus(&cpus))
-            report_cure(WIDENED_RUNTIME);
+            report_remedy(WIDENED_RUNTIME);
         cpus = seen_cpus;
     }
     if (!libgomp->binds_itself && default_count())
         keep_first_cpus(&cpus, default_count());
     memcpy(answer, &cpus, size < sizeof cpus ? size : sizeof cpus);
     note_cpu_count(libgomp, count_cpus(&cpus));
-    bool was_held_back = has_stubs(libgomp);
-    if (!was_held_back)
-        take_over(libgomp);
+    bool was_deferred = has_stubs(libgomp);
+    if (!was_deferred)
+        intercept_libgomp(libgomp);
     note_settings(libgomp, &cpus);
-    if (!was_held_back && has_stubs(libgomp)) {
-        open_stubs(libgomp);
-        find_partners();
+    if (!was_deferred && has_stubs(libgomp)) {
+        enable_direct_stubs(libgomp);
+        update_pool_sharing();
     }
 }
 
@@ -126,7 +128,7 @@ EXPORT int pthread_getaffinity_np(pthread_t thread, size_t size, cpu_set_t *cpus
     const Runtime *starting = start_runtime(caller);
     if (starting && starting->is_gnu)
         start_libgomp(starting, size, cpus);
-    else if (runtime_at(caller) && is_own_seat(size, cpus))
+    else if (runtime_at(caller) && is_own_assigned_cpu(size, cpus))
         memcpy(cpus, &LOAD(state.placement)->cpus, size < sizeof(Mask) ? size : sizeof(Mask));
     return 0;
 }
@@ -136,7 +138,7 @@ EXPORT int pthread_setaffinity_np(pthread_t thread, size_t size, const cpu_set_t
     const Runtime *caller = runtime_at(__builtin_return_address(0));
     if (caller && caller->is_gnu)
         memcpy(&first_place, cpus, size < sizeof first_place ? size : sizeof first_place);
-    else if (id_of(thread))
-        note_new_mask_of(id_of(thread));
+    else if (thread_id_of(thread))
+        note_new_mask_of(thread_id_of(thread));
     return NEXT(pthread_setaffinity_np)(thread, size, cpus);
 }

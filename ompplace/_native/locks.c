@@ -1,9 +1,10 @@
-/* A lock is a read lock on bytes of a file that all can open, and only root can replace. From the highest
- * bit down, a byte's offset has the space, the kind, the holder and the CPU.
+/* Locks by which the jobs of all users see each other's pins and claims. One is taken as a team is pinned, a claim
+ * is made or a child takes a placement. They need no daemon and no writable file, and end with their process.
  *
- * Such a lock lasts as long as its open file (fcntl(2), F_OFD_SETLK), and a mapping keeps that open (POSIX,
- * mmap). Read locks do not exclude each other, so each taker looks for others afterwards.
- */
+ * A lock is a read lock on bytes of a file that all can open, and only root can replace. From the highest bit down,
+ * a byte's offset has the space, the kind, the holder and the CPU. Such a lock lasts as long as its open file
+ * (fcntl(2), F_OFD_SETLK), and a mapping keeps that open (POSIX, mmap). Read locks do not exclude each other, so
+ * each taker looks for others afterwards. */
 #include "locks.h"
 
 #include <errno.h>
@@ -46,7 +47,7 @@ Holder holder_of(pid_t pid)
     return (Holder)(namespace.st_ino % (1 << TAG_BITS)) << PID_BITS | pid;
 }
 
-static int64_t first_byte_of(Kind kind)
+static int64_t first_byte_of(LockKind kind)
 {
     return (own_space * KINDS + kind) * BYTES_OF_A_KIND;
 }
@@ -77,7 +78,7 @@ static bool are_free(int file, Bytes bytes)
 }
 
 /* Two that come at the same moment both step back, each for a time of its own. */
-static bool take(int file, Bytes bytes)
+static bool take_range_locks(int file, Bytes bytes)
 {
     for (unsigned tries = 1; tries <= MOST_TRIES && are_free(file, bytes); tries++) {
         if (!on_each_range(file, F_OFD_SETLK, F_RDLCK, bytes))
@@ -85,7 +86,7 @@ static bool take(int file, Bytes bytes)
         if (are_free(file, bytes))
             return true;
         on_range(file, F_OFD_SETLK, F_UNLCK, 0, 0);
-        unsigned scattered = this_thread() * tries * 2654435761u; /* Knuth's multiplicative hash */
+        unsigned scattered = own_thread_id() * tries * 2654435761u; /* Knuth's multiplicative hash */
         syscall(SYS_nanosleep, &(struct timespec){0, scattered % LONGEST_PAUSE_NS}, NULL);
     }
     return false;
@@ -102,27 +103,27 @@ static bool is_held(const char *path, Bytes bytes)
 static Lock *lock_bytes(const char *path, Bytes bytes)
 {
     int file = open_file(path, O_RDONLY);
-    void *mapping = take(file, bytes) ? mmap(NULL, 1, PROT_NONE, MAP_PRIVATE, file, 0) : MAP_FAILED;
+    void *mapping = take_range_locks(file, bytes) ? mmap(NULL, 1, PROT_NONE, MAP_PRIVATE, file, 0) : MAP_FAILED;
     close_file(file);
     if (mapping == MAP_FAILED)
         return NULL;
     if (!madvise(mapping, 1, MADV_DONTFORK) && is_held(path, bytes))
         return mapping;
-    unlock(mapping);
+    release_lock(mapping);
     return NULL;
 }
 
 /* It tries each on a byte that no other thread wants. */
 static const char *chosen_file(void)
 {
-    for (size_t index = 0; !LOAD(lock_file) && index < COUNT(candidates); index++) {
+    for (size_t index = 0; !LOAD(lock_file) && index < ARRAY_SIZE(candidates); index++) {
         int file = open_file(candidates[index], O_RDONLY);
         if (file < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
             break; /* That may pass, and on the next file we would see nobody's locks. */
         close_file(file);
-        Lock *trial = lock_bytes(candidates[index], (Bytes){.offset = INT64_MAX - holder_of(this_thread())});
+        Lock *trial = lock_bytes(candidates[index], (Bytes){.offset = INT64_MAX - holder_of(own_thread_id())});
         if (trial) {
-            unlock(trial);
+            release_lock(trial);
             STORE(lock_file, candidates[index]);
         }
     }
@@ -134,7 +135,7 @@ bool can_lock(void)
     return *chosen_file();
 }
 
-Lock *lock_cpus(Kind kind, Holder holder, const Mask *cpus)
+Lock *lock_cpus(LockKind kind, Holder holder, const Mask *cpus)
 {
     return lock_bytes(chosen_file(), (Bytes){first_byte_of(kind) + holder * MOST_CPUS, cpus});
 }
@@ -154,14 +155,14 @@ bool is_number_locked(uint64_t number)
     return is_held(chosen_file(), byte_of(number));
 }
 
-void unlock(Lock *lock)
+void release_lock(Lock *lock)
 {
     munmap(lock, 1);
 }
 
 typedef struct {
     int file;
-    Visit *visit;
+    LockVisitor *visit;
     void *context;
 } Listing;
 
@@ -188,7 +189,7 @@ static void list_range(const Listing *listing, int64_t start, int64_t end)
     }
 }
 
-void list_locks(Kind kind, Visit *visit, void *context)
+void list_locks(LockKind kind, LockVisitor *visit, void *context)
 {
     Listing listing = {open_file(chosen_file(), O_RDONLY), visit, context};
     list_range(&listing, first_byte_of(kind), first_byte_of(kind) + BYTES_OF_A_KIND);

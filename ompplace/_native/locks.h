@@ -4,7 +4,7 @@
 #include "kernel.h"
 
 typedef struct Lock Lock;
-typedef enum { PINS, CLAIMS, WAITS, NUMBERS } Kind;
+typedef enum { PINS, CLAIMS, WAITS, NUMBERS } LockKind;
 
 /* A claim and a wait for one have a holder: a process's id, and above that a tag. Pins have the holder 0. */
 typedef int64_t Holder;
@@ -15,10 +15,10 @@ Holder holder_of(pid_t pid); /* Its tag stands for the PID namespace. */
 void prepare_locks(int space);
 bool can_lock(void);
 /* These give NULL if the same is locked already, or if the lock would not hold. */
-Lock *lock_cpus(Kind kind, Holder holder, const Mask *cpus);
+Lock *lock_cpus(LockKind kind, Holder holder, const Mask *cpus);
 Lock *lock_number(uint64_t number);
 bool is_number_locked(uint64_t number);
-void unlock(Lock *lock);
+void release_lock(Lock *lock);
 
-typedef void Visit(Holder holder, int first_cpu, int end_cpu, void *context);
-void list_locks(Kind kind, Visit *visit, void *context);
+typedef void LockVisitor(Holder holder, int first_cpu, int end_cpu, void *context);
+void list_locks(LockKind kind, LockVisitor *visit, void *context);

@@ -1,17 +1,19 @@
+/* The table of the threads that the runtimes have started. A slot is taken in pthread_create and freed as the
+ * thread ends. Both are done by atomic operations, so that a short-lived team pays for no lock or system call. */
 #include "members.h"
 
 Member members[MOST_CPUS];
 PER_THREAD Member *own_record;
 
-static int standings[MOST_CPUS], slots_used, living;
+static int statuses[MOST_CPUS], slots_used, living;
 
-static bool change(const Member *member, int from, Standing to)
+static bool change_status(const Member *member, int from, MemberStatus to)
 {
-    return __atomic_compare_exchange_n(&standings[member - members], &from, to, false, __ATOMIC_ACQ_REL,
+    return __atomic_compare_exchange_n(&statuses[member - members], &from, to, false, __ATOMIC_ACQ_REL,
                                        __ATOMIC_ACQUIRE);
 }
 
-const void *this_leader(void)
+const void *own_primary_token(void)
 {
     return &own_record;
 }
@@ -19,7 +21,7 @@ const void *this_leader(void)
 Member *new_member(Member description)
 {
     for (int slot = 0; slot < MOST_CPUS; slot++) {
-        if (LOAD(standings[slot]) != FREE_SLOT || !change(&members[slot], FREE_SLOT, STARTING))
+        if (LOAD(statuses[slot]) != FREE_SLOT || !change_status(&members[slot], FREE_SLOT, STARTING))
             continue;
         members[slot] = description;
         __atomic_add_fetch(&living, 1, __ATOMIC_ACQ_REL);
@@ -40,38 +42,38 @@ bool has_living_members(void)
     return LOAD(living);
 }
 
-bool is_enrolled(const Member *member)
+bool is_registered(const Member *member)
 {
-    return LOAD(standings[member - members]) == ENROLLED;
+    return LOAD(statuses[member - members]) == REGISTERED;
 }
 
 void note_as_running(Member *member)
 {
-    change(member, STARTING, RUNNING);
+    change_status(member, STARTING, RUNNING);
 }
 
-bool enrol(Member *member, Standing from)
+bool register_member(Member *member, MemberStatus from)
 {
-    return LOAD(standings[member - members]) == (int)from && change(member, from, ENROLLED);
+    return LOAD(statuses[member - members]) == (int)from && change_status(member, from, REGISTERED);
 }
 
-bool leave_unless_enrolled(Member *member)
+bool free_unless_registered(Member *member)
 {
-    if (!change(member, RUNNING, FREE_SLOT) && !change(member, STARTING, FREE_SLOT))
+    if (!change_status(member, RUNNING, FREE_SLOT) && !change_status(member, STARTING, FREE_SLOT))
         return false;
     __atomic_sub_fetch(&living, 1, __ATOMIC_ACQ_REL);
     return true;
 }
 
-void leave(Member *member)
+void free_member(Member *member)
 {
-    change(member, ENROLLED, FREE_SLOT);
+    change_status(member, REGISTERED, FREE_SLOT);
     __atomic_sub_fetch(&living, 1, __ATOMIC_ACQ_REL);
 }
 
 void forget_members_in_fork(void)
 {
-    memset(standings, 0, slots_used * sizeof *standings);
+    memset(statuses, 0, slots_used * sizeof *statuses);
     slots_used = living = 0;
     own_record = NULL;
 }

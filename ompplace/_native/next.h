@@ -13,7 +13,8 @@ static inline void *find_next(const char *name)
 {
     void *found = dlsym(RTLD_NEXT, name);
 #if defined(__GLIBC__) && defined(__x86_64__)
-    /* Before glibc 2.36 dlsym gives the version from before 2.15, which runs any file through a shell. */
+    /* Before glibc 2.36 dlsym gives the version from before 2.15, which runs any file through a shell:
+     * glibc bug 14932. */
     if (starts_with(name, "posix_spawn") && found == dlvsym(RTLD_NEXT, name, "GLIBC_2.2.5"))
         return dlvsym(RTLD_NEXT, name, "GLIBC_2.15");
 #endif

@@ -11,5 +11,5 @@ void take_parents_placement(void);
 bool has_parent_ended(void);
 void forget_placement_in_fork(void);
 
-void enter(const Placement *placement); /* for the calling thread */
+void apply_placement(const Placement *placement); /* for the calling thread */
 void publish_placement(void);           /* before main, or in a fresh fork */

@@ -1,13 +1,16 @@
-/* libgomp ends a pool's surplus threads when a smaller team starts: gomp_team_start in team.c. In a pool that two
- * libraries share, each would so lose its `threadprivate` data to the other's count, and pay for new threads at
- * every turn. So there such a thread waits as a spare, and gets its old number when libgomp next asks for one.
+/* Keeps the threads of a shared libgomp pool alive. It runs as libgomp starts or ends a thread, and before each
+ * outermost region.
  *
- * Only the leader walks its lists. A record is freed by the thread or by the leader, whichever lets go last. */
+ * libgomp ends a pool's surplus threads when a smaller team starts: gomp_team_start in team.c (GCC 4.4 to 16). In a
+ * pool that two libraries share, each would so lose its `threadprivate` data to the other's count, and pay for new
+ * threads at every turn. So there such a thread is parked, and gets its old number when libgomp next asks for one.
+ * Only the primary thread walks its lists. A record is freed by the thread or by its primary thread, whichever lets
+ * go last. */
 #include "pools.h"
 #include "kernel.h"
 #include "spinning.h"
 
-typedef enum { WORKING, KEPT_WORKING, SPARE, SLEEPING_SPARE, RELEASED, ENDED } Stage;
+typedef enum { WORKING, WORKING_UNTIL_PARKED, PARKED, PARKED_ASLEEP, RELEASED, ENDED } Stage;
 
 struct PoolThread {
     int stage;
@@ -23,7 +26,7 @@ struct PoolThread {
 typedef struct {
     PoolThread *first;     /* in the order of their numbers in a team */
     unsigned most_working; /* libgomp has let go of any others, though they may not have noticed yet. */
-    bool keeps_spares;
+    bool parks_surplus;
 } Pool;
 
 enum { CACHE_LINE = 64 };
@@ -37,7 +40,7 @@ static PER_THREAD PoolThread *own_record;
 static struct {
     void **slot, *hook;
 } starters[MOST_COPIES];
-static pthread_key_t leader_key;
+static pthread_key_t primary_key;
 
 static bool change_stage(PoolThread *thread, int from, int to)
 {
@@ -47,15 +50,15 @@ static bool change_stage(PoolThread *thread, int from, int to)
 static int set_stage(PoolThread *thread, int stage)
 {
     int *word = &thread->stage, before = __atomic_exchange_n(word, stage, __ATOMIC_ACQ_REL);
-    if (before == SLEEPING_SPARE)
-        wake_waiter(word);
+    if (before == PARKED_ASLEEP)
+        futex_wake(word);
     return before;
 }
 
-static bool is_spare(const PoolThread *thread)
+static bool is_parked(const PoolThread *thread)
 {
     int stage = LOAD(thread->stage);
-    return stage == SPARE || stage == SLEEPING_SPARE;
+    return stage == PARKED || stage == PARKED_ASLEEP;
 }
 
 static void release_threads(Pool *pool)
@@ -76,13 +79,13 @@ void release_pool(const Runtime *libgomp)
 static void release_pools(void *unused)
 {
     (void)unused;
-    for (size_t copy = 0; copy < COUNT(pools); copy++)
+    for (size_t copy = 0; copy < ARRAY_SIZE(pools); copy++)
         release_threads(&pools[copy]);
 }
 
-static void make_leader_key(void)
+static void make_primary_key(void)
 {
-    pthread_key_create(&leader_key, release_pools);
+    pthread_key_create(&primary_key, release_pools);
 }
 
 /* Frees the records of threads that have ended on the way. Gives the number of those before the new one. */
@@ -101,8 +104,8 @@ static int append(Pool *pool, PoolThread *added)
         }
     }
     *link = added;
-    pthread_once(&once, make_leader_key);
-    pthread_setspecific(leader_key, pools);
+    pthread_once(&once, make_primary_key);
+    pthread_setspecific(primary_key, pools);
     return count;
 }
 
@@ -115,7 +118,7 @@ PoolThread *add_pool_thread(const Runtime *libgomp, ThreadBody *body, void *argu
     const Routes *routes = own_record ? followed_routes() : &team.routes;
     *thread = (PoolThread){.stage = RELEASED, libgomp, routes, body, argument};
     if (!is_starting_nested_team(libgomp)) {
-        thread->stage = pool->keeps_spares ? KEPT_WORKING : WORKING;
+        thread->stage = pool->parks_surplus ? WORKING_UNTIL_PARKED : WORKING;
         thread->may_spin = append(pool, thread) + 1 < libgomp->cpu_count;
     }
     return thread;
@@ -126,44 +129,45 @@ static void move_to_place(pthread_t thread, const pthread_attr_t *attributes)
 {
 #ifdef __GLIBC__
     Mask place;
-    if (!pthread_attr_getaffinity_np(attributes, sizeof place, place.part) && count_cpus(&place) < MOST_CPUS)
-        pthread_setaffinity_np(thread, sizeof place, place.part);
+    cpu_set_t *cpus = (cpu_set_t *)&place;
+    if (!pthread_attr_getaffinity_np(attributes, sizeof place, cpus) && count_cpus(&place) < MOST_CPUS)
+        pthread_setaffinity_np(thread, sizeof place, cpus);
 #endif
     (void)thread, (void)attributes;
 }
 
-bool wake_spare(const Runtime *libgomp, pthread_t *handle, const pthread_attr_t *attributes, ThreadBody *body,
+bool unpark_thread(const Runtime *libgomp, pthread_t *handle, const pthread_attr_t *attributes, ThreadBody *body,
                 void *argument)
 {
     Pool *pool = &pools[libgomp->number];
     if (is_starting_nested_team(libgomp))
         return false;
     pool->most_working = size_of_starting_team(libgomp) - 1;
-    PoolThread *spare = pool->keeps_spares ? pool->first : NULL;
-    while (spare && !is_spare(spare))
-        spare = spare->next;
-    if (!spare)
+    PoolThread *parked = pool->parks_surplus ? pool->first : NULL;
+    while (parked && !is_parked(parked))
+        parked = parked->next;
+    if (!parked)
         return false;
     if (libgomp->binds_itself)
-        move_to_place(spare->handle, attributes);
-    *handle = spare->handle;
-    spare->is_to_detach = false;
-    spare->body = body;
-    spare->argument = argument;
-    set_stage(spare, KEPT_WORKING);
+        move_to_place(parked->handle, attributes);
+    *handle = parked->handle;
+    parked->is_to_detach = false;
+    parked->body = body;
+    parked->argument = argument;
+    set_stage(parked, WORKING_UNTIL_PARKED);
     return true;
 }
 
 /* It waits as the pool's idle threads do. False if it is to end. */
-static bool wait_as_spare(PoolThread *thread)
+static bool park_thread(PoolThread *thread)
 {
-    if (!change_stage(thread, KEPT_WORKING, SPARE))
+    if (!change_stage(thread, WORKING_UNTIL_PARKED, PARKED))
         return false;
-    for (SpinCount spins = thread->may_spin ? spin_count_of(thread->runtime) : 0; spins && is_spare(thread); spins--)
-        pause_in_spin();
-    if (change_stage(thread, SPARE, SLEEPING_SPARE))
-        while (is_spare(thread))
-            wait_while_equal(&thread->stage, SLEEPING_SPARE, FOR_EVER);
+    for (SpinCount spins = thread->may_spin ? spin_count_of(thread->runtime) : 0; spins && is_parked(thread); spins--)
+        cpu_relax();
+    if (change_stage(thread, PARKED, PARKED_ASLEEP))
+        while (is_parked(thread))
+            futex_wait(&thread->stage, PARKED_ASLEEP, FOR_EVER);
     return LOAD(thread->stage) != RELEASED;
 }
 
@@ -173,7 +177,7 @@ void end_pool_thread(void *record)
         free(record);
 }
 
-/* From GCC 9 a thread detaches itself as it leaves: gomp_thread_start in team.c. A spare must stay joinable, for
+/* From GCC 9 a thread detaches itself as it leaves: gomp_thread_start in team.c. A parked one must stay joinable, for
  * gomp_pause_host. */
 int detach_pool_thread(pthread_t thread)
 {
@@ -188,7 +192,7 @@ static void leave_pool(void *record)
     if (own_record->is_to_detach)
         pthread_detach(pthread_self());
     own_record = NULL;
-    follow_routes(&no_routes); /* The leader's may go before this thread's destructors have run. */
+    follow_routes(&no_routes); /* The primary thread's may go before this thread's destructors have run. */
     end_pool_thread(record);
 }
 
@@ -201,7 +205,7 @@ void *run_pool_thread(void *record)
     pthread_cleanup_push(leave_pool, thread);
     do
         thread->body(thread->argument);
-    while (wait_as_spare(thread));
+    while (park_thread(thread));
     pthread_cleanup_pop(true);
     return NULL;
 }
@@ -234,20 +238,20 @@ static unsigned count_working(const Pool *pool)
 {
     unsigned count = 0;
     for (const PoolThread *thread = pool->first; thread; thread = thread->next)
-        count += LOAD(thread->stage) == KEPT_WORKING;
+        count += LOAD(thread->stage) == WORKING_UNTIL_PARKED;
     return count;
 }
 
 /* They were let go as an earlier region began, and so need only a turn on a CPU. The wait has an end, because a
  * `target` region on the host has a second pool (gomp_target_fallback in target.c), which confuses the count. */
-static void wait_for_spares(Pool *pool)
+static void wait_until_parked(Pool *pool)
 {
     enum { QUICK_LOOKS = 200, MOST_LOOKS = 100000 };
     for (int looks = 0, never_set = 0; count_working(pool) > pool->most_working; looks++) {
         KEEP_ERRNO;
         if (looks == MOST_LOOKS)
             release_threads(pool);
-        looks < QUICK_LOOKS ? pause_in_spin() : wait_while_equal(&never_set, 0, MS / 100);
+        looks < QUICK_LOOKS ? cpu_relax() : futex_wait(&never_set, 0, MS / 100);
     }
 }
 
@@ -258,17 +262,17 @@ static bool is_sure_to_use_pool(const Runtime *libgomp)
     return !libgomp->omp.get_dynamic() && libgomp->omp.get_max_active_levels() > 0;
 }
 
-void prepare_pool(const Runtime *libgomp, unsigned threads, bool is_for_guest)
+void prepare_pool(const Runtime *libgomp, unsigned threads, bool is_lent)
 {
     Pool *pool = &pools[libgomp->number];
-    if (is_for_guest && !pool->keeps_spares) {
-        pool->keeps_spares = true;
+    if (is_lent && !pool->parks_surplus) {
+        pool->parks_surplus = true;
         for (PoolThread *thread = pool->first; thread; thread = thread->next)
-            change_stage(thread, WORKING, KEPT_WORKING);
+            change_stage(thread, WORKING, WORKING_UNTIL_PARKED);
     }
     unsigned wanted = (threads ? threads : (unsigned)libgomp->omp.get_max_threads()) - 1;
     if (wanted > pool->most_working)
-        wait_for_spares(pool);
+        wait_until_parked(pool);
     else if (wanted && wanted < pool->most_working && is_sure_to_use_pool(libgomp))
         pool->most_working = wanted;
 }
@@ -277,14 +281,14 @@ void prepare_pool(const Runtime *libgomp, unsigned threads, bool is_for_guest)
 void forget_pools_in_fork(void)
 {
     static PoolThread *forgotten[MOST_COPIES];
-    for (size_t copy = 0; copy < COUNT(pools); copy++) {
+    for (size_t copy = 0; copy < ARRAY_SIZE(pools); copy++) {
         PoolThread **end = &forgotten[copy];
         while (*end)
             end = &(*end)->next;
         *end = pools[copy].first;
         pools[copy] = (Pool){0};
     }
-    /* A new thread may get the stack of a leader that the fork has not got, and with it these routes. */
+    /* A new thread may get the stack of a primary thread that the fork has not got, and with it these routes. */
     if (own_record)
         follow_routes(set_teams_routes(*followed_routes()));
 }

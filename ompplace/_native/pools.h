@@ -1,11 +1,11 @@
-/* The threads that each libgomp has started for the calling thread, their leader. */
+/* The threads that each libgomp has started for the calling thread, their primary thread. */
 #pragma once
 #include "stubs.h"
 
 typedef struct PoolThread PoolThread;
 
-/* For a libgomp that starts a thread. Unless a spare takes the work, it starts `run_pool_thread`. */
-bool wake_spare(const Runtime *libgomp, pthread_t *thread, const pthread_attr_t *attributes, ThreadBody *body,
+/* For a libgomp that starts a thread. Unless a parked one takes the work, it starts `run_pool_thread`. */
+bool unpark_thread(const Runtime *libgomp, pthread_t *thread, const pthread_attr_t *attributes, ThreadBody *body,
                 void *argument);
 PoolThread *add_pool_thread(const Runtime *libgomp, ThreadBody *body, void *argument); /* NULL without memory */
 void *run_pool_thread(void *pool_thread);
@@ -19,7 +19,7 @@ bool reports_its_threads(const Runtime *libgomp);
 
 /* Before each outermost region. Gives the routes that all the threads below this one follow. */
 const Routes *set_teams_routes(Routes routes);
-void prepare_pool(const Runtime *libgomp, unsigned threads, bool is_for_guest);
+void prepare_pool(const Runtime *libgomp, unsigned threads, bool is_lent);
 
 void release_pool(const Runtime *libgomp);
 void forget_pools_in_fork(void);

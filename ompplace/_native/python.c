@@ -1,5 +1,7 @@
+/* Recognises a CPython process as it starts, since Python counts as a worker before it has loaded any OpenMP code.
+ * When a child gets its placement after Python has copied the environment, this also updates os.environ. */
 #include "python.h"
-#include "objects.h"
+#include "elf_objects.h"
 #include "state.h"
 
 #include <fcntl.h>
@@ -19,10 +21,10 @@ bool is_python(void)
     Reference reference;
     if (!Py_BytesMain || !find_object((void *)getauxval(AT_ENTRY), &program))
         return false;
-    if (contains(&program, Py_BytesMain))
+    if (object_contains(&program, Py_BytesMain))
         return true;
     for (References walk = references_of(&program, true); next_reference(&walk, &reference);)
-        if (same(reference.name, "Py_BytesMain") || same(reference.name, "Py_Main"))
+        if (strings_equal(reference.name, "Py_BytesMain") || strings_equal(reference.name, "Py_Main"))
             return true;
     return false;
 }
@@ -35,13 +37,13 @@ bool is_pythons_service(void)
     int file = open_file("/proc/self/cmdline", O_RDONLY);
     ssize_t size = read_at(file, words, sizeof words, 0);
     close_file(file);
-    for (size_t index = 0; size > 0 && index < COUNT(marks); index++)
+    for (size_t index = 0; size > 0 && index < ARRAY_SIZE(marks); index++)
         if (memmem(words, size, marks[index], strlen(marks[index])))
             return true;
     return false;
 }
 
-bool is_joblibs_worker(List argv)
+bool is_joblibs_worker(StringList argv)
 {
     for (; argv && *argv; argv++)
         if (starts_with(*argv, "joblib.externals.loky.backend.popen_loky"))
@@ -49,7 +51,7 @@ bool is_joblibs_worker(List argv)
     return false;
 }
 
-static void put(void *variables, const char *name, const char *text)
+static void set_dict_item(void *variables, const char *name, const char *text)
 {
     void *key = PyBytes_FromString(name), *value = text ? PyBytes_FromString(text) : NULL;
     if (key)
@@ -67,8 +69,8 @@ static int update_os_environ(void *unused)
     void *variables = posix ? PyObject_GetAttrString(posix, "environ") : NULL;
     (void)unused;
     if (variables) {
-        put(variables, CPUS, placement->cpu_list);
-        put(variables, CHILD, placement->number < 0 ? NULL : decimal(placement->number).text);
+        set_dict_item(variables, CPUS, placement->cpu_list);
+        set_dict_item(variables, CHILD, placement->number < 0 ? NULL : to_decimal(placement->number).text);
     }
     PyErr_Clear();
     Py_DecRef(variables);

@@ -4,5 +4,5 @@
 
 bool is_python(void);
 bool is_pythons_service(void);
-bool is_joblibs_worker(List argv);
+bool is_joblibs_worker(StringList argv);
 void tell_python_of_placement(void);

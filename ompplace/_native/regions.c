@@ -1,3 +1,6 @@
+/* Receives the calls that the stubs do not pass straight on, above all the start of each libgomp region. It lets
+ * sharing.c choose the pool and lifecycle.c see the region, and then calls the real function. This runs for every
+ * region, so it must take only nanoseconds. */
 #include "regions.h"
 #include "lifecycle.h"
 #include "pools.h"
@@ -5,7 +8,7 @@
 #include "sharing.h"
 #include "watcher.h"
 
-uintptr_t intercept(WORDS(AS_PARAMETER))
+uintptr_t intercept_call(WORDS(AS_PARAMETER))
 {
     Call call = intercepted_call();
     const Runtime *libgomp = runtime_numbered(call.copy);

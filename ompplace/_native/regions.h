@@ -2,4 +2,4 @@
 #pragma once
 #include "stubs.h"
 
-Function intercept;
+Function intercept_call;

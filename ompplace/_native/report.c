@@ -1,6 +1,7 @@
-/* A process appends its whole record as one line of JSON whenever it has news, now and then while its teams work, and
- * at its end. Its last line counts, so a killed process loses little, and a line that a full disk has cut loses
- * nothing older. _check/records.py reads them. No argument of the program is written. */
+/* Writes this process's record for OMPPLACE_REPORT, from which `ompplace report` says what was done. A process
+ * appends its whole record as one line of JSON whenever it has news, now and then while its teams work, and at its
+ * end. Its last line counts, so a killed process loses little, and a line that a full disk has cut loses nothing
+ * older. _check/records.py reads the lines. No argument of the program is written. */
 #include "report.h"
 #include "state.h"
 #include "variables.h"
@@ -14,10 +15,10 @@ enum { MOST_SIZES = 8, MOST_NAMES = 8, LONGEST_NAME = 120, LONGEST_LINE = 3500 }
 /* The intervals grow with the process's age, so that a service's file stays small. */
 static const int64_t SHORTEST_INTERVAL = 100 * MS, LONGEST_INTERVAL = 600000 * MS, INTERVALS_AN_AGE = 8;
 
-static const char *const cure_names[] = {
+static const char *const remedy_names[] = {
     [SHARED_POOL] = "shared-pool",         [RESTARTED_FORK] = "fork",          [JOINED_CALLS] = "split-calls",
     [WIDENED_RUNTIME] = "narrowed-runtime", [KEPT_MEMORY] = "kept-memory",      [GAVE_HUGE_PAGES] = "huge-pages",
-    [GAVE_DEFAULT_COUNT] = "quota",         [CALMED_BLAS] = "idle-spinning",
+    [GAVE_DEFAULT_COUNT] = "quota",         [SHORTENED_BLAS_SPIN] = "idle-spinning",
 };
 
 static const char *program, *options, *runtimes[MOST_NAMES];
@@ -27,7 +28,7 @@ static struct {
     int64_t start, last_write, busy_from, busy_until, time_in[TEAM_STATES];
     Activity activity;
     int sizes[MOST_SIZES];
-    unsigned cures;
+    unsigned remedies;
     pid_t parent;
     bool is_fork;
 } record;
@@ -37,7 +38,7 @@ typedef struct {
     size_t size;
 } Line;
 
-static __attribute__((format(printf, 2, 3))) void add(Line *line, const char *format, ...)
+static __attribute__((format(printf, 2, 3))) void append_format(Line *line, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -50,16 +51,16 @@ static __attribute__((format(printf, 2, 3))) void add(Line *line, const char *fo
 static void add_string(Line *line, const char *text, size_t most, const char *after)
 {
     size_t size = strlen(text), start = line->size + 1;
-    add(line, "\"%s", text + (size > most ? size - most : 0));
+    append_format(line, "\"%s", text + (size > most ? size - most : 0));
     for (char *letter = line->text + start; letter < line->text + line->size; letter++)
         *letter = (unsigned char)*letter < ' ' || strchr("\"\\", *letter) ? '?' : *letter;
-    add(line, "\"%s", after);
+    append_format(line, "\"%s", after);
 }
 
 static void end_list(Line *line)
 {
     line->size -= line->text[line->size - 1] == ',';
-    add(line, "],");
+    append_format(line, "],");
 }
 
 static __attribute__((noinline)) void write_record(void)
@@ -69,10 +70,10 @@ static __attribute__((noinline)) void write_record(void)
     struct rusage usage = {0};
     if (LOAD(state.is_sandboxed) || getpid() != state.pid)
         return;
-    STORE(record.last_write, time_on(CLOCK_REALTIME));
+    STORE(record.last_write, read_clock(CLOCK_REALTIME));
     getrusage(RUSAGE_SELF, &usage);
     /* It starts with a newline, which ends a line that was cut. */
-    add(&line, "\n{\"format\":1,\"pid\":%d,\"parent\":%d,\"group\":%d,\"is_fork\":%d,\"program\":", state.pid,
+    append_format(&line, "\n{\"format\":1,\"pid\":%d,\"parent\":%d,\"group\":%d,\"is_fork\":%d,\"program\":", state.pid,
         record.parent, getpgrp(), record.is_fork);
     add_string(&line, program, LONGEST_NAME, ",\"options\":");
     add_string(&line, options, LONGEST_LINE / 4, ",\"cpus\":");
@@ -80,14 +81,14 @@ static __attribute__((noinline)) void write_record(void)
     for (int index = 0; index < LOAD(runtime_count); index++)
         add_string(&line, runtimes[index], LONGEST_NAME, ",");
     end_list(&line);
-    add(&line, "\"cures\":[");
-    for (size_t cure = 0; cure < COUNT(cure_names); cure++)
-        if (LOAD(record.cures) >> cure & 1)
-            add(&line, "\"%s\",", cure_names[cure]);
+    append_format(&line, "\"cures\":[");
+    for (size_t remedy = 0; remedy < ARRAY_SIZE(remedy_names); remedy++)
+        if (LOAD(record.remedies) >> remedy & 1)
+            append_format(&line, "\"%s\",", remedy_names[remedy]);
     end_list(&line);
-    add(&line, "\"sizes\":[");
+    append_format(&line, "\"sizes\":[");
     for (int index = 0; index < MOST_SIZES && LOAD(record.sizes[index]); index++)
-        add(&line, "%d,", record.sizes[index]);
+        append_format(&line, "%d,", record.sizes[index]);
     end_list(&line);
     const struct {
         const char *name;
@@ -107,10 +108,10 @@ static __attribute__((noinline)) void write_record(void)
         {"user", usage.ru_utime.tv_sec * 1000 * MS + usage.ru_utime.tv_usec * 1000},
         {"kernel", usage.ru_stime.tv_sec * 1000 * MS + usage.ru_stime.tv_usec * 1000},
     };
-    for (size_t index = 0; index < COUNT(times); index++) /* A fraction would follow the program's locale. */
-        add(&line, "\"%s\":%lld,", times[index].name, (long long)(times[index].nanoseconds / MS));
-    add(&line, "\"threads\":%d,\"leaders\":%d,\"faults\":%ld,\"peak_kilobytes\":%ld}", record.activity.threads,
-        record.activity.leaders, usage.ru_minflt, usage.ru_maxrss);
+    for (size_t index = 0; index < ARRAY_SIZE(times); index++) /* A fraction would follow the program's locale. */
+        append_format(&line, "\"%s\":%lld,", times[index].name, (long long)(times[index].nanoseconds / MS));
+    append_format(&line, "\"threads\":%d,\"primaries\":%d,\"faults\":%ld,\"peak_kilobytes\":%ld}",
+                  record.activity.threads, record.activity.primaries, usage.ru_minflt, usage.ru_maxrss);
     append_to_file(state.report_file, line.text);
 }
 
@@ -119,9 +120,9 @@ void start_report(void)
     if (!*state.report_file)
         return;
     const char *file = (const char *)getauxval(AT_EXECFN), *folder_end = file ? strrchr(file, '/') : NULL;
-    program = lasting_copy(folder_end ? folder_end + 1 : file);
-    options = lasting_copy(value_in(environ, OPTIONS));
-    record.start = time_on(CLOCK_REALTIME);
+    program = copy_permanent(folder_end ? folder_end + 1 : file);
+    options = copy_permanent(value_in(launch_fields(), OPTIONS_FIELD));
+    record.start = read_clock(CLOCK_REALTIME);
     record.parent = getppid();
 }
 
@@ -145,10 +146,10 @@ void report_team(int size)
     }
 }
 
-void report_cure(Cure cure)
+void report_remedy(Remedy remedy)
 {
-    if (*state.report_file && !(LOAD(record.cures) >> cure & 1)) {
-        __atomic_or_fetch(&record.cures, 1u << cure, __ATOMIC_ACQ_REL);
+    if (*state.report_file && !(LOAD(record.remedies) >> remedy & 1)) {
+        __atomic_or_fetch(&record.remedies, 1u << remedy, __ATOMIC_ACQ_REL);
         write_record();
     }
 }
@@ -158,7 +159,7 @@ void report_activity(TeamState team_state, int64_t elapsed, Activity activity)
     if (!*state.report_file)
         return;
     Activity *sum = &record.activity;
-    int64_t now = time_on(CLOCK_REALTIME), interval = (now - record.start) / INTERVALS_AN_AGE;
+    int64_t now = read_clock(CLOCK_REALTIME), interval = (now - record.start) / INTERVALS_AN_AGE;
     record.time_in[team_state] += elapsed;
     record.busy_from = record.busy_from ? record.busy_from : now - elapsed;
     record.busy_until = now;
@@ -167,7 +168,7 @@ void report_activity(TeamState team_state, int64_t elapsed, Activity activity)
     sum->waited += activity.waited;
     if (activity.threads > sum->threads) {
         sum->threads = activity.threads;
-        sum->leaders = activity.leaders;
+        sum->primaries = activity.primaries;
     }
     int64_t unwritten = now - LOAD(record.last_write);
     if (unwritten >= SHORTEST_INTERVAL && (unwritten >= interval || unwritten >= LONGEST_INTERVAL))
@@ -177,7 +178,7 @@ void report_activity(TeamState team_state, int64_t elapsed, Activity activity)
 void restart_report_in_fork(void)
 {
     if (*state.report_file)
-        record = (__typeof__(record)){.start = time_on(CLOCK_REALTIME), .parent = getppid(), .is_fork = true};
+        record = (__typeof__(record)){.start = read_clock(CLOCK_REALTIME), .parent = getppid(), .is_fork = true};
 }
 
 static __attribute__((destructor)) void end_report(void)

@@ -10,20 +10,20 @@ typedef enum {
     KEPT_MEMORY,
     GAVE_HUGE_PAGES,
     GAVE_DEFAULT_COUNT,
-    CALMED_BLAS,
-} Cure;
+    SHORTENED_BLAS_SPIN,
+} Remedy;
 
 typedef enum { TEAM_PINNED, TEAM_UNPINNED, TEAM_GIVING_WAY, TEAM_SLEEPING, TEAM_STATES } TeamState;
 
-/* What the watcher has seen of the teams' threads since its last look. The times are sums over those threads. */
+/* What the watcher has seen of the teams' threads since its last sample. The times are sums over those threads. */
 typedef struct {
     int64_t observed, ran, waited;
-    int threads, leaders;
+    int threads, primaries;
 } Activity;
 
 void start_report(void);
 void report_runtime(const char *path);
 void report_team(int size);
-void report_cure(Cure cure);
+void report_remedy(Remedy remedy);
 void report_activity(TeamState team_state, int64_t elapsed, Activity activity); /* of busy teams only */
 void restart_report_in_fork(void);

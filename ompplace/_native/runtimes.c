@@ -1,20 +1,22 @@
-/* Nothing here walks the loader's list, whose lock a fork may inherit. */
+/* Keeps the table of the OpenMP runtimes in this process, to which each is added as it starts. In the child of a
+ * fork it gives each libgomp an empty thread pool, since that would otherwise wait for ever for the parent's
+ * threads. Nothing here walks the loader's list, whose lock a fork may inherit held. */
 #include "runtimes.h"
 #include "counts.h"
 #include "report.h"
 #include "state.h"
 #include "variables.h"
 
-enum { MOST_SUSPECTS = 64 }; /* Most are tags of the dynamic section, of which there are some 30. */
+enum { MOST_CANDIDATES = 64 }; /* Most are tags of the dynamic section, of which there are some 30. */
 
 /* What it takes to restart one copy of libgomp. */
 typedef struct {
     size_t thread_data_id;
     unsigned long threads_started;
-    int suspect_count;
+    int candidate_count;
     struct {
         unsigned long *word, at_fork;
-    } suspects[MOST_SUSPECTS];
+    } candidates[MOST_CANDIDATES];
 } Libgomp;
 
 static Runtime runtimes[MOST_RUNTIMES];
@@ -38,14 +40,14 @@ const Runtime *runtime_numbered(int number)
 const Runtime *runtime_at(const void *address)
 {
     for (int index = count_runtimes(); index--;)
-        if (contains(&runtimes[index].object, address))
+        if (object_contains(&runtimes[index].object, address))
             return &runtimes[index];
     return NULL;
 }
 
 bool is_our_preload(const Object *object)
 {
-    return listed(state.runtime_preloads, object->path, strlen(object->path));
+    return is_in_list(state.runtime_preloads, object->path, strlen(object->path));
 }
 
 const Runtime *preloaded_runtime(void)
@@ -58,7 +60,7 @@ bool is_starting_nested_team(const Runtime *runtime)
     return runtime->omp.get_level && runtime->omp.get_level() > 1;
 }
 
-/* The leader has joined its new team before it starts the members: gomp_team_start in team.c. */
+/* The primary thread has joined its new team before it starts the members: gomp_team_start in team.c. */
 int size_of_starting_team(const Runtime *libgomp)
 {
     return libgomp->omp.get_num_threads ? libgomp->omp.get_num_threads() : 0;
@@ -66,9 +68,9 @@ int size_of_starting_team(const Runtime *libgomp)
 
 #define FIND(name) (calls.name = find_symbol(libgomp, "omp_" #name, NULL))
 
-static Calls find_calls(const Object *libgomp)
+static LibgompCalls find_calls(const Object *libgomp)
 {
-    Calls calls;
+    LibgompCalls calls;
     FIND(get_level), FIND(get_active_level), FIND(get_num_threads);
     FIND(get_max_threads), FIND(set_num_threads);
     FIND(get_dynamic), FIND(set_dynamic);
@@ -113,15 +115,15 @@ void note_runtime_start(const Runtime *started)
 {
     Runtime *runtime = &runtimes[started->number];
     runtime->binds_itself =
-        state.is_strict || has_own_places(environ) || is_programs_own(environ, OMP_PROC_BIND);
+        state.is_strict || has_own_places(environ) || is_set_by_program(environ, OMP_PROC_BIND);
     runtime->has_our_places =
-        !runtime->binds_itself && is_our_launch(environ) && is_as_given(environ, OMP_PLACES);
+        !runtime->binds_itself && is_our_launch(environ) && is_set_by_launch(environ, OMP_PLACES);
     runtime->binds_itself |= !runtime->has_our_places && value_in(environ, OMP_PLACES);
     STORE(runtime->has_started, true);
     debug("%s starts%s", runtime->object.path, runtime->binds_itself ? ", and binds its threads itself" : "");
     if (default_count()) {
         debug("it gets a default count of %d", default_count());
-        report_cure(GAVE_DEFAULT_COUNT);
+        report_remedy(GAVE_DEFAULT_COUNT);
     }
 }
 
@@ -131,31 +133,32 @@ void note_cpu_count(const Runtime *libgomp, int count)
 }
 
 /* libgomp counts its threads in a private variable, and hardly spins once they outnumber the CPUs: do_spin in
- * config/linux/wait.h. In a fork that count still has the parent's. So the fork notes each variable that could be it. */
-static void note_suspects(const Runtime *runtime, Libgomp *copy)
+ * config/linux/wait.h. In a fork that count still has the parent's. So the fork notes each variable that could
+ * be it. */
+static void find_counter_candidates(const Runtime *runtime, Libgomp *copy)
 {
     uintptr_t start = runtime->object.data_start;
     unsigned long *word = (void *)(start + -start % sizeof *word);
-    copy->suspect_count = 0;
-    for (; (uintptr_t)(word + 1) <= runtime->object.data_end && copy->suspect_count < MOST_SUSPECTS; word++)
+    copy->candidate_count = 0;
+    for (; (uintptr_t)(word + 1) <= runtime->object.data_end && copy->candidate_count < MOST_CANDIDATES; word++)
         if (*word > 1 && *word <= 1 + copy->threads_started) {
-            copy->suspects[copy->suspect_count].word = word;
-            copy->suspects[copy->suspect_count++].at_fork = *word;
+            copy->candidates[copy->candidate_count].word = word;
+            copy->candidates[copy->candidate_count++].at_fork = *word;
         }
 }
 
 /* libgomp raises that count, gomp_managed_threads, just before it starts a team's threads: gomp_team_start in
- * team.c. If just one suspect has grown, that is it. */
+ * team.c. If just one candidate has grown, that is it. */
 static void discount_parents_threads(Libgomp *copy)
 {
     int grown = 0, last = 0;
-    for (int index = 0; index < copy->suspect_count; index++)
-        if (LOAD(*copy->suspects[index].word) > copy->suspects[index].at_fork)
+    for (int index = 0; index < copy->candidate_count; index++)
+        if (LOAD(*copy->candidates[index].word) > copy->candidates[index].at_fork)
             grown++, last = index;
     if (grown == 1)
-        __atomic_fetch_sub(copy->suspects[last].word, copy->suspects[last].at_fork - 1, __ATOMIC_RELAXED);
+        __atomic_fetch_sub(copy->candidates[last].word, copy->candidates[last].at_fork - 1, __ATOMIC_RELAXED);
     debug("libgomp %s the parent's threads", grown == 1 ? "no longer counts" : "still counts");
-    STORE(copy->suspect_count, 0);
+    STORE(copy->candidate_count, 0);
 }
 
 static char *own_thread_data(const Runtime *libgomp)
@@ -181,20 +184,20 @@ void note_new_thread(const Runtime *runtime)
     if (!copy->thread_data_id || !runtime->omp.get_schedule)
         return;
     if (has_new_pool)
-        report_cure(RESTARTED_FORK);
+        report_remedy(RESTARTED_FORK);
     if (!thread_data[runtime->number])
         thread_data[runtime->number] = own_thread_data(runtime);
     __atomic_add_fetch(&copy->threads_started, 1, __ATOMIC_RELAXED);
-    if (!LOAD(copy->suspect_count))
+    if (!LOAD(copy->candidate_count))
         return;
     lock_state();
-    if (copy->suspect_count)
+    if (copy->candidate_count)
         discount_parents_threads(copy);
     unlock_state();
 }
 
 /* Under a place list, libgomp pins a thread that is new to it: gomp_init_affinity in gomp_team_start. */
-static __attribute__((noinline)) void run_empty_region(const Calls *omp)
+static __attribute__((noinline)) void run_empty_region(const LibgompCalls *omp)
 {
     Mask before;
     read_mask(0, &before);
@@ -206,14 +209,14 @@ static __attribute__((noinline)) void run_empty_region(const Calls *omp)
 
 /* libgomp's pool hangs off the thread's own data, beside its task, its settings and any loop that it is in. Those
  * must all stay. So a blank copy of that data runs a region of one thread, which leaves an empty pool behind:
- * gomp_get_thread_pool in config/posix/pool.h, or gomp_team_start before GCC 6. Only the words which that has changed are taken
- * over, so no layout is assumed. libgomp then starts threads when the fork first needs a team. */
+ * gomp_get_thread_pool in config/posix/pool.h, or gomp_team_start before GCC 6. Only the words which that has
+ * changed are taken over, so no layout is assumed. libgomp then starts threads when the fork first needs a team. */
 static void replace_pool(const Runtime *libgomp, char *data)
 {
     const ElfW(Phdr) *image = libgomp->object.thread_data;
     size_t size = image->p_memsz;
     /* It is kept, since the old pool is never freed, and a leak checker must still find a pointer to that. */
-    char *old = lasting_memory(2 * size), *blank = old + size;
+    char *old = allocate_permanent(2 * size), *blank = old + size;
     if (!old)
         return;
     memcpy(old, data, size);
@@ -229,26 +232,26 @@ static void replace_pool(const Runtime *libgomp, char *data)
     debug("%s has an empty pool", libgomp->object.path);
 }
 
-/* libomp starts again by itself. In LLVM 14 a place list then crashes it. */
-static void withdraw_from_libomp(void)
+/* libomp starts again by itself. In LLVM 14 a place list then crashes it. We know of no upstream report. */
+static void remove_places_for_libomp(void)
 {
     static const char *const names[] = {BINDING_VARIABLES};
-    for (size_t index = 0; index < COUNT(names); index++)
-        if (is_as_given(environ, names[index]))
-            set_own_variable(names[index], NULL);
+    for (size_t index = 0; index < ARRAY_SIZE(names); index++)
+        if (is_set_by_launch(environ, names[index]))
+            set_variable(names[index], NULL);
 }
 
 /* libgomp's next region would wait for the parent's threads for ever. A team that is at work cannot be mended.
- * This is GCC bug 58378. */
+ * This is GCC bug 58378, and holds up to GCC 16. */
 void restart_runtimes_in_fork(void)
 {
     for (int index = 0; index < runtime_count; index++) {
         Libgomp *copy = &copies[index];
         if (!runtimes[index].is_gnu)
-            withdraw_from_libomp();
+            remove_places_for_libomp();
         if (!copy->threads_started || runtimes[index].omp.get_active_level() > 0)
             continue;
-        note_suspects(&runtimes[index], copy);
+        find_counter_candidates(&runtimes[index], copy);
         if (thread_data[index])
             replace_pool(&runtimes[index], thread_data[index]);
         thread_data[index] = NULL;

@@ -1,6 +1,6 @@
 /* The OpenMP runtimes that have started in this process, and how each starts afresh in a fork. */
 #pragma once
-#include "objects.h"
+#include "elf_objects.h"
 
 enum { MOST_RUNTIMES = 16 };
 
@@ -11,14 +11,14 @@ typedef struct {
     void (*set_num_threads)(int), (*set_dynamic)(int), (*set_nested)(int), (*set_max_active_levels)(int);
     void (*get_schedule)(int *, int *), (*set_schedule)(int, int);
     void (*begin_region)(void (*body)(void *), void *data, unsigned threads), (*end_region)(void);
-} Calls;
+} LibgompCalls;
 
 typedef struct {
     Object object;
     void *handle;
     int number;
     bool is_gnu;
-    Calls omp;
+    LibgompCalls omp;
 
     /* The rest is known once it has started. */
     bool has_started;

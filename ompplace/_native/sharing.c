@@ -1,7 +1,11 @@
-/* The first copy in which a thread opens a region is its host, and runs the regions of the others, its guests.
- * For the length of a guest's region the two trade places: the guest's calls go to the host, which has the team,
- * and the host's calls go to the guest, which has none. Their settings are traded too. So every library, even one
- * that is called inside another's region, sees what it sees alone. Outside a region nothing is changed at all. */
+/* Runs the regions of several copies of libgomp in one thread pool, so that one copy's idle threads do not spin
+ * while another's work. Which copies may share is decided as libraries are loaded, and the pool is chosen as each
+ * outermost region begins.
+ *
+ * The first copy in which a thread opens a region is the lender of the pool, and the others are its borrowers. For
+ * the length of a borrower's region the two are swapped: the borrower's calls go to the lender, which has the team,
+ * and the lender's calls go to the borrower, which has none. Their settings are swapped too. So every library, even
+ * one that is called inside another's region, sees what it sees alone. Outside a region nothing is changed at all. */
 #include "sharing.h"
 #include "pools.h"
 #include "report.h"
@@ -15,7 +19,7 @@
 typedef struct {
     uint64_t fixed_settings; /* a hash of all that it read as it started, but for its count */
     bool may_share;
-    unsigned hosts, stand_ins; /* a bit for each copy that may run its regions, and that has its functions */
+    unsigned lenders, substitutes; /* a bit for each copy that may run its regions, and that has its functions */
     void *mark;
     size_t mark_size;
 } Copy;
@@ -23,9 +27,9 @@ typedef struct {
 static Copy copies[MOST_COPIES];
 static bool may_settings_differ; /* those other than the count, which a program can change */
 
-static PER_THREAD unsigned hosts_in_use, open_regions;
+static PER_THREAD unsigned pools_in_use, open_regions;
 static PER_THREAD uint8_t users_of[MOST_COPIES]; /* a bit for each copy whose regions have run in this one */
-static PER_THREAD const Runtime *guest, *host;
+static PER_THREAD const Runtime *borrower, *lender;
 
 static bool is_fixed_setting(const char *entry)
 {
@@ -40,10 +44,10 @@ void note_settings(const Runtime *libgomp, const Mask *cpus)
     bool reads_suffixes = find_symbol(&libgomp->object, SUFFIX_AWARE_VERSION, NULL);
     uint64_t hash = sleeps_by_default(libgomp);
     for (int cpu = NO_CPU; (cpu = next_cpu(cpus, cpu)) != NO_CPU;)
-        hash = hash_of(hash, decimal(cpu).text);
-    for (List entry = environ; entry && *entry; entry++) {
+        hash = hash_string(hash, to_decimal(cpu).text);
+    for (StringList entry = environ; entry && *entry; entry++) {
         if (is_fixed_setting(*entry)) {
-            hash += hash_of(reads_suffixes && strstr(*entry, "_ALL="), *entry); /* in any order */
+            hash += hash_string(reads_suffixes && strstr(*entry, "_ALL="), *entry); /* in any order */
             note_changed_setting(); /* Whether teams nest, for one, is read differently from GCC 11. */
         }
     }
@@ -59,23 +63,23 @@ void note_changed_setting(void)
 
 static bool may_share(const Runtime *libgomp)
 {
-    return LOAD(copies[libgomp->number].may_share) && !uses_any(libgomp, KEEPS_APART);
+    return LOAD(copies[libgomp->number].may_share) && !uses_any(libgomp, PREVENTS_SHARING);
 }
 
-static bool can_trade_levels(const Runtime *one, const Runtime *other)
+static bool can_swap_levels(const Runtime *one, const Runtime *other)
 {
     const char *since_gcc_11 = "omp_get_supported_active_levels";
     return (!uses_any(one, CONCERNS_LEVELS) && !uses_any(other, CONCERNS_LEVELS))
            || (find_symbol(&one->object, since_gcc_11, NULL) && find_symbol(&other->object, since_gcc_11, NULL));
 }
 
-/* Each must be able to stand in for the other. Our preload was asked to serve all, so it takes older guests too. */
-static bool can_host(const Runtime *one, const Runtime *other)
+/* Each must be able to replace the other. Our preload was asked to serve all, so it takes older borrowers too. */
+static bool can_lend_pool(const Runtime *one, const Runtime *other)
 {
-    return one != other && may_share(one) && may_share(other) && !must_copies_keep_apart()
+    return one != other && may_share(one) && may_share(other) && !is_pool_sharing_forbidden()
            && copies[one->number].fixed_settings == copies[other->number].fixed_settings
-           && can_trade_levels(one, other) && can_stand_in(one, other)
-           && (can_stand_in(other, one) || one == preloaded_runtime());
+           && can_swap_levels(one, other) && has_functions_used_by(one, other)
+           && (has_functions_used_by(other, one) || one == preloaded_runtime());
 }
 
 /* `check` may not be allowed to read our memory, but it can list our mappings. So a copy that shares is marked by
@@ -97,31 +101,31 @@ static void mark_as_sharing(int number, unsigned partners)
     }
 }
 
-void find_partners(void)
+void update_pool_sharing(void)
 {
     int count = count_runtimes() < MOST_COPIES ? count_runtimes() : MOST_COPIES;
     for (int number = 0; number < count; number++) {
         const Runtime *libgomp = runtime_numbered(number);
-        unsigned hosts = 0, guests = 0, stand_ins = 0;
+        unsigned lenders = 0, borrowers = 0, substitutes = 0;
         for (int other = 0; other < count; other++) {
-            hosts |= can_host(runtime_numbered(other), libgomp) << other;
-            guests |= can_host(libgomp, runtime_numbered(other)) << other;
-            stand_ins |= can_stand_in(runtime_numbered(other), libgomp) << other;
+            lenders |= can_lend_pool(runtime_numbered(other), libgomp) << other;
+            borrowers |= can_lend_pool(libgomp, runtime_numbered(other)) << other;
+            substitutes |= has_functions_used_by(runtime_numbered(other), libgomp) << other;
         }
-        STORE(copies[number].stand_ins, stand_ins);
-        STORE(copies[number].hosts, hosts);
-        mark_as_sharing(number, hosts | guests);
+        STORE(copies[number].substitutes, substitutes);
+        STORE(copies[number].lenders, lenders);
+        mark_as_sharing(number, lenders | borrowers);
     }
 }
 
 /* How many teams may nest. Before GCC 11 that takes two settings, and the limit is higher: libgomp's icv.c. */
-static int depth_of_teams(const Calls *omp)
+static int depth_of_teams(const LibgompCalls *omp)
 {
     int levels = omp->get_max_active_levels(), most = omp->get_nested() ? UINT8_MAX : 1;
     return levels < most ? levels : most;
 }
 
-static void set_depth_of_teams(const Calls *omp, int depth)
+static void set_depth_of_teams(const LibgompCalls *omp, int depth)
 {
     omp->set_nested(depth > 1);
     if (depth_of_teams(omp) != depth)
@@ -129,13 +133,13 @@ static void set_depth_of_teams(const Calls *omp, int depth)
 }
 
 /* Before GCC 9 a kind is ignored if it has the flag for "monotonic": omp_set_schedule in icv.c. */
-static void set_schedule(const Calls *omp, int kind, int chunk)
+static void set_schedule(const LibgompCalls *omp, int kind, int chunk)
 {
     omp->set_schedule(kind & INT32_MAX, chunk);
     omp->set_schedule(kind, chunk);
 }
 
-static void trade_rare_settings(const Calls *one, const Calls *other)
+static void swap_rare_settings(const LibgompCalls *one, const LibgompCalls *other)
 {
     int dynamic[] = {one->get_dynamic(), other->get_dynamic()}, kinds[2], chunks[2];
     int depths[] = {depth_of_teams(one), depth_of_teams(other)};
@@ -155,8 +159,8 @@ static void trade_rare_settings(const Calls *one, const Calls *other)
     }
 }
 
-/* A team inherits its leader's settings: gomp_init_task in task.c. Trading them a second time puts them back. */
-static void trade_settings(const Calls *one, const Calls *other)
+/* A team inherits its primary thread's settings: gomp_init_task in task.c. A second swap puts them back. */
+static void swap_settings(const LibgompCalls *one, const LibgompCalls *other)
 {
     int counts[] = {one->get_max_threads(), other->get_max_threads()};
     if (counts[0] != counts[1]) {
@@ -164,22 +168,22 @@ static void trade_settings(const Calls *one, const Calls *other)
         other->set_num_threads(counts[0]);
     }
     if (LOAD(may_settings_differ))
-        trade_rare_settings(one, other);
+        swap_rare_settings(one, other);
 }
 
 /* A copy stays with its first choice, since the threads there have its libraries' `threadprivate` data. */
-static const Runtime *choose_host(const Runtime *libgomp, int function)
+static const Runtime *choose_pool(const Runtime *libgomp, int function)
 {
     const Runtime *preload = preloaded_runtime();
-    unsigned own = 1u << libgomp->number, hosts = LOAD(copies[libgomp->number].hosts);
-    hosts &= hosts_in_use | (preload ? 1u << preload->number : 0);
-    const Runtime *chosen = hosts && !(hosts_in_use & own) ? runtime_numbered(__builtin_ctz(hosts)) : libgomp;
+    unsigned own = 1u << libgomp->number, lenders = LOAD(copies[libgomp->number].lenders);
+    lenders &= pools_in_use | (preload ? 1u << preload->number : 0);
+    const Runtime *chosen = lenders && !(pools_in_use & own) ? runtime_numbered(__builtin_ctz(lenders)) : libgomp;
     if (chosen != libgomp
         && !(reports_its_threads(chosen) && reports_its_threads(libgomp) && original_of(function, chosen->number)))
         chosen = libgomp;
-    hosts_in_use |= 1u << chosen->number;
+    pools_in_use |= 1u << chosen->number;
     if (chosen != libgomp && *state.report_file)
-        report_cure(SHARED_POOL);
+        report_remedy(SHARED_POOL);
     users_of[chosen->number] |= own;
     return chosen;
 }
@@ -188,16 +192,16 @@ const Runtime *begin_region(const Runtime *libgomp, unsigned threads, int functi
 {
     if (open_regions++ || is_pool_thread())
         return libgomp;
-    const Runtime *chosen = threads == 1 ? libgomp : choose_host(libgomp, function);
+    const Runtime *chosen = threads == 1 ? libgomp : choose_pool(libgomp, function);
     if (chosen == libgomp) {
         set_teams_routes(0);
     } else {
-        guest = libgomp;
-        host = chosen;
-        trade_settings(&guest->omp, &host->omp);
-        bool goes_both_ways = LOAD(copies[host->number].stand_ins) >> guest->number & 1;
-        Routes back = goes_both_ways ? route(host->number, guest->number) : 0;
-        follow_routes(set_teams_routes(route(guest->number, host->number) | back));
+        borrower = libgomp;
+        lender = chosen;
+        swap_settings(&borrower->omp, &lender->omp);
+        bool goes_both_ways = LOAD(copies[lender->number].substitutes) >> borrower->number & 1;
+        Routes back = goes_both_ways ? route(lender->number, borrower->number) : 0;
+        follow_routes(set_teams_routes(route(borrower->number, lender->number) | back));
     }
     prepare_pool(chosen, threads, chosen != libgomp);
     return chosen;
@@ -205,11 +209,11 @@ const Runtime *begin_region(const Runtime *libgomp, unsigned threads, int functi
 
 void end_region(void)
 {
-    if (--open_regions || !guest)
+    if (--open_regions || !borrower)
         return;
     follow_routes(&no_routes);
-    trade_settings(&guest->omp, &host->omp);
-    guest = NULL;
+    swap_settings(&borrower->omp, &lender->omp);
+    borrower = NULL;
 }
 
 const Runtime *runtime_to_pause(const Runtime *libgomp, int function)

@@ -5,7 +5,7 @@
 
 void note_settings(const Runtime *libgomp, const Mask *cpus); /* as it starts, with the CPUs that it sees */
 void note_changed_setting(void);
-void find_partners(void); /* after a copy has started or a library has been loaded, under the loader's lock */
+void update_pool_sharing(void); /* after a copy has started or a library has been loaded, under the loader's lock */
 
 /* Gives the copy that is to run a region which was opened in this one. */
 const Runtime *begin_region(const Runtime *libgomp, unsigned threads, int function);

@@ -1,12 +1,15 @@
-/* libgomp reads a private word at each wait, gomp_spin_count_var in config/linux/wait.h, and has no call to change
- * it. libomp and libiomp5 have a call, but it acts only on the calling thread. */
+/* Stops and restarts the spinning of each runtime's idle threads, which wastes a CPU that other threads are waiting
+ * for. The watcher asks for that while a team is heavily crowded. A wait policy that the user has set is left
+ * alone.
+ *
+ * libgomp reads a private word at each wait, gomp_spin_count_var in config/linux/wait.h (GCC 4.4 to 16), and has no
+ * call to change it. libomp and libiomp5 have kmp_set_blocktime, but it acts only on the calling thread. */
 #include "spinning.h"
 #include "report.h"
 #include "state.h"
-#include "validity.h"
+#include "activation.h"
 #include "variables.h"
 
-#include <ctype.h>
 #include <strings.h>
 #if defined(__x86_64__) || defined(__i386__)
 #include <cpuid.h>
@@ -16,11 +19,10 @@ enum {
     SHORT_SPIN_COUNT = 1000, /* Tens of microseconds, which keep no thread from a CPU for long. */
     USUAL_BLOCKTIME_MS = 200,
 };
-static const SpinCount ACTIVE_SPIN_COUNT = 30000000000; /* libgomp's own for that policy, in env.c */
 
 typedef struct {
-    Waiting waiting;
-    SpinCount first_count;
+    WaitPolicy policy;
+    bool sleeps_at_once;
     SpinCount known_count; /* 0 unless libgomp is sure to hold it, and has not been searched for it */
     SpinCount *word;
 } Control;
@@ -31,16 +33,16 @@ static int (*get_blocktime)(void), (*is_in_parallel)(void);
 static void (*set_blocktime)(int);
 static int usual_blocktime;
 
-static bool is_spin_time = true;
+static bool is_spinning_allowed = true;
 
 static SpinCount usual_spin_count(void)
 {
     return atoi(USUAL_SPIN_COUNT);
 }
 
-Waiting waiting_of(const Runtime *runtime)
+WaitPolicy wait_policy_of(const Runtime *runtime)
 {
-    return LOAD(controls[runtime->number].waiting);
+    return LOAD(controls[runtime->number].policy);
 }
 
 static bool has_hybrid_cpu(void)
@@ -63,87 +65,66 @@ bool sleeps_by_default(const Runtime *libgomp)
 }
 
 /* The runtimes refuse an empty value, and use their default. */
-static const char *setting(const char *name)
+static const char *nonempty_variable(const char *name)
 {
     const char *value = value_in(environ, name);
     return value && *value ? value : NULL;
 }
 
-static const char *wait_policy(void)
+/* `limit` is the runtime's own variable for how long to spin, which comes before any policy. */
+static WaitPolicy users_wait_policy(const char *limit, unsigned long longest_short_spin, const char *own_policy)
 {
-    const char *policy = setting(OMP_WAIT_POLICY);
-    return policy ? policy : setting(OMP_WAIT_POLICY "_ALL");
-}
-
-static bool says(const char *value, const char *word)
-{
-    return value && strcasestr(value, word);
-}
-
-static bool has_users_spin_count(void)
-{
-    return setting(GOMP_SPINCOUNT) || wait_policy();
-}
-
-/* As parse_spincount in libgomp's env.c reads it, where 2k is 2000. */
-static SpinCount users_spin_count(void)
-{
-    static const char suffixes[] = "kmgt";
-    const char *text = setting(GOMP_SPINCOUNT);
-    if (!text)
-        return says(wait_policy(), "passive") ? 0 : ACTIVE_SPIN_COUNT;
-    char *end;
-    SpinCount count = strtoull(text, &end, 10);
-    if (end == text) /* as for "infinite" */
-        return ACTIVE_SPIN_COUNT;
-    char letter = end[strspn(end, " ")];
-    const char *suffix = letter ? strchr(suffixes, tolower(letter)) : NULL;
-    for (long thousands = suffix ? suffix - suffixes + 1 : 0; thousands; thousands--)
-        count *= 1000;
-    return count;
-}
-
-static Waiting libgomps_waiting(const Runtime *libgomp)
-{
-    if (has_users_spin_count())
-        return users_spin_count() <= SHORT_SPIN_COUNT ? SLEEPS : SPINS_BY_CHOICE;
-    return sleeps_by_default(libgomp) ? SLEEPS : SPINS_REGARDLESS;
-}
-
-static Waiting libomps_waiting(void)
-{
-    if (setting(KMP_BLOCKTIME) && is_programs_own(environ, KMP_BLOCKTIME))
-        return number_in(environ, KMP_BLOCKTIME) == 0 ? SLEEPS : SPINS_BY_CHOICE;
-    if (says(wait_policy(), "passive") || says(setting(KMP_LIBRARY), "throughput"))
+    if (limit) {
+        char *unit;
+        unsigned long number = strtoul(limit, &unit, 10);
+        bool is_scaled = unit == limit || (number && strpbrk(unit, "kKmMgGtT")); /* as "infinite" or "2k" */
+        return number <= longest_short_spin && !is_scaled ? SLEEPS : SPINS_BY_CHOICE;
+    }
+    const char *policy = nonempty_variable(OMP_WAIT_POLICY);
+    if (!policy)
+        policy = nonempty_variable(OMP_WAIT_POLICY "_ALL");
+    if ((policy && strcasestr(policy, "passive")) || (own_policy && strcasestr(own_policy, "throughput")))
         return SLEEPS;
-    return wait_policy() || setting(KMP_LIBRARY) ? SPINS_BY_CHOICE : SPINS_REGARDLESS;
+    return policy || own_policy ? SPINS_BY_CHOICE : SPINS_UNCONTROLLED;
 }
 
-void choose_waiting(const Runtime *runtime)
+static WaitPolicy wait_policy_at_start(const Runtime *runtime)
 {
-    Waiting waiting = runtime->is_gnu ? libgomps_waiting(runtime) : libomps_waiting();
+    if (!runtime->is_gnu) {
+        const char *blocktime = is_set_by_program(environ, KMP_BLOCKTIME) ? nonempty_variable(KMP_BLOCKTIME) : NULL;
+        return users_wait_policy(blocktime, 0, nonempty_variable(KMP_LIBRARY));
+    }
+    WaitPolicy policy = users_wait_policy(nonempty_variable(GOMP_SPINCOUNT), SHORT_SPIN_COUNT, NULL);
+    return policy == SPINS_UNCONTROLLED && sleeps_by_default(runtime) ? SLEEPS : policy;
+}
+
+void choose_wait_policy(const Runtime *runtime)
+{
+    WaitPolicy policy = wait_policy_at_start(runtime);
     Control *control = &controls[runtime->number];
-    STORE(control->waiting, state.gives_way ? waiting : SPINS_BY_CHOICE);
-    control->first_count = waiting == SLEEPS ? 0 : has_users_spin_count() ? users_spin_count() : usual_spin_count();
+    STORE(control->policy, state.gives_way ? policy : SPINS_BY_CHOICE);
+    control->sleeps_at_once = policy == SLEEPS;
 }
 
 SpinCount spin_count_of(const Runtime *libgomp)
 {
     const Control *control = &controls[libgomp->number];
-    return LOAD(control->waiting) == SPINS_UNLESS_CROWDED ? LOAD(*control->word) : control->first_count;
+    if (LOAD(control->policy) == SPINS_UNLESS_CROWDED)
+        return LOAD(*control->word);
+    return control->sleeps_at_once ? 0 : usual_spin_count();
 }
 
-const char *default_for_waiting(const char *name, const void *caller)
+const char *default_for_spin_variable(const char *name, const void *caller)
 {
-    if (same(name, OPENBLAS_THREAD_TIMEOUT)) {
+    if (strings_equal(name, OPENBLAS_THREAD_TIMEOUT)) {
         if (!IS_ONE_OF(value_in(environ, SPIN), SPIN_AUTO, SPIN_NEVER) || is_switched_off())
             return NULL;
-        report_cure(CALMED_BLAS);
+        report_remedy(SHORTENED_BLAS_SPIN);
         return OPENBLAS_SHORT_TIMEOUT;
     }
-    const Runtime *runtime = same(name, GOMP_SPINCOUNT) ? runtime_at(caller) : NULL;
+    const Runtime *runtime = strings_equal(name, GOMP_SPINCOUNT) ? runtime_at(caller) : NULL;
     /* Since GCC 4.6 it would choose this count by itself. Unless we give it, we cannot be sure of that. */
-    if (!runtime || libgomps_waiting(runtime) != SPINS_REGARDLESS)
+    if (!runtime || !runtime->is_gnu || wait_policy_at_start(runtime) != SPINS_UNCONTROLLED)
         return NULL;
     controls[runtime->number].known_count = usual_spin_count();
     return USUAL_SPIN_COUNT;
@@ -152,7 +133,7 @@ const char *default_for_waiting(const char *name, const void *caller)
 static void write_spin_count(SpinCount *word)
 {
     assert_locked();
-    __atomic_store_n(word, is_spin_time ? usual_spin_count() : 0, __ATOMIC_RELAXED);
+    __atomic_store_n(word, is_spinning_allowed ? usual_spin_count() : 0, __ATOMIC_RELAXED);
 }
 
 /* libgomp has stored that count. So if just one of its words has the value, this is the one. */
@@ -179,29 +160,29 @@ void find_spin_count(const Runtime *libgomp)
         control->known_count = 0;
         debug("%s the spin count of %s", control->word ? "has found" : "cannot find", libgomp->object.path);
     }
-    if (control->word && control->waiting == SPINS_REGARDLESS) {
-        STORE(control->waiting, SPINS_UNLESS_CROWDED);
+    if (control->word && control->policy == SPINS_UNCONTROLLED) {
+        STORE(control->policy, SPINS_UNLESS_CROWDED);
         write_spin_count(control->word);
     }
 }
 
-void take_blocktime_in_hand(const Runtime *libomp)
+void override_blocktime(const Runtime *libomp)
 {
-    if (waiting_of(libomp) != SPINS_REGARDLESS)
+    if (wait_policy_of(libomp) != SPINS_UNCONTROLLED)
         return;
     get_blocktime = dlsym(libomp->handle, "kmp_get_blocktime");
     set_blocktime = dlsym(libomp->handle, "kmp_set_blocktime");
     is_in_parallel = dlsym(libomp->handle, "omp_in_parallel");
-    usual_blocktime = setting(KMP_BLOCKTIME) ? number_in(environ, KMP_BLOCKTIME) : USUAL_BLOCKTIME_MS;
+    usual_blocktime = nonempty_variable(KMP_BLOCKTIME) ? number_in(environ, KMP_BLOCKTIME) : USUAL_BLOCKTIME_MS;
     if (get_blocktime && set_blocktime && is_in_parallel)
-        STORE(controls[libomp->number].waiting, SPINS_UNLESS_CROWDED);
+        STORE(controls[libomp->number].policy, SPINS_UNLESS_CROWDED);
 }
 
 /* What is set inside a region covers the wait for the next one, and is then forgotten. So the program's own
  * setting is never touched. Any other time than the usual is the program's choice. */
-void follow_spinning(uint64_t *has_lowered)
+void update_blocktime(uint64_t *has_lowered)
 {
-    if (!LOAD(is_spin_time)) {
+    if (!LOAD(is_spinning_allowed)) {
         if (get_blocktime() == usual_blocktime && is_in_parallel()) {
             set_blocktime(0);
             *has_lowered = true;
@@ -213,19 +194,19 @@ void follow_spinning(uint64_t *has_lowered)
     }
 }
 
-void let_go_of_blocktime(const Runtime *libomp)
+void restore_blocktime(const Runtime *libomp)
 {
-    if (waiting_of(libomp) == SPINS_UNLESS_CROWDED)
-        STORE(controls[libomp->number].waiting, SPINS_REGARDLESS);
+    if (wait_policy_of(libomp) == SPINS_UNLESS_CROWDED)
+        STORE(controls[libomp->number].policy, SPINS_UNCONTROLLED);
 }
 
-void set_spinning(bool is_to_spin)
+void allow_spinning(bool is_allowed)
 {
     assert_locked();
-    if (is_to_spin == is_spin_time)
+    if (is_allowed == is_spinning_allowed)
         return;
-    STORE(is_spin_time, is_to_spin);
+    STORE(is_spinning_allowed, is_allowed);
     for (int index = 0; index < MOST_RUNTIMES; index++)
-        if (controls[index].word && controls[index].waiting == SPINS_UNLESS_CROWDED)
+        if (controls[index].word && controls[index].policy == SPINS_UNLESS_CROWDED)
             write_spin_count(controls[index].word);
 }

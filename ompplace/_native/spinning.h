@@ -6,20 +6,20 @@ typedef enum {
     SPINS_UNLESS_CROWDED,
     SLEEPS,           /* by the user's choice or its own */
     SPINS_BY_CHOICE,  /* the user's */
-    SPINS_REGARDLESS, /* We have no safe way to stop it, or none yet. */
-} Waiting;
+    SPINS_UNCONTROLLED, /* We have no safe way to stop it, or none yet. */
+} WaitPolicy;
 
 typedef unsigned long long SpinCount;
 
-Waiting waiting_of(const Runtime *runtime);
+WaitPolicy wait_policy_of(const Runtime *runtime);
 bool sleeps_by_default(const Runtime *libgomp);
 SpinCount spin_count_of(const Runtime *libgomp); /* how often its idle threads look for work before they sleep */
-void choose_waiting(const Runtime *runtime); /* as it starts */
+void choose_wait_policy(const Runtime *runtime); /* as it starts */
 /* What to tell a library that finds a variable unset. `caller` is in that library. */
-const char *default_for_waiting(const char *name, const void *caller);
-void find_spin_count(const Runtime *libgomp); /* as its first thread is enrolled. Others have none. */
-void take_blocktime_in_hand(const Runtime *libomp); /* Our tool will call the next two. */
-void follow_spinning(uint64_t *has_lowered); /* at each barrier, with a word that belongs to the task */
-void let_go_of_blocktime(const Runtime *libomp);
+const char *default_for_spin_variable(const char *name, const void *caller);
+void find_spin_count(const Runtime *libgomp); /* as its first thread is registered. Others have none. */
+void override_blocktime(const Runtime *libomp); /* Our tool will call the next two. */
+void update_blocktime(uint64_t *has_lowered); /* at each barrier, with a word that belongs to the task */
+void restore_blocktime(const Runtime *libomp);
 
-void set_spinning(bool is_to_spin);
+void allow_spinning(bool is_allowed);

@@ -1,6 +1,8 @@
+/* Holds this process's role and placement, which are read from the launch's variables before main. It also has the
+ * one mutex that guards them and the teams, and the log for OMPPLACE_DEBUG. Nearly every other file reads `state`. */
 #include "state.h"
-#include "objects.h"
-#include "validity.h"
+#include "elf_objects.h"
+#include "activation.h"
 #include "variables.h"
 
 #include <stdarg.h>
@@ -11,54 +13,62 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static sigset_t holders_signals;
 static PER_THREAD bool holds_lock, has_blocked_signals;
 static Mask all_cpus;
-static const Mask *floating_mask; /* NULL for the placement's */
+static const Mask *unpinned_mask; /* NULL for the placement's */
 
-static const char *copy_of(const char *name)
+static const char *field_or_empty(const char *name)
 {
-    return lasting_copy(value_in(environ, name));
+    const char *value = value_in(launch_fields(), name);
+    return value ? value : "";
+}
+
+static uint64_t hash_of_launch(StringList environment)
+{
+    const char *record = value_in(environment, LAUNCH);
+    return hash_string(0, record ? record : "");
 }
 
 /* False if the variables are not those of a launch. */
 bool read_state(void)
 {
-    const char *bind = value_in(environ, BIND);
+    const char *bind = field_or_empty(BIND_FIELD);
     Object library;
-    if (is_switched_off() || !add_cpus(&state.launch.cpus, value_in(environ, CPUS)) || !find_object(&state, &library))
+    if (!*bind || is_switched_off() || !add_cpus(&state.launch.cpus, value_in(environ, CPUS))
+        || !find_object(&state, &library))
         return false;
     state.launch.number = NO_NUMBER;
-    state.launch.cpu_list = copy_of(CPUS);
+    state.launch.cpu_list = copy_permanent(value_in(environ, CPUS));
     state.pid = getpid();
-    state.sets_masks = !same(bind, "none");
-    state.pins_threads = same(bind, "threads");
-    state.is_strict = same(bind, "strict");
-    state.keeps_mask = state.pins_threads || same(bind, "worker");
-    state.is_inherited = same(value_in(environ, INHERIT), ON);
-    state.goes_home = same(value_in(environ, HOME), ON);
+    state.sets_masks = !strings_equal(bind, "none");
+    state.pins_threads = strings_equal(bind, "threads");
+    state.is_strict = strings_equal(bind, "strict");
+    state.keeps_mask = state.pins_threads || strings_equal(bind, "worker");
+    state.is_inherited = *field_or_empty(INHERIT_FIELD);
+    state.goes_home = strings_equal(value_in(environ, HOME), ON);
     state.gives_way = IS_ONE_OF(value_in(environ, SPIN), SPIN_AUTO, SPIN_NEVER);
-    state.is_plain = same(value_in(environ, ROLE), PLAIN);
+    state.is_plain = strings_equal(value_in(environ, ROLE), PLAIN);
     state.earns_pins = state.is_plain && state.gives_way;
-    state.may_roam = same(value_in(environ, ROAM), ON);
-    state.shares_pool = !same(value_in(environ, SHARE_POOL), OFF);
-    state.cores = copy_of(CORES);
-    state.depth = copy_of(DEPTH);
+    state.may_take_any_cores = *field_or_empty(ANY_CORES_FIELD);
+    state.shares_pool = !*field_or_empty(SEPARATE_POOLS_FIELD);
+    state.cores = field_or_empty(CORES_FIELD);
+    state.launch_hash = hash_of_launch(environ);
     state.library = library.path;
-    state.preloads = copy_of(PRELOAD);
-    state.runtime_preloads = copy_of(RUNTIME);
-    state.program = copy_of(PROGRAM);
+    state.preloads = copy_permanent(value_in(environ, PRELOAD));
+    state.runtime_preloads = strings_equal(value_in(environ, ROLE), HELPER) ? "" : field_or_empty(RUNTIME_FIELD);
+    state.program = field_or_empty(PROGRAM_FIELD);
     state.debug_file = absolute_path_in(DEBUG_FILE);
     state.report_file = absolute_path_in(REPORT_FILE);
     state.launch.share = state.launch.cpus;
-    add_cpus(&state.launch.share, value_in(environ, SHARE));
-    add_cpus(&state.launch.team, value_in(environ, TEAM));
+    add_cpus(&state.launch.share, value_in(launch_fields(), SHARE_FIELD));
+    add_cpus(&state.launch.team, value_in(launch_fields(), TEAM_FIELD));
     return true;
 }
 
 /* A launcher behind us may have installed a seccomp filter without libc, which could kill for any call of ours. On
  * another host the launch has tried no filter, and its lists of CPUs are wrong. Linux counts filters from 5.9. */
-void check_surroundings(void)
+void check_host_and_sandbox(void)
 {
     KEEP_ERRNO;
-    int known = number_in(environ, FILTERS);
+    int known = number_in(launch_fields(), FILTERS_FIELD);
     if (known == NO_NUMBER || LOAD(state.is_sandboxed))
         return;
     if (!is_on_described_host()) {
@@ -70,35 +80,35 @@ void check_surroundings(void)
         STORE(state.is_sandboxed, true);
 }
 
-/* The depth differs in the variables that ompplace, run inside this worker, makes for another worker. */
-bool is_our_launch(List environment)
+/* The record differs in the variables that ompplace, run inside this worker, makes for another worker. */
+bool is_our_launch(StringList environment)
 {
-    return LOAD(state.role) != AS_STRANGER && same(value_in(environment, DEPTH), state.depth);
+    return LOAD(state.role) != ROLE_NONE && hash_of_launch(environment) == state.launch_hash;
 }
 
 /* We never give a worker its whole share, so there that mask is the program's own. */
-bool floats_in(pid_t thread, const Placement *placement)
+bool has_mask_of_placement(pid_t thread, const Placement *placement)
 {
     return has_mask(thread, &placement->cpus)
-           || (LOAD(state.role) != AS_WORKER && has_mask(thread, &placement->share));
+           || (LOAD(state.role) != ROLE_WORKER && has_mask(thread, &placement->share));
 }
 
 /* False if the program has given the calling thread a mask of its own. Under a parent any mask will do that
  * has all the workers' CPUs, since one that is started from variables alone has no narrower one. */
 bool has_our_mask(void)
 {
-    return floats_in(0, LOAD(state.placement))
-           || (state.parentage != NO_PARENT && may_use_all(0, &state.launch.cpus));
+    return has_mask_of_placement(0, LOAD(state.placement))
+           || (state.parentage != NO_PARENT && has_all_cpus_of(0, &state.launch.cpus));
 }
 
-bool is_ours_to_place(pid_t thread)
+bool may_pin_thread(pid_t thread)
 {
-    return floats_in(thread, LOAD(state.placement)) && has_usual_class(thread);
+    return has_mask_of_placement(thread, LOAD(state.placement)) && has_default_scheduler(thread);
 }
 
 /* From Linux 6.2 a mask that was set is remembered, and the thread no longer grows with its cpuset: user_cpus_ptr
  * in kernel/sched. So where the cpuset alone has confined the process, its threads get every CPU back. */
-void learn_how_to_float(void)
+void choose_unpinned_mask(void)
 {
     static bool has_learned;
     assert_locked();
@@ -107,18 +117,18 @@ void learn_how_to_float(void)
     has_learned = true;
     memset(&all_cpus, 0xff, sizeof all_cpus);
     if (set_mask(0, &all_cpus) && has_mask(0, &state.launch.cpus))
-        STORE(floating_mask, &all_cpus);
+        STORE(unpinned_mask, &all_cpus);
     else
         set_mask(0, &state.launch.cpus);
 }
 
-void let_float(pid_t thread)
+void unpin_thread(pid_t thread)
 {
-    const Mask *mask = LOAD(floating_mask);
+    const Mask *mask = LOAD(unpinned_mask);
     set_mask(thread, mask ? mask : &LOAD(state.placement)->cpus);
 }
 
-static void require(bool is_true)
+static void check_lock_rule(bool is_true)
 {
 #ifdef OMPPLACE_CHECKED
     if (!is_true)
@@ -129,7 +139,7 @@ static void require(bool is_true)
 
 void assert_locked(void)
 {
-    require(holds_lock);
+    check_lock_rule(holds_lock);
 }
 
 void block_signals(sigset_t *before)
@@ -148,7 +158,7 @@ void note_signals_blocked(void)
 void lock_state(void)
 {
     sigset_t before = {0};
-    require(!holds_lock);
+    check_lock_rule(!holds_lock);
     if (!has_blocked_signals)
         block_signals(&before);
     pthread_mutex_lock(&lock);
@@ -177,10 +187,10 @@ void append_to_debug_file(const char *format, ...)
     KEEP_ERRNO;
     char line[320];
     va_list arguments;
-    int64_t now = time_on(CLOCK_REALTIME) / MS;
+    int64_t now = read_clock(CLOCK_REALTIME) / MS;
     int seconds = (int)(now / 1000 % 86400);
     int size = snprintf(line, sizeof line, "%02d:%02d:%02d.%03dZ %d/%d %.40s: ", seconds / 3600, seconds / 60 % 60,
-                        seconds % 60, (int)(now % 1000), getpid(), this_thread(), program_invocation_short_name);
+                        seconds % 60, (int)(now % 1000), getpid(), own_thread_id(), program_invocation_short_name);
     va_start(arguments, format);
     vsnprintf(line + size, sizeof line - size - 1, format, arguments);
     va_end(arguments);
@@ -190,5 +200,5 @@ void append_to_debug_file(const char *format, ...)
 
 bool writes_to_stderr(void)
 {
-    return same(state.debug_file, STDERR_PATH) || same(state.report_file, STDERR_PATH);
+    return strings_equal(state.debug_file, STDERR_PATH) || strings_equal(state.report_file, STDERR_PATH);
 }

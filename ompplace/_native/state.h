@@ -4,14 +4,14 @@
 
 #include <signal.h>
 
-/* The manual's roles. Only lifecycle.c changes one. */
+/* The roles of docs/glossary.md. Only lifecycle.c changes one. */
 typedef enum {
-    AS_STRANGER, /* There is no launch, so the library does nothing. */
-    AS_WRAPPER,
-    AS_WORKER,
-    AS_FORK, /* of a worker, in whose placement it stays */
-    AS_HELPER,
-    AS_PARENT,
+    ROLE_NONE, /* There is no launch, so the library does nothing. */
+    ROLE_WRAPPER,
+    ROLE_WORKER,
+    ROLE_FORK, /* of a worker, in whose placement it stays */
+    ROLE_HELPER,
+    ROLE_PARENT,
 } Role;
 
 typedef enum { NO_PARENT, KNOWN_PARENT, UNKNOWN_PARENT } Parentage;
@@ -37,20 +37,21 @@ typedef struct {
     bool is_plain;   /* Nobody has spelled out its CPUs, so the mask is the program's. */
     bool earns_pins; /* So is that of each thread, until its team has been busy for a while. */
     bool sets_masks, pins_threads, keeps_mask, is_strict;
-    bool is_inherited, goes_home, gives_way, may_roam, shares_pool;
-    const char *depth, *library, *preloads, *runtime_preloads, *program, *cores, *debug_file, *report_file;
+    bool is_inherited, goes_home, gives_way, may_take_any_cores, shares_pool;
+    uint64_t launch_hash; /* of its record, which tells it from any other */
+    const char *library, *preloads, *runtime_preloads, *program, *cores, *debug_file, *report_file;
 } State;
 
 extern State state;
 
 bool read_state(void);
-void check_surroundings(void); /* where the loader has just opened files, so that we may too */
-bool is_our_launch(List environment);
-bool floats_in(pid_t thread, const Placement *placement);
+void check_host_and_sandbox(void); /* where the loader has just opened files, so that we may too */
+bool is_our_launch(StringList environment);
+bool has_mask_of_placement(pid_t thread, const Placement *placement);
 bool has_our_mask(void);
-bool is_ours_to_place(pid_t thread); /* It floats, and the program has not changed its scheduling class. */
-void learn_how_to_float(void);       /* before the first pin, in a thread that floats */
-void let_float(pid_t thread);
+bool may_pin_thread(pid_t thread); /* The program has changed neither its mask nor its scheduling class. */
+void choose_unpinned_mask(void);       /* before the first pin, in a thread that floats */
+void unpin_thread(pid_t thread);
 
 void block_signals(sigset_t *before);
 void note_signals_blocked(void); /* for good, in the calling thread, which spares the lock two system calls */

@@ -1,8 +1,11 @@
-/* The stubs are entered in the copy's own table of symbols. So whoever looks a function up gets its stub: the
+/* Puts a stub in front of each function of a libgomp as that copy starts. libgomp has no tool interface, so this is
+ * how we see its parallel regions, and how one copy's calls can be sent to another.
+ *
+ * The stubs are entered in the copy's own table of symbols. So whoever looks a function up gets its stub: the
  * loader, now or lazily, dlsym, and a profiler that wraps the function. The loader adds st_value to the file's
  * address at each lookup, and keeps no copy of it: do_lookup_x and SYMBOL_ADDRESS in glibc. */
 #include "stubs.h"
-#include "pages.h"
+#include "protection.h"
 
 #define MOST_FUNCTIONS 512 /* GCC 16 has about 370 that get a stub. */
 #define STUB_SIZE 16
@@ -12,19 +15,19 @@ static const struct {
     const char *prefix;
     Purpose purpose;
 } purposes[] = {
-    {"GOMP_critical", HAS_NO_TEAM},
-    {"GOMP_atomic", HAS_NO_TEAM},
-    {"GOMP_PLUGIN", HAS_NO_TEAM},
-    {"omp_get_wt", HAS_NO_TEAM},
+    {"GOMP_critical", IGNORES_TEAM},
+    {"GOMP_atomic", IGNORES_TEAM},
+    {"GOMP_PLUGIN", IGNORES_TEAM},
+    {"omp_get_wt", IGNORES_TEAM},
     {"omp_in_parallel", ASKS_FOR_TEAM},
-    {"GOMP_target", KEEPS_APART},
-    {"GOMP_teams", KEEPS_APART},
-    {"GOMP_offload", KEEPS_APART},
-    {"GOACC_", KEEPS_APART},
-    {"omp_target", KEEPS_APART},
-    {"omp_set_default", KEEPS_APART},
-    {"omp_set_affinity", KEEPS_APART},
-    {"omp_fulfill", KEEPS_APART},
+    {"GOMP_target", PREVENTS_SHARING},
+    {"GOMP_teams", PREVENTS_SHARING},
+    {"GOMP_offload", PREVENTS_SHARING},
+    {"GOACC_", PREVENTS_SHARING},
+    {"omp_target", PREVENTS_SHARING},
+    {"omp_set_default", PREVENTS_SHARING},
+    {"omp_set_affinity", PREVENTS_SHARING},
+    {"omp_fulfill", PREVENTS_SHARING},
     {"GOMP_parallel_end", ENDS_REGION},
     {"GOMP_parallel", RUNS_REGION},
     {"GOMP_barrier", WAITS_FOR_TEAM},
@@ -118,21 +121,21 @@ const Routes *followed_routes(void)
 
 Purpose purpose_of(const char *name)
 {
-    for (size_t index = 0; index < COUNT(purposes); index++) {
+    for (size_t index = 0; index < ARRAY_SIZE(purposes); index++) {
         if (!starts_with(name, purposes[index].prefix))
             continue;
         Purpose purpose = purposes[index].purpose;
         if (purpose == FOLLOWS_TEAM && (strstr(name, "alloc") || strstr(name, "_free")))
-            return HAS_NO_TEAM; /* Memory goes back to the copy that gave it. */
+            return IGNORES_TEAM; /* Memory goes back to the copy that gave it. */
         return purpose == RUNS_REGION && strstr(name, "_start") ? BEGINS_REGION : purpose;
     }
-    return HAS_NO_TEAM;
+    return IGNORES_TEAM;
 }
 
 /* The same function has the same number in every copy. Gives MOST_FUNCTIONS if there is no room. */
 static int number_of(const Definition *symbol, Function *interceptor)
 {
-    uint64_t hash = hash_of(0, symbol->name);
+    uint64_t hash = hash_string(0, symbol->name);
     int number = 0;
     while (number < function_count
            && (functions[number].name_hash != hash || functions[number].is_default != symbol->is_default))
@@ -151,7 +154,7 @@ static int number_of(const Definition *symbol, Function *interceptor)
 static bool gets_stub(const Definition *symbol)
 {
     bool is_function = ELF32_ST_TYPE(symbol->entry->st_info) == STT_FUNC && symbol->entry->st_shndx != SHN_UNDEF;
-    return is_function && purpose_of(symbol->name) != HAS_NO_TEAM;
+    return is_function && purpose_of(symbol->name) != IGNORES_TEAM;
 }
 
 /* libgomp calls a few of its own functions by name. Those calls are for this copy, whatever the routes. */
@@ -159,14 +162,14 @@ static bool bind_own_calls(const Object *libgomp)
 {
     Pages pages;
     Reference reference;
-    if (!unprotect_slots(libgomp, &pages))
+    if (!make_relro_writable(libgomp, &pages))
         return false;
     for (References walk = references_of(libgomp, true); next_reference(&walk, &reference);) {
         Definition symbol = symbol_at(libgomp, reference.index);
         if (gets_stub(&symbol) && is_in_data(libgomp, reference.slot))
             *reference.slot = (void *)(libgomp->bias + symbol.entry->st_value);
     }
-    protect_again(&pages);
+    restore_protection(&pages);
     return true;
 }
 
@@ -179,7 +182,7 @@ bool install_stubs(const Runtime *libgomp, Function *interceptor)
     size_t count = count_symbols(object);
     Pages pages;
     if (libgomp->number >= MOST_COPIES || !libgomp->omp.get_schedule || !bind_own_calls(object)
-        || !unprotect(object, symbol_at(object, 0).entry, count * sizeof(ElfW(Sym)), &pages))
+        || !make_writable(object, symbol_at(object, 0).entry, count * sizeof(ElfW(Sym)), &pages))
         return false;
     for (size_t index = 0; index < count; index++) {
         Definition symbol = symbol_at(object, index);
@@ -192,7 +195,7 @@ bool install_stubs(const Runtime *libgomp, Function *interceptor)
         const char *stub = stubs + (number * MOST_COPIES + libgomp->number) * STUB_SIZE;
         STORE(symbol.entry->st_value, (uintptr_t)stub - object->bias);
     }
-    protect_again(&pages);
+    restore_protection(&pages);
     STORE(copies_with_stubs, copies_with_stubs | 1u << libgomp->number);
     return true;
 }
@@ -202,7 +205,7 @@ bool has_stubs(const Runtime *runtime)
     return LOAD(copies_with_stubs) >> runtime->number & 1;
 }
 
-void open_stubs(const Runtime *libgomp)
+void enable_direct_stubs(const Runtime *libgomp)
 {
     for (int number = LOAD(function_count); number--;)
         if (functions[number].purpose < RUNS_REGION && originals[number][libgomp->number])
@@ -211,7 +214,7 @@ void open_stubs(const Runtime *libgomp)
 
 void note_use_of(const char *name, const Runtime *runtime)
 {
-    uint64_t hash = hash_of(0, name);
+    uint64_t hash = hash_string(0, name);
     for (int number = 0; number < function_count; number++)
         if (functions[number].name_hash == hash)
             functions[number].users |= 1u << runtime->number;
@@ -225,7 +228,7 @@ bool uses_any(const Runtime *libgomp, Purpose purpose)
     return false;
 }
 
-bool can_stand_in(const Runtime *libgomp, const Runtime *other)
+bool has_functions_used_by(const Runtime *libgomp, const Runtime *other)
 {
     for (int number = 0; number < function_count; number++)
         if (functions[number].users >> other->number & 1 && !originals[number][libgomp->number])
@@ -233,12 +236,12 @@ bool can_stand_in(const Runtime *libgomp, const Runtime *other)
     return true;
 }
 
-void keep_copies_apart(void)
+void forbid_pool_sharing(void)
 {
     has_unseen_calls = true;
 }
 
-bool must_copies_keep_apart(void)
+bool is_pool_sharing_forbidden(void)
 {
     return has_unseen_calls || function_count == MOST_FUNCTIONS;
 }

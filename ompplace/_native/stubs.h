@@ -6,10 +6,10 @@
 enum { MOST_COPIES = 8 }; /* A runtime with a higher number gets no stubs. */
 
 typedef enum {
-    HAS_NO_TEAM,   /* It gets no stub: a critical section, for one, is its own copy's in any team. */
+    IGNORES_TEAM,   /* It gets no stub: a critical section, for one, is its own copy's in any team. */
     FOLLOWS_TEAM,  /* Most do. */
     ASKS_FOR_TEAM, /* The same, and safe before the copy has started. numpy's OpenBLAS asks at each call. */
-    KEEPS_APART,   /* It has state of its own in its copy, such as a device or the default allocator. */
+    PREVENTS_SHARING,   /* It has state of its own in its copy, such as a device or the default allocator. */
     /* The stubs of the rest go to our interceptor. */
     RUNS_REGION,
     BEGINS_REGION, /* and returns inside it, as before GCC 4.9 */
@@ -39,12 +39,12 @@ bool install_stubs(const Runtime *libgomp, Function *interceptor); /* False if t
 bool has_stubs(const Runtime *runtime);
 void note_use_of(const char *name, const Runtime *runtime); /* by a library that is bound to that */
 bool uses_any(const Runtime *libgomp, Purpose purpose);      /* Its libraries do. */
-bool can_stand_in(const Runtime *libgomp, const Runtime *other); /* It has all that the other's libraries use. */
-void keep_copies_apart(void); /* Some library's calls may not go through the stubs, or cannot be seen. */
-bool must_copies_keep_apart(void);
+bool has_functions_used_by(const Runtime *libgomp, const Runtime *other); /* by the other's libraries */
+void forbid_pool_sharing(void); /* Some library's calls may not go through the stubs, or cannot be seen. */
+bool is_pool_sharing_forbidden(void);
 
 /* Until this, nearly all of the copy's stubs go to the interceptor. */
-void open_stubs(const Runtime *libgomp);
+void enable_direct_stubs(const Runtime *libgomp);
 
 Purpose purpose_of(const char *name);
 const Runtime *runtime_of_stub(const void *address); /* NULL if it is no stub */

@@ -1,9 +1,13 @@
-/* Under a spelled-out plan a team is pinned as it starts. Otherwise it earns its places: the watcher pins it once
- * it has seen it at work, and takes them back when it has been idle for a while. */
+/* Decides which team of this process is pinned, and when. It runs as a runtime's threads start and end, and in the
+ * watcher.
+ *
+ * Under a spelled-out plan a team is pinned as it starts. Otherwise it must earn that: the watcher pins it once it
+ * has seen it at work, and unpins it when it has been idle for a while. So short-lived and idle teams hold no
+ * cores. */
 #include "team.h"
-#include "host.h"
-#include "places.h"
-#include "seats.h"
+#include "host_load.h"
+#include "held_cpus.h"
+#include "pinning.h"
 #include "spinning.h"
 #include "state.h"
 
@@ -14,198 +18,198 @@ static const int64_t
 enum { CLASSES_A_REVIEW = 8 };
 
 static bool has_wanted_pins;
-static int64_t full_size_time; /* when the pinned team last needed all its places */
+static int64_t full_size_time; /* when the pinned team last needed all its CPUs */
 
-static pthread_key_t leader_key;
-static PER_THREAD bool is_leader, has_enrolled_members;
+static pthread_key_t primary_key;
+static PER_THREAD bool is_primary, has_registered_members;
 
 bool is_member(void)
 {
     return own_record;
 }
 
-bool has_led_a_team(void)
+bool has_started_a_team(void)
 {
-    return is_leader;
+    return is_primary;
 }
 
-static void end_leader(void *unused)
+static void end_primary(void *unused)
 {
     (void)unused;
-    if (!has_enrolled_members && owner_of_places() != this_leader()) /* libgomp ends them by itself. */
+    if (!has_registered_members && pinned_primary() != own_primary_token()) /* libgomp ends them by itself. */
         return;
     lock_state();
     EACH_MEMBER(member) {
-        if (member->leader == this_leader()) {
-            take_seat_away(member);
-            member->leader = NULL;
+        if (member->primary == own_primary_token()) {
+            unassign_cpu(member);
+            member->primary = NULL;
         }
     }
-    if (owner_of_places() == this_leader()) {
-        give_up_places();
+    if (pinned_primary() == own_primary_token()) {
+        unpin_team();
         debug("the pinned team has ended");
     }
     unlock_state();
 }
 
-static void make_leader_key(void)
+static void make_primary_key(void)
 {
-    pthread_key_create(&leader_key, end_leader);
+    pthread_key_create(&primary_key, end_primary);
 }
 
-static void become_leader(void)
+static void become_primary(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, make_leader_key);
-    pthread_setspecific(leader_key, this_leader());
-    is_leader = true;
+    pthread_once(&once, make_primary_key);
+    pthread_setspecific(primary_key, own_primary_token());
+    is_primary = true;
 }
 
 static bool has_worked_lately(const Member *member)
 {
-    return member->busy_time && time_on(CLOCK_MONOTONIC_COARSE) - member->busy_time < IDLE_TIME;
+    return member->busy_time && read_clock(CLOCK_MONOTONIC_COARSE) - member->busy_time < IDLE_TIME;
 }
 
 /* A watcher for each nested region would cost many times as much as the region. */
 static bool is_to_be_watched(const Member *member)
 {
-    Waiting waiting = waiting_of(member->runtime);
+    WaitPolicy policy = wait_policy_of(member->runtime);
     if (state.earns_pins)
         return has_worked_lately(member);
-    return !member->is_nested && (waiting == SLEEPS ? member->may_pin : waiting != SPINS_BY_CHOICE);
+    return !member->is_nested && (policy == SLEEPS ? member->may_pin : policy != SPINS_BY_CHOICE);
 }
 
-/* Its leader and its members in one runtime. */
-static int size_of_team(const void *leader, int runtime)
+/* Its primary thread and its members in one runtime. */
+static int size_of_team(const void *primary, int runtime)
 {
     int size = 1;
     EACH_MEMBER(member)
-        size += member->leader == leader && member->may_pin && member->runtime->number == runtime;
+        size += member->primary == primary && member->may_pin && member->runtime->number == runtime;
     return size;
 }
 
 /* In a runtime that is `starting` a team, threads of its last one may not have ended yet. */
-static int places_needed(const void *leader, const Runtime *starting, int size)
+static int count_cpus_needed(const void *primary, const Runtime *starting, int size)
 {
     for (int runtime = 0; runtime < count_runtimes(); runtime++)
-        if ((!starting || runtime != starting->number) && size_of_team(leader, runtime) > size)
-            size = size_of_team(leader, runtime);
-    return places_for(size);
+        if ((!starting || runtime != starting->number) && size_of_team(primary, runtime) > size)
+            size = size_of_team(primary, runtime);
+    return count_cpus_for_team(size);
 }
 
-static void note_whereabouts(Whereabouts *team, pid_t thread, int *cpu)
+static void add_thread_location(TeamLocation *team, pid_t thread, int *cpu)
 {
     bool is_running;
-    if ((*cpu = cpu_of(thread, &is_running)) == NO_CPU)
+    if ((*cpu = last_cpu_of(thread, &is_running)) == NO_CPU)
         return;
     team->cpus[team->count++] = (short)*cpu;
     if (is_running)
         add_cpu(&team->own, *cpu);
 }
 
-/* Gives the leader's CPU. */
-static int locate_team(const Member *one, Whereabouts *team)
+/* Gives the primary thread's CPU. */
+static int locate_team(const Member *one, TeamLocation *team)
 {
-    int leaders_cpu;
-    note_whereabouts(team, one->leaders_thread, &leaders_cpu);
+    int primary_cpu;
+    add_thread_location(team, one->primary_thread_id, &primary_cpu);
     EACH_MEMBER(member) {
-        if (member->leader == one->leader && member->thread && team->count < MOST_CPUS)
-            note_whereabouts(team, member->thread, &member->last_cpu);
+        if (member->primary == one->primary && member->thread && team->count < MOST_CPUS)
+            add_thread_location(team, member->thread, &member->last_cpu);
     }
-    return leaders_cpu;
+    return primary_cpu;
 }
 
-static bool has_thread_of_programs(const void *leader)
+static bool has_thread_placed_by_program(const void *primary)
 {
     EACH_MEMBER(member) {
-        if (member->leader == leader && member->thread && !member->is_pinned && !member->is_programs
-            && !is_ours_to_place(member->thread))
-            leave_alone(member);
-        if (member->leader == leader && member->is_programs)
+        if (member->primary == primary && member->thread && !member->is_pinned && !member->is_placed_by_program
+            && !may_pin_thread(member->thread))
+            yield_to_program(member);
+        if (member->primary == primary && member->is_placed_by_program)
             return true;
     }
     return false;
 }
 
 /* For the team of this `one` member. Without `busy`, nothing is known of others' work. */
-static void take_places_for(const Member *one, int size, const Mask *busy)
+static void pin_team(const Member *one, int size, const Mask *busy)
 {
-    static Whereabouts team;
+    static TeamLocation team;
     static Mask others;
-    bool is_caller = one->leader == this_leader(), is_running;
+    bool is_caller = one->primary == own_primary_token(), is_running;
     assert_locked();
-    team.own = owner_of_places() ? places.cpus : (Mask){0};
+    team.own = pinned_primary() ? held.cpus : (Mask){0};
     team.count = 0;
-    if (owner_of_places())
-        give_up_places();
-    if (size < 2 || (state.earns_pins && !may_find_places(size)))
+    if (pinned_primary())
+        unpin_team();
+    if (size < 2 || (state.earns_pins && !are_enough_cores_free(size)))
         return;
     int cpu = busy || state.earns_pins ? locate_team(one, &team)
               : is_caller              ? sched_getcpu()
-                                       : cpu_of(one->leaders_thread, &is_running);
-    if (!state.earns_pins) /* A new team has touched no memory, and is best off near its leader. */
+                                       : last_cpu_of(one->primary_thread_id, &is_running);
+    if (!state.earns_pins) /* A new team has touched no memory, and is best off near its primary thread. */
         team.count = 0;
     if (busy) {
-        CPU_XOR_S(sizeof others, others.part, busy->part, team.own.part);
-        CPU_AND_S(sizeof others, others.part, others.part, busy->part);
+        others = *busy;
+        remove_cpus(&others, &team.own);
     }
-    if ((state.earns_pins && has_thread_of_programs(one->leader))
-        || !take_places(size, cpu, &team, busy ? &others : NULL))
+    if ((state.earns_pins && has_thread_placed_by_program(one->primary))
+        || !acquire_cpus(size, cpu, &team, busy ? &others : NULL))
         return;
-    debug("the team of thread %d has %d places", one->leaders_thread, size);
-    full_size_time = time_on(CLOCK_MONOTONIC_COARSE);
-    learn_how_to_float();
-    seat_team(one->leader, team.count ? cpu : NO_CPU);
+    debug("the team of thread %d is pinned, on %d CPUs", one->primary_thread_id, size);
+    full_size_time = read_clock(CLOCK_MONOTONIC_COARSE);
+    choose_unpinned_mask();
+    assign_team_cpus(one->primary, team.count ? cpu : NO_CPU);
     if (is_caller && state.goes_home) /* Not every runtime tells us of its regions. */
-        go_home();
+        move_primary_home();
 }
 
-static bool wants_places(const Member *member)
+static bool wants_pinning(const Member *member)
 {
-    bool is_free = !owner_of_places() || owner_of_places() == member->leader;
-    bool is_outermost = !member->is_nested && !member->has_member_for_leader;
-    return is_free && is_outermost && member->may_pin && member->leader
+    bool is_free = !pinned_primary() || pinned_primary() == member->primary;
+    bool is_outermost = !member->is_nested && !member->is_started_by_member;
+    return is_free && is_outermost && member->may_pin && member->primary
            && (!state.earns_pins || has_worked_lately(member));
 }
 
-static bool may_have_places(const Member *member)
+static bool may_pin_team_of(const Member *member)
 {
-    return wants_places(member) && is_ours_to_place(member->leaders_thread);
+    return wants_pinning(member) && may_pin_thread(member->primary_thread_id);
 }
 
 /* Nobody should wait here while the host is measured, so where that is needed, it is left to the watcher. */
-static void take_places_at_once(const Member *member, int size)
+static void pin_team_at_start(const Member *member, int size)
 {
     bool has_watcher = state.gives_way && is_to_be_watched(member);
-    if (!has_watcher || !roams(size) || !has_unknown_work(size))
-        take_places_for(member, size, NULL);
-    else if (owner_of_places())
-        give_up_places();
+    if (!has_watcher || !takes_any_cores(size) || !has_unknown_work(size))
+        pin_team(member, size, NULL);
+    else if (pinned_primary())
+        unpin_team();
 }
 
 bool has_floating_team(void)
 {
-    return !owner_of_places() && LOAD(has_wanted_pins);
+    return !pinned_primary() && LOAD(has_wanted_pins);
 }
 
 void pin_team_if_free(const Runtime *runtime)
 {
     const Member *one = NULL;
     bool has_new_members = false;
-    become_leader();
+    become_primary();
     lock_state();
     EACH_MEMBER(member) {
-        if (!member->leader && member->runtime == runtime && !runtime->is_gnu) {
-            member->leader = this_leader();
-            member->leaders_thread = id_of(pthread_self());
-            has_new_members = has_enrolled_members = true;
+        if (!member->primary && member->runtime == runtime && !runtime->is_gnu) {
+            member->primary = own_primary_token();
+            member->primary_thread_id = thread_id_of(pthread_self());
+            has_new_members = has_registered_members = true;
         }
-        if (member->leader == this_leader() && member->may_pin && !member->is_nested)
+        if (member->primary == own_primary_token() && member->may_pin && !member->is_nested)
             one = member;
     }
     bool is_left_to_watcher = one && state.gives_way && is_to_be_watched(one) && !has_new_members;
-    if (one && !owner_of_places() && !state.earns_pins && !is_left_to_watcher && may_have_places(one))
-        take_places_at_once(one, places_needed(this_leader(), NULL, 0));
+    if (one && !pinned_primary() && !state.earns_pins && !is_left_to_watcher && may_pin_team_of(one))
+        pin_team_at_start(one, count_cpus_needed(own_primary_token(), NULL, 0));
     unlock_state();
 }
 
@@ -213,23 +217,24 @@ static const Member *member_of_floating_team(void)
 {
     const void *refused = NULL; /* A team's members mostly lie side by side. */
     EACH_MEMBER(member) {
-        if (owner_of_places() || member->leader == refused || !wants_places(member))
+        if (pinned_primary() || member->primary == refused || !wants_pinning(member))
             continue;
-        if (is_ours_to_place(member->leaders_thread))
+        if (may_pin_thread(member->primary_thread_id))
             return member;
-        refused = member->leader;
+        refused = member->primary;
     }
     return NULL;
 }
 
-bool pin_team_unless_it_roams(void)
+bool pin_team_or_ask_for_load(void)
 {
     lock_state();
     const Member *one = member_of_floating_team();
-    int size = one ? places_needed(one->leader, NULL, 0) : 0;
-    bool must_measure = one && roams(size) && (!state.earns_pins || has_unknown_work(size + 1 /* the watcher */));
+    int size = one ? count_cpus_needed(one->primary, NULL, 0) : 0;
+    bool must_measure =
+        one && takes_any_cores(size) && (!state.earns_pins || has_unknown_work(size + 1 /* the watcher */));
     if (one && !must_measure)
-        take_places_for(one, size, NULL);
+        pin_team(one, size, NULL);
     bool may_find_cores = must_measure && count_free_cores() >= size;
     unlock_state();
     return may_find_cores;
@@ -238,8 +243,8 @@ bool pin_team_unless_it_roams(void)
 static const Member *member_of_pinned_team(void)
 {
     EACH_MEMBER(member) {
-        if (owner_of_places() && member->leader == owner_of_places())
-            return has_moved_leader(member) ? NULL : member;
+        if (pinned_primary() && member->primary == pinned_primary())
+            return has_confined_primary(member) ? NULL : member;
     }
     return NULL;
 }
@@ -247,26 +252,26 @@ static const Member *member_of_pinned_team(void)
 bool may_have_busy_siblings(void)
 {
     lock_state();
-    bool result = owner_of_places() && roams(places.count) && have_places_free_siblings();
+    bool result = pinned_primary() && takes_any_cores(held.count) && have_held_cpus_unused_siblings();
     unlock_state();
     return result;
 }
 
-void pin_team_beside(const Mask *busy)
+void pin_team_avoiding(const Mask *busy)
 {
     lock_state();
     const Member *one = member_of_floating_team();
-    if (owner_of_places() && roams(places.count) && are_idle_cores_better(busy))
+    if (pinned_primary() && takes_any_cores(held.count) && are_idle_cores_better(busy))
         one = member_of_pinned_team();
     if (one)
-        take_places_for(one, places_needed(one->leader, NULL, 0), busy);
+        pin_team(one, count_cpus_needed(one->primary, NULL, 0), busy);
     unlock_state();
 }
 
 static bool is_pinned_team_at_work(void)
 {
     EACH_MEMBER(member) {
-        if (member->leader == owner_of_places() && has_worked_lately(member))
+        if (member->primary == pinned_primary() && has_worked_lately(member))
             return true;
     }
     return false;
@@ -274,140 +279,143 @@ static bool is_pinned_team_at_work(void)
 
 /* A real-time thread that is pinned could wait for ever behind another. There is no hook for every way to become
  * one, so a few are asked at each review. */
-static void hand_over_other_classes(void)
+static void yield_rescheduled_threads(void)
 {
     static int next_slot;
     for (int asked = 0; asked < CLASSES_A_REVIEW && asked < count_slots(); asked++) {
         Member *member = &members[next_slot++ % count_slots()];
-        if (is_enrolled(member) && member->seat != NO_CPU && member->thread && !has_usual_class(member->thread))
-            leave_alone(member);
+        if (is_registered(member) && member->assigned_cpu != NO_CPU && member->thread
+            && !has_default_scheduler(member->thread))
+            yield_to_program(member);
     }
     next_slot %= count_slots() + !count_slots();
 }
 
 static bool needs_other_size(void)
 {
-    int needed = places_needed(owner_of_places(), NULL, 0);
-    int64_t now = time_on(CLOCK_MONOTONIC_COARSE);
-    if (needed >= places.count)
+    int needed = count_cpus_needed(pinned_primary(), NULL, 0);
+    int64_t now = read_clock(CLOCK_MONOTONIC_COARSE);
+    if (needed >= held.count)
         full_size_time = now;
     if (!state.earns_pins) /* It has taken more as it grew. */
-        return needed < places.count;
-    return needed > places.count || now - full_size_time > SHRINK_TIME;
+        return needed < held.count;
+    return needed > held.count || now - full_size_time > SHRINK_TIME;
 }
 
-void review_places(void)
+void review_held_cpus(void)
 {
     lock_state();
-    hand_over_other_classes();
+    yield_rescheduled_threads();
     const Member *one = member_of_pinned_team();
-    if (state.earns_pins && owner_of_places() && !is_pinned_team_at_work()) {
-        debug("the pinned team is idle, and returns its places");
-        give_up_places();
-    } else if (one && are_places_claimed()) {
+    if (state.earns_pins && pinned_primary() && !is_pinned_team_at_work()) {
+        debug("the pinned team is idle, and releases its CPUs");
+        unpin_team();
+    } else if (one && are_held_cpus_claimed()) {
         debug("another job has claimed some of the team's cores");
-        give_up_places();
+        unpin_team();
     } else if (one && needs_other_size()) {
-        take_places_for(one, places_needed(one->leader, NULL, 0), NULL);
+        pin_team(one, count_cpus_needed(one->primary, NULL, 0), NULL);
     }
     unlock_state();
 }
 
-void return_earned_places(void)
+void unpin_earned_team(void)
 {
     lock_state();
     if (state.earns_pins)
-        give_up_places();
+        unpin_team();
     unlock_state();
 }
 
-void drop_roaming_places(void)
+void unpin_team_on_any_cores(void)
 {
     lock_state();
-    if (member_of_pinned_team() && roams(places.count))
-        give_up_places();
+    if (member_of_pinned_team() && takes_any_cores(held.count))
+        unpin_team();
     unlock_state();
 }
 
-/* The places are taken with the team's last member, and so before its region begins. */
-static void find_places(const Member *member, int size)
+/* The CPUs are acquired with the team's last member, and so before its region begins. */
+static void pin_team_if_complete(const Member *member, int size)
 {
-    int started = size_of_team(this_leader(), member->runtime->number);
-    bool needs_more = !owner_of_places() || (!member->is_nested && places_for(size ? size : started) > places.count);
-    if (started >= places_for(size) && needs_more && may_have_places(member))
-        take_places_at_once(member, places_needed(this_leader(), member->runtime, size ? size : started));
+    int started = size_of_team(own_primary_token(), member->runtime->number);
+    bool needs_more =
+        !pinned_primary() || (!member->is_nested && count_cpus_for_team(size ? size : started) > held.count);
+    if (started >= count_cpus_for_team(size) && needs_more && may_pin_team_of(member))
+        pin_team_at_start(member, count_cpus_needed(own_primary_token(), member->runtime, size ? size : started));
 }
 
-static void enrol_new_member(Member *member, int size)
+static void register_new_member(Member *member, int size)
 {
     lock_state();
-    enrol(member, STARTING);
-    has_enrolled_members = true;
+    register_member(member, STARTING);
+    has_registered_members = true;
     find_spin_count(member->runtime);
     STORE(has_wanted_pins, has_wanted_pins || member->may_pin);
-    if (state.is_strict && state.role != AS_HELPER)
+    if (state.is_strict && state.role != ROLE_HELPER)
         hold_strict_places();
     if (member->may_pin && !state.earns_pins)
-        find_places(member, size);
-    give_seat(member);
-    if (member->may_pin && member->seat == NO_CPU && size_of_team(this_leader(), member->runtime->number) >= size)
+        pin_team_if_complete(member, size);
+    assign_cpu(member);
+    if (member->may_pin && member->assigned_cpu == NO_CPU
+        && size_of_team(own_primary_token(), member->runtime->number) >= size)
         debug("a new thread floats, since %s",
-              owner_of_places() == this_leader() ? "all seats are taken" : "its team has no places");
+              pinned_primary() == own_primary_token() ? "its team has no free CPU" : "its team is not pinned");
     unlock_state();
 }
 
 Member *add_member(const Runtime *runtime, bool may_pin, int size, ThreadBody *body, void *argument)
 {
-    become_leader();
+    become_primary();
     Member *member = new_member((Member){
-        runtime, body, argument, this_leader(), id_of(pthread_self()),
+        runtime, body, argument, own_primary_token(), thread_id_of(pthread_self()),
         .may_pin = may_pin,
         .is_nested = is_starting_nested_team(runtime),
-        .has_member_for_leader = own_record,
-        .seat = NO_CPU,
+        .is_started_by_member = own_record,
+        .assigned_cpu = NO_CPU,
         .last_cpu = NO_CPU,
     });
-    /* libomp keeps its threads for good, and passes them from one leader to the next. */
+    /* libomp keeps its threads for good, and passes them from one primary thread to the next. */
     if (member && (!state.earns_pins || !runtime->is_gnu))
-        enrol_new_member(member, size);
+        register_new_member(member, size);
     return member;
 }
 
 void remove_member(void *record)
 {
     Member *leaver = record;
-    if (leave_unless_enrolled(leaver))
+    if (free_unless_registered(leaver))
         return;
     lock_state();
-    bool frees_a_seat = leaver->seat != NO_CPU;
-    take_seat_away(leaver);
-    leave(leaver);
+    bool frees_a_cpu = leaver->assigned_cpu != NO_CPU;
+    unassign_cpu(leaver);
+    free_member(leaver);
     /* A team that shrinks and grows again starts its new threads before the old ones have gone. */
-    bool has_owner_members = false;
+    bool has_pinned_members = false;
     EACH_MEMBER(member) {
-        has_owner_members |= member->leader == owner_of_places();
-        if (frees_a_seat)
-            give_seat(member);
+        has_pinned_members |= member->primary == pinned_primary();
+        if (frees_a_cpu)
+            assign_cpu(member);
     }
-    if (owner_of_places() && !has_owner_members)
-        give_up_places();
+    if (pinned_primary() && !has_pinned_members)
+        unpin_team();
     unlock_state();
 }
 
-void settle_member(const Runtime *runtime)
+void identify_member(const Runtime *runtime)
 {
     if (!own_record)
         return;
-    if (runtime == own_record->runtime && !is_enrolled(own_record)) {
-        own_record->thread = id_of(pthread_self());
+    if (runtime == own_record->runtime && !is_registered(own_record)) {
+        own_record->thread = thread_id_of(pthread_self());
         note_as_running(own_record);
         return;
     }
     lock_state();
-    enrol(own_record, RUNNING);
+    register_member(own_record, RUNNING);
     if (runtime != own_record->runtime) { /* libomp would take this thread's one CPU for all that there are. */
-        take_seat_away(own_record);
-        own_record->leader = NULL;
+        unassign_cpu(own_record);
+        own_record->primary = NULL;
         unlock_state();
         return;
     }
@@ -417,8 +425,8 @@ void settle_member(const Runtime *runtime)
     bool has_lost_placement = placement != &state.launch && has_mask(0, &state.launch.cpus);
     if (own_record->may_pin && (own_record->runtime->has_our_places || has_lost_placement))
         set_mask(0, &placement->cpus);
-    own_record->thread = this_thread();
-    pin(own_record);
+    own_record->thread = own_thread_id();
+    pin_member(own_record);
     unlock_state();
 }
 
@@ -437,31 +445,31 @@ void *run_member(void *record)
     void *result;
     own_record = record;
     if (own_record->runtime->is_gnu)
-        settle_member(own_record->runtime);
+        identify_member(own_record->runtime);
     pthread_cleanup_push(end_member, NULL);
     result = own_record->body(own_record->argument);
     pthread_cleanup_pop(true);
     return result;
 }
 
-static void enrol_running_members(void)
+static void register_running_members(void)
 {
     for (Member *member = members; member < members + count_slots(); member++) {
-        if (enrol(member, RUNNING)) {
+        if (register_member(member, RUNNING)) {
             find_spin_count(member->runtime);
-            give_seat(member);
+            assign_cpu(member);
         }
     }
 }
 
 /* By the mask alone we could not tell the program's pin from ours, if it chose the same CPU. */
-void hand_over_thread(pid_t thread)
+void yield_thread_to_program(pid_t thread)
 {
     lock_state();
-    enrol_running_members();
+    register_running_members();
     EACH_MEMBER(member) {
         if (member->thread == thread)
-            leave_alone(member);
+            yield_to_program(member);
     }
     unlock_state();
 }
@@ -470,23 +478,24 @@ void unpin_for_good(void)
 {
     lock_state();
     EACH_MEMBER(member)
-        leave_alone(member);
-    if (owner_of_places())
-        give_up_places();
+        yield_to_program(member);
+    if (pinned_primary())
+        unpin_team();
     unlock_state();
 }
 
-int list_team_threads(Watched threads[MOST_TEAM_THREADS])
+int list_team_threads(WatchedThread threads[MOST_TEAM_THREADS])
 {
-    Watched *next = threads;
-    pid_t last_leader = 0;
+    WatchedThread *next = threads;
+    pid_t last_primary = 0;
     lock_state();
-    enrol_running_members();
+    register_running_members();
     for (const Member *member = members; member < members + count_slots(); member++) {
-        bool gives_way = is_enrolled(member) && can_give_way(member);
-        bool has_new_leader = gives_way && member->leader && member->leaders_thread != last_leader;
-        *next++ = (Watched){gives_way || (state.earns_pins && is_enrolled(member)) ? member->thread : 0, gives_way};
-        *next++ = (Watched){has_new_leader ? last_leader = member->leaders_thread : 0, true};
+        bool gives_way = is_registered(member) && can_give_way(member);
+        bool has_new_primary = gives_way && member->primary && member->primary_thread_id != last_primary;
+        bool is_watched = gives_way || (state.earns_pins && is_registered(member));
+        *next++ = (WatchedThread){is_watched ? member->thread : 0, gives_way};
+        *next++ = (WatchedThread){has_new_primary ? last_primary = member->primary_thread_id : 0, true};
     }
     unlock_state();
     return (int)(next - threads);
@@ -496,8 +505,8 @@ void note_busy_thread(int position, pid_t thread)
 {
     Member *member = &members[position / 2];
     lock_state();
-    if (is_enrolled(member) && member->thread == thread)
-        member->busy_time = time_on(CLOCK_MONOTONIC_COARSE);
+    if (is_registered(member) && member->thread == thread)
+        member->busy_time = read_clock(CLOCK_MONOTONIC_COARSE);
     unlock_state();
 }
 
@@ -511,14 +520,14 @@ static bool has_member_that(bool (*is_wanted)(const Member *))
     return has_one;
 }
 
-static bool spins_regardless(const Member *member)
+static bool spins_uncontrolled(const Member *member)
 {
-    return waiting_of(member->runtime) == SPINS_REGARDLESS;
+    return wait_policy_of(member->runtime) == SPINS_UNCONTROLLED;
 }
 
-bool has_team_that_spins_regardless(void)
+bool has_uncontrolled_spinning(void)
 {
-    return has_member_that(spins_regardless);
+    return has_member_that(spins_uncontrolled);
 }
 
 bool has_team_to_watch(void)
@@ -530,7 +539,7 @@ void forget_teams_in_fork(void)
 {
     if (!count_slots())
         return;
-    forget_seats_in_fork();
+    forget_pins_in_fork();
     forget_members_in_fork();
-    has_wanted_pins = is_leader = false;
+    has_wanted_pins = is_primary = false;
 }

@@ -7,13 +7,13 @@
 Member *add_member(const Runtime *runtime, bool may_pin, int size, ThreadBody *body, void *argument);
 void *run_member(void *member);
 void remove_member(void *member);
-void settle_member(const Runtime *runtime); /* once that has met the calling thread */
+void identify_member(const Runtime *runtime); /* once that has met the calling thread */
 bool is_member(void);
-bool has_led_a_team(void); /* the calling thread */
+bool has_started_a_team(void); /* the calling thread */
 
 void pin_team_if_free(const Runtime *runtime);
 bool has_floating_team(void);
-void hand_over_thread(pid_t thread); /* The program is about to set its mask. */
+void yield_thread_to_program(pid_t thread); /* The program is about to set its mask. */
 void unpin_for_good(void);
 void forget_teams_in_fork(void);
 
@@ -21,17 +21,17 @@ void forget_teams_in_fork(void);
 typedef struct {
     pid_t thread; /* 0 for none */
     bool can_give_way;
-} Watched;
+} WatchedThread;
 
-enum { MOST_TEAM_THREADS = 2 * MOST_CPUS }; /* each member at an even position, and after it its leader */
-/* Enrols any new members. A thread keeps its position in the list. Gives the length, which never shrinks. */
-int list_team_threads(Watched threads[MOST_TEAM_THREADS]);
+enum { MOST_TEAM_THREADS = 2 * MOST_CPUS }; /* each member at an even position, and after it its primary thread */
+/* Registers any new members. A thread keeps its position in the list. Gives the length, which never shrinks. */
+int list_team_threads(WatchedThread threads[MOST_TEAM_THREADS]);
 void note_busy_thread(int position, pid_t thread);
 bool has_team_to_watch(void);
-bool has_team_that_spins_regardless(void);
-void review_places(void); /* gives up those that are claimed or no longer needed, and takes more if need be */
-void return_earned_places(void);
-void drop_roaming_places(void); /* They were chosen by what was idle then. */
-bool pin_team_unless_it_roams(void); /* True if it does, and there may be cores for it. */
-bool may_have_busy_siblings(void);   /* which slow a roaming team without making it wait */
-void pin_team_beside(const Mask *busy);
+bool has_uncontrolled_spinning(void);
+void review_held_cpus(void); /* gives up those that are claimed or no longer needed, and takes more if need be */
+void unpin_earned_team(void);
+void unpin_team_on_any_cores(void); /* Its cores were chosen by what was idle then. */
+bool pin_team_or_ask_for_load(void); /* True if it needs idle cores, so the load must be measured. */
+bool may_have_busy_siblings(void);   /* which slow a small team without making it wait */
+void pin_team_avoiding(const Mask *busy);

@@ -1,11 +1,14 @@
+/* Stands in for the calls that start a thread, fork or set a mask. That is how we learn of each thread that a
+ * runtime starts, and of each mask that the program chooses for itself. It also keeps a new thread from inheriting
+ * the one CPU of a pinned one. */
 #include "threads.h"
 #include "consumers.h"
 #include "lifecycle.h"
 #include "next.h"
-#include "pages.h"
+#include "protection.h"
 #include "pools.h"
 #include "report.h"
-#include "seats.h"
+#include "pinning.h"
 #include "team.h"
 #include "watcher.h"
 
@@ -27,9 +30,9 @@ static int start_thread(pthread_t *thread, const pthread_attr_t *attributes, Thr
     unpin_for_child();
     int error = NEXT(pthread_create)(thread, attributes, body, argument);
     /* Under a limit on threads the program's come first. */
-    if (error == EAGAIN && dismiss_watcher())
+    if (error == EAGAIN && stop_watcher_for_good())
         error = NEXT(pthread_create)(thread, attributes, body, argument);
-    pin_again();
+    repin_after_child();
     return error;
 }
 
@@ -48,14 +51,14 @@ static int start_member(const Runtime *runtime, Creator *create, pthread_t *thre
     if (error)
         remove_member(member);
     note_thread_start();
-    keep_watcher_with_teams();
+    start_or_stop_watcher();
     return error;
 }
 
 EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, ThreadBody *body, void *argument)
 {
     KEEP_ERRNO;
-    const Runtime *runtime = start() ? runtime_at(body) : NULL;
+    const Runtime *runtime = initialize_library() ? runtime_at(body) : NULL;
     return runtime ? start_member(runtime, start_thread, thread, attributes, body, argument)
                    : start_thread(thread, attributes, body, argument);
 }
@@ -65,23 +68,23 @@ EXPORT int thrd_create(void *thread, int (*body)(void *), void *argument)
 {
     unpin_for_child();
     int failure = NEXT(thrd_create)(thread, body, argument);
-    if (failure && dismiss_watcher())
+    if (failure && stop_watcher_for_good())
         failure = NEXT(thrd_create)(thread, body, argument);
-    pin_again();
+    repin_after_child();
     return failure;
 }
 
 EXPORT pid_t fork(void)
 {
     pid_t child = NEXT(fork)();
-    return child < 0 && errno == EAGAIN && getpid() == state.pid && dismiss_watcher() ? NEXT(fork)() : child;
+    return child < 0 && errno == EAGAIN && getpid() == state.pid && stop_watcher_for_good() ? NEXT(fork)() : child;
 }
 
 void note_new_mask_of(pid_t thread)
 {
     KEEP_ERRNO;
     if (has_living_members() && getpid() == state.pid)
-        hand_over_thread(thread ? thread : this_thread());
+        yield_thread_to_program(thread ? thread : own_thread_id());
 }
 
 EXPORT int sched_setaffinity(pid_t thread, size_t size, const cpu_set_t *cpus)
@@ -94,7 +97,7 @@ static int start_pool_thread(pthread_t *thread, const pthread_attr_t *attributes
 {
     KEEP_ERRNO;
     const Runtime *libgomp = runtime_at(body);
-    if (wake_spare(libgomp, thread, attributes, body, argument))
+    if (unpark_thread(libgomp, thread, attributes, body, argument))
         return 0;
     PoolThread *record = add_pool_thread(libgomp, body, argument);
     if (!record)
@@ -105,20 +108,20 @@ static int start_pool_thread(pthread_t *thread, const pthread_attr_t *attributes
     return error;
 }
 
-void take_over_threads(const Runtime *libgomp)
+void intercept_thread_creation(const Runtime *libgomp)
 {
     Pages pages;
     Reference reference;
     STORE(first_creator, find_global("pthread_create", NULL));
-    if (!unprotect_slots(&libgomp->object, &pages))
+    if (!make_relro_writable(&libgomp->object, &pages))
         return;
     for (References walk = references_of(&libgomp->object, false); next_reference(&walk, &reference);) {
-        if (same(reference.name, "pthread_detach"))
+        if (strings_equal(reference.name, "pthread_detach"))
             *reference.slot = detach_pool_thread;
-        if (same(reference.name, "pthread_create")) {
+        if (strings_equal(reference.name, "pthread_create")) {
             *reference.slot = start_pool_thread;
             note_slot_for_threads(libgomp, reference.slot);
         }
     }
-    protect_again(&pages);
+    restore_protection(&pages);
 }

@@ -8,4 +8,4 @@ extern PER_THREAD unsigned requested_threads; /* for the last region that this t
 void note_new_mask_of(pid_t thread); /* that the program is about to set. 0 is the calling thread. */
 
 /* For a copy with stubs. It then starts its threads through us, also behind a tool that wraps pthread_create. */
-void take_over_threads(const Runtime *libgomp);
+void intercept_thread_creation(const Runtime *libgomp);

@@ -1,9 +1,12 @@
+/* Reads and changes environment variables without getenv, setenv or malloc. We stand in for the first two, and an
+ * allocator may be calling us as it starts. The readers run anywhere, and the writers only before main or in a
+ * fresh fork. */
 #include "variables.h"
 #include "kernel.h"
 
 #include <limits.h>
 
-static List find_entry(List environment, const char *prefix, const char *name)
+static StringList find_entry(StringList environment, const char *prefix, const char *name)
 {
     size_t skip = strlen(prefix), size = strlen(name);
     for (; environment && *environment; environment++) {
@@ -14,17 +17,17 @@ static List find_entry(List environment, const char *prefix, const char *name)
     return NULL;
 }
 
-static const char *value_at(List entry)
+static const char *value_at(StringList entry)
 {
     return entry ? strchr(*entry, '=') + 1 : NULL;
 }
 
-const char *value_in(List environment, const char *name)
+const char *value_in(StringList environment, const char *name)
 {
     return value_at(find_entry(environment, "", name));
 }
 
-int number_in(List environment, const char *name)
+int number_in(StringList environment, const char *name)
 {
     const char *value = value_in(environment, name);
     if (value)
@@ -32,14 +35,14 @@ int number_in(List environment, const char *name)
     return value && *value >= '0' && *value <= '9' ? atoi(value) & INT32_MAX : NO_NUMBER;
 }
 
-const char *users_value(List environment, const char *name)
+const char *users_value(StringList environment, const char *name)
 {
     return value_at(find_entry(environment, USER_PREFIX, name));
 }
 
-bool is_as_given(List environment, const char *name)
+bool is_set_by_launch(StringList environment, const char *name)
 {
-    List entry = find_entry(environment, "", name);
+    StringList entry = find_entry(environment, "", name);
     for (const char *given = value_in(environment, GIVEN); entry && given && *given;) {
         size_t size = strcspn(given, GIVEN_SEPARATOR);
         if (!strncmp(*entry, given, size) && !(*entry)[size])
@@ -49,22 +52,22 @@ bool is_as_given(List environment, const char *name)
     return false;
 }
 
-bool is_programs_own(List environment, const char *name)
+bool is_set_by_program(StringList environment, const char *name)
 {
-    return value_in(environment, name) && !is_as_given(environment, name);
+    return value_in(environment, name) && !is_set_by_launch(environment, name);
 }
 
 /* OMP_PROC_BIND names no CPUs. */
-bool has_own_places(List environment)
+bool has_own_places(StringList environment)
 {
     static const char *const names[] = {BINDING_VARIABLES};
-    for (size_t index = 0; index < COUNT(names); index++)
-        if (!same(names[index], OMP_PROC_BIND) && is_programs_own(environment, names[index]))
+    for (size_t index = 0; index < ARRAY_SIZE(names); index++)
+        if (!strings_equal(names[index], OMP_PROC_BIND) && is_set_by_program(environment, names[index]))
             return true;
     return false;
 }
 
-bool makes_libgomp_bind(List environment)
+bool makes_libgomp_bind(StringList environment)
 {
     const char *policy = value_in(environment, OMP_PROC_BIND);
     if (policy && *policy)
@@ -81,12 +84,12 @@ void replace_entry(const char *entry, const char *replacement)
 
 bool is_one_of(const char *name, const char *const *names)
 {
-    while (*names && !same(name, *names))
+    while (*names && !strings_equal(name, *names))
         names++;
     return *names;
 }
 
-void *lasting_memory(size_t size)
+void *allocate_permanent(size_t size)
 {
     static _Alignas(char *) char first_block[16384]; /* enough for all but the largest plans */
     static size_t used;
@@ -97,9 +100,9 @@ void *lasting_memory(size_t size)
     return first_block + used - size;
 }
 
-char *lasting_copy(const char *text)
+char *copy_permanent(const char *text)
 {
-    char *copy = text ? lasting_memory(strlen(text) + 1) : NULL;
+    char *copy = text ? allocate_permanent(strlen(text) + 1) : NULL;
     return copy ? strcpy(copy, text) : "";
 }
 
@@ -108,7 +111,7 @@ static void add_entry(char *text)
     size_t count = 0;
     while (environ && environ[count])
         count++;
-    char **longer = lasting_memory((count + 2) * sizeof *longer);
+    char **longer = allocate_permanent((count + 2) * sizeof *longer);
     if (!longer)
         return;
     for (size_t index = 0; index < count; index++)
@@ -117,7 +120,7 @@ static void add_entry(char *text)
     environ = longer;
 }
 
-void set_own_variable(const char *name, const char *value)
+void set_variable(const char *name, const char *value)
 {
     char **entry = (char **)find_entry(environ, "", name);
     if (!value) {
@@ -125,7 +128,7 @@ void set_own_variable(const char *name, const char *value)
             entry[0] = entry[1];
         return;
     }
-    char *text = lasting_memory(strlen(name) + strlen(value) + 2);
+    char *text = allocate_permanent(strlen(name) + strlen(value) + 2);
     if (!text)
         return;
     stpcpy(stpcpy(stpcpy(text, name), "="), value);
@@ -137,25 +140,31 @@ void set_own_variable(const char *name, const char *value)
 
 const char *absolute_path_in(const char *name)
 {
-    const char *path = lasting_copy(value_in(environ, name));
-    char *whole = *path && *path != '/' ? lasting_memory(PATH_MAX + strlen(path) + 1) : NULL;
+    const char *path = copy_permanent(value_in(environ, name));
+    char *whole = *path && *path != '/' ? allocate_permanent(PATH_MAX + strlen(path) + 1) : NULL;
     if (!whole || !getcwd(whole, PATH_MAX))
         return path;
-    set_own_variable(name, strcat(strcat(whole, "/"), path));
+    set_variable(name, strcat(strcat(whole, "/"), path));
     return whole;
 }
 
-void strip_carriage_returns(void)
+/* The first character separates the fields, and follows the last one: `packed` in _protocol.py. */
+static StringList split_record(const char *record)
 {
-    const char *cpus = value_in(environ, CPUS);
-    if (!cpus || !strchr(cpus, '\r'))
-        return;
-    for (char **entry = environ; *entry; entry++) {
-        size_t size = strlen(*entry);
-        char *copy = size && (*entry)[size - 1] == '\r' ? lasting_copy(*entry) : "";
-        if (*copy) {
-            copy[size - 1] = 0;
-            *entry = copy;
-        }
-    }
+    char *rest = copy_permanent(record), separator[] = {*rest, 0};
+    size_t count = 0;
+    for (const char *letter = rest; *letter; letter++)
+        count += *letter == *separator;
+    char **fields = allocate_permanent((count + 1) * sizeof *fields);
+    for (size_t index = 0; fields && index < count; index++)
+        fields[index] = strsep(&rest, separator);
+    return fields;
+}
+
+StringList launch_fields(void)
+{
+    static StringList fields;
+    if (!fields && environ) /* A sanitizer calls getenv before libc has set that. */
+        fields = split_record(value_in(environ, LAUNCH));
+    return fields;
 }

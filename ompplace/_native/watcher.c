@@ -1,3 +1,6 @@
+/* Starts and ends the watcher, the only thread that this library adds. Under a spelled-out plan it lives as long as
+ * a team does. Otherwise a primary thread starts it once its team has been busy for a while, and it ends when that
+ * is idle again. So a process without a busy team has no thread of ours. crowding.c has what the watcher does. */
 #include "watcher.h"
 #include "crowding.h"
 #include "next.h"
@@ -17,17 +20,17 @@ static pthread_t watcher;
 static pid_t watchers_thread;
 static sigset_t starters_signals;
 static bool has_watcher; /* that is yet to be joined */
-static bool is_watching, is_unwelcome;
+static bool is_watching, is_stopped_for_good;
 
 static PER_THREAD bool is_starting_watcher;
 static PER_THREAD int64_t last_event, busy_time;
 
-static void *watch(void *unused)
+static void *run_watcher(void *unused)
 {
-    watchers_thread = this_thread();
+    watchers_thread = own_thread_id();
     note_signals_blocked();
     if (!watch_teams(&starters_signals))
-        STORE(is_unwelcome, true);
+        STORE(is_stopped_for_good, true);
     STORE(is_watching, false);
     return unused;
 }
@@ -53,11 +56,11 @@ static void start_watcher(void)
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_SIZE + least_stack(&attributes));
-    set_dismissed(false);
+    set_stop_request(false);
     STORE(is_watching, true);
     block_signals(&starters_signals); /* The new thread inherits that, and so takes none of the program's. */
     is_starting_watcher = true;
-    has_watcher = !pthread_create(&watcher, &attributes, watch, NULL);
+    has_watcher = !pthread_create(&watcher, &attributes, run_watcher, NULL);
     is_starting_watcher = false;
     pthread_sigmask(SIG_SETMASK, &starters_signals, NULL);
     pthread_attr_destroy(&attributes);
@@ -68,7 +71,7 @@ static void start_watcher(void)
 static void end_watcher(void)
 {
     int cancel_state;
-    set_dismissed(true);
+    set_stop_request(true);
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     pthread_join(watcher, NULL);
     pthread_setcancelstate(cancel_state, NULL);
@@ -77,7 +80,7 @@ static void end_watcher(void)
 
 /* The last member waits for the watcher's end. That must not be a process's last thread, which would then call
  * exit without the program's descriptors. */
-void keep_watcher_with_teams(void)
+void start_or_stop_watcher(void)
 {
     if (state.earns_pins && has_living_members() && !LOAD(state.is_sandboxed))
         return;
@@ -95,7 +98,7 @@ static void start_earned_watcher(void)
 {
     KEEP_ERRNO;
     pthread_mutex_lock(&watchers_lock);
-    if (!LOAD(is_watching) && !LOAD(is_unwelcome) && !LOAD(state.is_sandboxed) && has_living_members()) {
+    if (!LOAD(is_watching) && !LOAD(is_stopped_for_good) && !LOAD(state.is_sandboxed) && has_living_members()) {
         if (has_watcher)
             end_watcher();
         debug("has a busy team, and starts to watch it");
@@ -109,10 +112,10 @@ static void count_time(bool was_in_region)
 {
     if (!state.earns_pins || LOAD(is_watching) || is_member())
         return;
-    int64_t now = time_on(CLOCK_MONOTONIC_COARSE), gap = last_event ? now - last_event : 0;
+    int64_t now = read_clock(CLOCK_MONOTONIC_COARSE), gap = last_event ? now - last_event : 0;
     last_event = now;
     busy_time += was_in_region || gap <= LONGEST_PAUSE ? gap : -(gap < busy_time ? gap : busy_time);
-    if (busy_time >= EARNING_TIME && has_led_a_team()) {
+    if (busy_time >= EARNING_TIME && has_started_a_team()) {
         busy_time = last_event = 0;
         start_earned_watcher();
     }
@@ -125,7 +128,7 @@ void note_region_start(void)
 
 void note_thread_start(void)
 {
-    last_event = time_on(CLOCK_MONOTONIC_COARSE);
+    last_event = read_clock(CLOCK_MONOTONIC_COARSE);
 }
 
 void note_work_in_region(void)
@@ -137,18 +140,18 @@ void note_work_in_region(void)
  * mm_release and lowers the counts only in release_task. Under a debugger that can be long. */
 static void wait_until_gone(pid_t thread)
 {
-    int64_t end = time_on(CLOCK_MONOTONIC) + 1000 * MS;
-    while (!syscall(SYS_tgkill, getpid(), thread, 0) && time_on(CLOCK_MONOTONIC) < end)
+    int64_t end = read_clock(CLOCK_MONOTONIC) + 1000 * MS;
+    while (!syscall(SYS_tgkill, getpid(), thread, 0) && read_clock(CLOCK_MONOTONIC) < end)
         sched_yield();
 }
 
-bool dismiss_watcher(void)
+bool stop_watcher_for_good(void)
 {
     if (is_starting_watcher)
         return false;
     pthread_mutex_lock(&watchers_lock);
     bool had_watcher = has_watcher;
-    STORE(is_unwelcome, true);
+    STORE(is_stopped_for_good, true);
     if (has_watcher) {
         end_watcher();
         wait_until_gone(watchers_thread);
@@ -160,7 +163,7 @@ bool dismiss_watcher(void)
 static void after_member(void *unused)
 {
     (void)unused;
-    keep_watcher_with_teams();
+    start_or_stop_watcher();
 }
 
 void *run_watched_member(void *member)

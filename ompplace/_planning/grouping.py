@@ -77,12 +77,12 @@ def _swap_nearer(distance: Table, sizes: list[int], groups: list[list[int]]) -> 
     def pull(item: int, group: list[int], leaving: int) -> int:
         return sum(distance[item][other] for other in group if other != leaving)
 
-    seats = [(group, seat) for group in groups for seat in range(len(group))]
+    positions = [(group, at) for group in groups for at in range(len(group))]
     improved = True
     while improved:
         improved = False
-        for one, first in seats:
-            for other, second in seats:
+        for one, first in positions:
+            for other, second in positions:
                 a, b = one[first], other[second]
                 if (
                     one is not other

@@ -20,7 +20,22 @@ if TYPE_CHECKING:
 
 
 def create_omp_places(resources: Topology, strategy: str = "auto", smt: int | str | None = None) -> Plan:
-    """One placement per domain of `strategy`, with `smt` threads a core."""
+    """Plan one worker for each socket, node or other part of a machine. It starts nothing.
+
+    Args:
+        resources: The machine, from `Topology.read`.
+        strategy: "sockets", "nodes", "books", "l3" or "cores"; "auto" and "all" give one worker.
+        smt: Threads for each core, or "all". By default 1, and up to 4 on POWER.
+
+    Returns:
+        A Plan, which is a sequence of placements. Each one's `places` is a value for OMP_PLACES.
+
+    Raises:
+        PlanError: `strategy` or `smt` is none of these.
+
+    >>> {placement.threads for placement in create_omp_places(Topology.read(), "cores", 1)}
+    {1}
+    """
     return make_plan(resources, parse_options({"strategy": strategy, "smt": smt}))
 
 

@@ -10,7 +10,7 @@ from ompplace._process import procfs
 from ompplace._text import printable
 
 UNSEEN = 0  # in place of the id of a process in another PID namespace
-_TURN = 0
+_CLAIM_MUTEX = 0
 
 
 def can_lock() -> bool:
@@ -58,13 +58,15 @@ def lock_wait(pool: CpuSet) -> Lock | None:
     return _locks.lock_cpus(WAITS, tag << PID_BITS | os.getpid(), pool)
 
 
-def lock_turn() -> Lock | None:
+def lock_claim_mutex() -> Lock | None:
     """The lock that claims hold while they choose their cores."""
-    return _locks.lock_number(_TURN)
+    return _locks.lock_number(_CLAIM_MUTEX)
 
 
 def describe_holder(pid: int) -> str:
     if pid == UNSEEN:
         return "a process that cannot be seen from here"
-    user = procfs.user_name(pid)
+    from ompplace._process.owners import user_name
+
+    user = user_name(pid)
     return printable(f"process {pid} ({procfs.name(pid)}, user {user})" if user else f"process {pid}")

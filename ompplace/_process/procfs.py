@@ -1,13 +1,22 @@
-"""The one reader of live processes in /proc. Any process may end while it is being read.
+"""Reads live processes in /proc. Any process may end while it is being read.
+
+This is for a launch, which cannot afford to import psutil, and for `check`, which needs each thread's files.
 
 A function gives an empty result for a process that has gone. Where it says so, it raises PermissionError for
 another user's. A `folder` is a process id, or a thread's `PID/task/TID`.
 """
 
+from __future__ import annotations
+
 import os
 
 from ompplace._record import Record
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+SHELLS = ("sh", "ash", "dash", "bash", "ksh", "zsh", "busybox", "csh", "tcsh", "fish")
 _FORKED_WITHOUT_EXEC, _KERNEL_THREAD = 0x40, 0x200000
 
 
@@ -125,21 +134,14 @@ def thread_stats(pid: int) -> dict[int, Stat]:
     return {tid: found for tid in thread_ids(pid) if (found := stat(f"{pid}/task/{tid}"))}
 
 
-def process_ids() -> list[int]:
-    return sorted(int(name) for name in _names("") if name.isdecimal())
-
-
 def process_table() -> dict[int, Stat]:
-    return {pid: found for pid in process_ids() if (found := stat(pid))}
+    pids = sorted(int(name) for name in _names("") if name.isdecimal())
+    return {pid: found for pid in pids if (found := stat(pid))}
 
 
 def own_id() -> int:
     """In the numbers of /proc, which a PID namespace may not have mounted afresh."""
     return int(_read("self/stat").partition(b" ")[0] or 0)
-
-
-def is_stopped(pid: int) -> bool:
-    return status(pid, "State")[0].startswith(("T", "t"))
 
 
 def ancestors(pid: int | str = "self") -> list[int]:
@@ -151,34 +153,25 @@ def ancestors(pid: int | str = "self") -> list[int]:
     return pids
 
 
-def descendants(pid: int) -> list[int]:
-    pids = [pid]
-    for each in pids:
-        pids += [
-            int(word) for tid in thread_ids(each) for word in _read(f"{each}/task/{tid}/children").split()
-        ]
-    return pids[1:]
+def children(pid: int) -> list[int]:
+    return [int(word) for tid in thread_ids(pid) for word in _read(f"{pid}/task/{tid}/children").split()]
+
+
+def with_descendants(
+    roots: list[int], children_of: Callable[[int], list[int] | None] = children
+) -> list[int]:
+    """Each root and then its descendants, depth first."""
+    found: dict[int, None] = {}
+    stack = roots[::-1]
+    while stack:
+        if (pid := stack.pop()) not in found:
+            found[pid] = None
+            stack += (children_of(pid) or [])[::-1]
+    return list(found)
 
 
 def name(pid: int) -> str:
     return os.fsdecode(_read(f"{pid}/comm").removesuffix(b"\n"))
-
-
-def user(pid: int) -> int | None:
-    try:
-        return os.stat(f"/proc/{pid}").st_uid
-    except OSError:
-        return None
-
-
-def user_name(pid: int) -> str | None:
-    import pwd
-
-    number = user(pid)
-    try:
-        return None if number is None else pwd.getpwuid(number).pw_name
-    except KeyError:
-        return str(number)
 
 
 def command(folder: str) -> list[str]:

@@ -6,7 +6,8 @@ from ompplace._process import procfs
 
 _SIGPIPE_BIT = 1 << 12
 # These pass on an ignored SIGPIPE. Python, Rust, Node and sshd ignore it for themselves, and then reset it.
-_PASSERS = "sh ash dash bash ksh zsh busybox make xargs find timeout time flock tini dumb-init"
+_PASSERS = {*procfs.SHELLS, "make", "xargs", "find", "timeout", "time", "flock", "tini", "dumb-init"}
+_PASSERS.remove("fish")  # It does as those do.
 
 
 def was_sigpipe_ignored() -> bool:
@@ -18,4 +19,4 @@ def was_sigpipe_ignored() -> bool:
     if not int(ignored or "0", 16) & _SIGPIPE_BIT:
         return False
     # A script has its own name, and its shell's file.
-    return os.path.basename(procfs.link(str(parent), "exe")) in _PASSERS.split()
+    return os.path.basename(procfs.link(str(parent), "exe")) in _PASSERS

@@ -10,7 +10,7 @@ from ompplace._check.process import CANNOT, GIVEN_WAY, READY, Process
 from ompplace._check.report import Change, Finding, ProcessReport, Repair, Report, ThreadGroup
 from ompplace._check.sample import Sample
 from ompplace._cpuset import CpuSet
-from ompplace._process import procfs
+from ompplace._process import owners
 from ompplace._render.cpu_map import draw
 from ompplace._render.host import host_blocks
 from ompplace._render.terminal import BOLD, DIM, GREEN, RED, WIDTH, YELLOW, Painter, table, wrapped
@@ -221,7 +221,7 @@ def _finding(finding: Finding, also: tuple[int, ...], paint: Painter) -> list[st
 
 
 def _command(process: Process | None) -> str:
-    is_foreign = process and process.user != procfs.user_name(os.getpid())
+    is_foreign = process and process.user != owners.user_name(os.getpid())
     return f"{process.user}'s {process}" if process and is_foreign else str(process)
 
 

@@ -3,20 +3,20 @@
 import os
 import stat
 
-_UNSAFE = frozenset(" :$\t\n")
+UNSAFE_IN_PRELOAD = frozenset(" :$\t\n")
 
 
 def preload_name(path: str) -> str:
     """`path` itself if it is fit for LD_PRELOAD, or else a way to it through a link. Raises OSError."""
-    if _UNSAFE.isdisjoint(path):
+    if UNSAFE_IN_PRELOAD.isdisjoint(path):
         return path
     import hashlib
 
     folder, name = os.path.split(path)
     # Linking the folder keeps the library's own $ORIGIN right.
-    target, tail = (folder, f"/{name}") if _UNSAFE.isdisjoint(name) else (path, "")
+    target, tail = (folder, f"/{name}") if UNSAFE_IN_PRELOAD.isdisjoint(name) else (path, "")
     digest = hashlib.sha256(os.fsencode(target)).hexdigest()[:24]
-    readable = "".join(letter for letter in name if letter not in _UNSAFE)
+    readable = "".join(letter for letter in name if letter not in UNSAFE_IN_PRELOAD)
     link = f"{_private_folder()}/{digest}" + ("" if tail else f"-{readable}")
     try:
         os.symlink(target, link)
@@ -30,7 +30,7 @@ def _private_folder() -> str:
     """A folder that no other user can write to or swap: what is in it gets loaded as code."""
     user = os.geteuid()
     for parent in (os.environ.get("XDG_RUNTIME_DIR"), os.environ.get("TMPDIR"), "/tmp", "/dev/shm"):
-        if not parent or not os.path.isabs(parent) or not _UNSAFE.isdisjoint(parent):
+        if not parent or not os.path.isabs(parent) or not UNSAFE_IN_PRELOAD.isdisjoint(parent):
             continue
         folder = f"{parent}/ompplace-{user}"
         try:

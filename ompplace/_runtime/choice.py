@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
+from ompplace._linux import HAS_OTHER_ARCHITECTURE, HAS_OTHER_LIBC, IS_STATIC, linkage_of
 from ompplace._protocol import OMP_PLACES, PRELOAD, preloads_in
 from ompplace._record import Record
-from ompplace._runtime.program import own_identity
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,16 +65,15 @@ def obstacle_to_preloads(program: Program) -> str | None:
     """Why nothing at all can be preloaded, our own libraries included."""
     if sys.platform != "linux":
         return "preloading works only on Linux"
-    identity = own_identity()
     for elf in program.elves:
-        name = os.path.basename(elf.path)
-        if elf.identity != identity:
+        name, linkage = os.path.basename(elf.path), linkage_of(elf.path)
+        if linkage == HAS_OTHER_ARCHITECTURE:
             return f"{name} is built for another architecture"
-        if elf.interpreter and ("musl" in elf.interpreter) != runs_on_musl():
+        if linkage == HAS_OTHER_LIBC:
             return f"{name} uses another C library"
         if any(needed.startswith(("libasan", "libtsan")) for needed in elf.needed):
             return f"{name} uses a sanitizer, which must be loaded first"
-        if not elf.interpreter and _has_a_runtime_inside(elf.path):
+        if linkage == IS_STATIC and _has_a_runtime_inside(elf.path):
             return f"{name} is linked statically"
     return None
 

@@ -7,6 +7,7 @@ import sys
 
 from ompplace import _elf
 from ompplace._elf import Elf, read_elf
+from ompplace._linux import find_on_path
 from ompplace._record import Record
 
 TYPE_CHECKING = False
@@ -64,18 +65,17 @@ def own_identity() -> tuple[int, int, int]:
 
 
 def find_executable(name: str, environ: Mapping[str, str], cwd: str = "") -> str | None:
-    """The file that a shell would run for `name`, or else one that it would find and fail to run."""
+    """The file that a shell would run for `name`. One that is given by its path need only exist."""
     if os.path.dirname(name):
         path = os.path.join(cwd, name)
         return path if os.path.exists(path) else None
-    fallback = None
-    for folder in environ.get("PATH", os.defpath).split(os.pathsep):
-        path = os.path.join(cwd, folder or ".", name)
-        if os.path.isfile(path):
-            if os.access(path, os.X_OK):
-                return path
-            fallback = fallback or path
-    return fallback
+    folders = environ.get("PATH", os.defpath).split(os.pathsep)
+    search_path = os.pathsep.join(os.path.join(cwd, folder or ".") for folder in folders)
+    if sys.platform == "linux":  # Importing shutil would add a third to a launch.
+        return find_on_path(name, search_path)
+    import shutil
+
+    return shutil.which(name, path=search_path)
 
 
 def this_interpreter(environ: Mapping[str, str]) -> Program:

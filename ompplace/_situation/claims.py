@@ -11,7 +11,7 @@ from ompplace._cpuset import CpuSet
 from ompplace._errors import PlanError
 from ompplace._options import Options, parse_options
 from ompplace._plan import Plan
-from ompplace._planning.claims import check_size, choose_cores
+from ompplace._planning.cores import choose_cores
 from ompplace._planning.planner import make_plan, usable_cpus
 from ompplace._process import locks, procfs
 from ompplace._text import brief, counted
@@ -24,17 +24,22 @@ if TYPE_CHECKING:
     from ompplace._locks import Lock
 
 _POLL_SECONDS = 0.1
-_LONGEST_TURN_SECONDS = 5  # After that its holder must be stopped, and cannot hold everyone up.
+_LONGEST_HOLD_SECONDS = 5  # After that its holder must be stopped, and cannot hold everyone up.
 _MOST_NAMED = 8
 
 
 class Claim:
-    """Holds `cpus` until `release()`, the end of a `with` block, or the end of this process."""
+    """What `claim` returns. It holds `cpus` until `release()`, or the end of a `with` block or this process.
+
+    >>> held = claim(1, wait=True)
+    >>> held.release()
+    """
 
     def __init__(self, cpus: CpuSet, whole_cores: CpuSet, lock: Lock) -> None:
         self.cpus, self._cores, self._lock = cpus, whole_cores, lock
 
     def release(self) -> None:
+        """Give the cores up. A second call does nothing."""
         self._lock.release()
 
     def _take_again(self) -> None:
@@ -53,28 +58,44 @@ class Claim:
         return f"<Claim of CPUs {self.cpus}{'' if self._lock.is_held else ', released'}>"
 
 
-class Turn:
+class ClaimMutex:
     """While it is entered, no other process or thread chooses cores for a claim. It may be nested."""
 
     _holder: tuple[int, int] | None = None
 
     def __enter__(self) -> None:
         self._lock, own = None, (os.getpid(), get_ident())
-        deadline = time.monotonic() + _LONGEST_TURN_SECONDS
-        while Turn._holder != own and time.monotonic() < deadline:
-            if lock := locks.lock_turn():
-                self._lock, Turn._holder = lock, own
+        deadline = time.monotonic() + _LONGEST_HOLD_SECONDS
+        while ClaimMutex._holder != own and time.monotonic() < deadline:
+            if lock := locks.lock_claim_mutex():
+                self._lock, ClaimMutex._holder = lock, own
             else:
                 time.sleep(0.002)
 
     def __exit__(self, *exception: object) -> None:
         if self._lock:
-            Turn._holder = None
+            ClaimMutex._holder = None
             self._lock.release()
 
 
 def claim(cores: int, *, wait: bool = False, cpus: str | Iterable[int] | None = None) -> Claim:
-    """Take whole cores that no other ompplace job holds, from `cpus` or from all that are allowed."""
+    """Take whole cores that no other ompplace job on this host has claimed. It moves no thread.
+
+    Args:
+        cores: How many.
+        wait: Wait until that many are free, in place of failing.
+        cpus: Where to take them from, such as "0-15". By default all that this process may use.
+
+    Returns:
+        A Claim, which holds them until it is released.
+
+    Raises:
+        PlanError: There are not that many, or without `wait`, not that many are free.
+
+    >>> with claim(1, wait=True) as held:
+    ...     held.cpus <= Topology.read().allowed
+    True
+    """
     options = parse_options({"claim": cores, "cpus": cpus, "wait": wait})
     topology = Topology.read()
     return _Request(topology, usable_cpus(topology, options), options.claim or 1).acquire(options.wait)
@@ -88,7 +109,7 @@ def plan_claim(
     if options.near:
         pool = CpuSet().union(*(p.share for p in make_plan(topology, options._replace(rank=None))))
     if not topology.is_this_machine:
-        check_size(topology, pool, count)
+        _check_size(topology, pool, count)
         return make_plan(topology, options, claimed=choose_cores(topology, pool, count)), None
     request = _Request(topology, pool, count)
     if not hold:
@@ -104,6 +125,19 @@ def plan_claim(
     except BaseException:
         held.release()
         raise
+
+
+def _check_size(topology: Topology, pool: CpuSet, count: int) -> None:
+    cores = len(topology._cores_in(pool))
+    if count > cores:
+        raise PlanError(
+            f"--claim {count}: this process may use only {counted(cores, 'core')} "
+            f"(CPUs {brief(pool)}); claim {cores} or fewer"
+        )
+
+
+def _is_stopped(pid: int) -> bool:
+    return procfs.status(pid, "State")[0].startswith(("T", "t"))
 
 
 def _nearest_claimant(pid: int, claims: Mapping[int, CpuSet]) -> int | None:
@@ -126,7 +160,7 @@ class _Request:
             if len(topology._cores_in(self.pool - claims[pid])) < count and self.pool & claims[pid]:
                 self.pool &= claims[pid]
                 self.around.append(pid)
-        check_size(topology, self.pool, count)
+        _check_size(topology, self.pool, count)
 
     def _whole(self, cpus: CpuSet) -> CpuSet:
         return CpuSet().union(*(core for core in self.topology.cores if not core.isdisjoint(cpus)))
@@ -153,7 +187,7 @@ class _Request:
             while True:
                 ahead = self._waiting({each: pool for each, pool in locks.waits().items() if each in ahead})
                 # One that is stopped keeps its place, and holds nobody up meanwhile.
-                awake = [pid for pid in map(locks.pid_of, ahead) if not procfs.is_stopped(pid)]
+                awake = [pid for pid in map(locks.pid_of, ahead) if not _is_stopped(pid)]
                 if not awake and (held := self._attempt()):
                     return held
                 cause = self.shortage()
@@ -182,12 +216,12 @@ class _Request:
         ]
 
     def _attempt(self) -> Claim | None:
-        with Turn():
+        with ClaimMutex():
             while chosen := self.choose():
                 lock = locks.lock_claim(self._whole(chosen))
                 if lock is None:
                     raise PlanError(f"--claim {self.count}: the system refuses the lock; use -n and --rank")
-                # The turn is only a courtesy. This look is what keeps claims apart.
+                # The mutex can time out. This check is what keeps claims apart.
                 if not any(cpus & chosen for pid, cpus in self._rivals().items() if pid != os.getpid()):
                     return Claim(chosen, self._whole(chosen), lock)
                 lock.release()

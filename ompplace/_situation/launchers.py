@@ -212,7 +212,7 @@ def own_ranks(environ: Mapping[str, str]) -> Ranks | None:
         # A parent's workers have taken placements by their ranks.
         if protocol.CHILDREN in environ:
             return None
-        above = environ.get(protocol.LAUNCHERS, "").split(":")
+        above = protocol.launch_in(environ).get(protocol.LAUNCHERS_FIELD, "").split(":")
         old = [name for name, mark in launcher_marks(environ).items() if mark in above]
         old_ranks = {environ[LAUNCHERS[name].rank_variable] for name in old if name != SLURM or len(old) == 1}
 
@@ -232,7 +232,20 @@ def ranks_in(environ: Mapping[str, str]) -> Ranks | None:
 
 
 def detect_launcher(environ: Mapping[str, str] | None = None) -> Launcher | None:
-    """The launcher that set this environment, or None. Raises PlanError if its variables make no sense."""
+    """Tell which launcher, such as mpirun, srun or torchrun, has started this process.
+
+    Args:
+        environ: The variables to look at. By default os.environ.
+
+    Returns:
+        A Launcher, or None if there is none or it does not say how many ranks this host has.
+
+    Raises:
+        PlanError: Its variables make no sense.
+
+    >>> detect_launcher({"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"})
+    Launcher(name='torchrun', rank=1, size=4)
+    """
     ranks = ranks_in(os.environ if environ is None else environ)
     if ranks and not ranks.size and ranks.launcher.name not in (TORCHRUN, FLUX):
         row = LAUNCHERS[ranks.launcher.name]

@@ -1,7 +1,7 @@
 """What a launcher gave the other ranks on this host: their masks, and the GPUs that they see.
 
 A launcher may have bound its ranks apart, together, or in pairs, and no variable says which. So ranks that
-it may have treated differently meet once, and tell each other.
+it may have treated differently tell each other, once.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
     from ompplace._situation.launchers import Ranks
     from ompplace._topology import Topology
 
-MEETING_SECONDS = 10.0
+RENDEZVOUS_SECONDS = 10.0
 _UNSEEN_SECONDS = 3.0  # Ranks in containers of their own may have no socket in common.
-_COURTESY_SECONDS = 1.0
-# The other ranks come only once, however many managers this process makes.
-_met: dict[tuple[str, int, bool], list[str] | None] = {}
+_OFFER_SECONDS = 1.0
+# The other ranks connect only once, however many managers this process makes.
+_exchanged: dict[tuple[str, int, bool], list[str] | None] = {}
 
 
 class Peers(Record):
@@ -69,8 +69,8 @@ def launchers_variables(name: str) -> dict[str, str]:
     return _variables(_launcher_of([name]))
 
 
-class Neighbourhood:
-    """One rank's way to the others."""
+class LocalRanks:
+    """The ranks of one launcher on this host, as one of them sees them."""
 
     def __init__(self, topology: Topology, ranks: Ranks, environ: Mapping[str, str]) -> None:
         self.topology, self.ranks, self.environ = topology, ranks, environ
@@ -82,18 +82,18 @@ class Neighbourhood:
         self.whole = _mask_of(self.pid) & topology.online if self.pid else topology.online
 
     def peers(self, view: tuple[str, ...] = ()) -> Peers:
-        """With a `view` of the GPUs, every rank comes to the meeting."""
+        """With a `view` of the GPUs, every rank takes part in the exchange."""
         mask, size = self.topology.allowed, self.ranks.size
         is_bound = not self.whole <= mask
         is_its_own = is_bound and self._cores(mask) * size <= self._cores(self.whole)
         if is_its_own and not self.pid and not view and self._cores(mask) < size:
             return Peers(allowed=mask, keeps_mask=True)
         key = (self.job, self.ranks.rank, bool(view))
-        if key not in _met:
-            _met[key] = self._meet(" ".join([str(mask), *view]), is_needed=is_bound or bool(view))
-        texts = _met[key]
+        if key not in _exchanged:
+            _exchanged[key] = self._exchange(" ".join([str(mask), *view]), is_needed=is_bound or bool(view))
+        texts = _exchanged[key]
         if texts is None:
-            warnings = [self._silence(mask if is_bound else None)] if is_bound or view else []
+            warnings = [self._timeout_warning(mask if is_bound else None)] if is_bound or view else []
             return Peers(allowed=mask, keeps_mask=is_its_own and not view, own_warnings=tuple(warnings))
         masks = tuple(parse_mask(text.split()[0]) for text in texts)
         views = tuple(tuple(text.split()[1:]) or view for text in texts) if view else ()
@@ -102,24 +102,26 @@ class Neighbourhood:
         if not used <= self.whole and protocol.role_in(_variables(self.pid)):
             return Peers(allowed=self.whole, views=views)
         masks = masks if any(not self.whole <= each for each in masks) else ()
-        return Peers(allowed=used, masks=masks, views=views, common_warnings=tuple(self._idleness(used)))
+        return Peers(
+            allowed=used, masks=masks, views=views, common_warnings=tuple(self._idle_core_warnings(used))
+        )
 
     def _cores(self, cpus: CpuSet) -> int:
         return len(self.topology._cores_in(cpus))
 
-    def _meet(self, text: str, is_needed: bool) -> list[str] | None:
+    def _exchange(self, text: str, is_needed: bool) -> list[str] | None:
         if self.ranks.size == 1:
             return [text]
         if not is_needed and not self._is_expected():
             return None
-        from ompplace._situation.meeting import Meeting
+        from ompplace._situation.rendezvous import Rendezvous
 
-        seconds = MEETING_SECONDS if self.pid else _UNSEEN_SECONDS
-        meeting = Meeting(self.job, self.ranks.rank, self.ranks.size, text, seconds)
+        seconds = RENDEZVOUS_SECONDS if self.pid else _UNSEEN_SECONDS
+        rendezvous = Rendezvous(self.job, self.ranks.rank, self.ranks.size, text, seconds)
         return (
-            meeting.attend(self._placed)
+            rendezvous.exchange(self._placed)
             if is_needed
-            else meeting.drop_in(self._is_expected, _COURTESY_SECONDS)
+            else rendezvous.offer(self._is_expected, _OFFER_SECONDS)
         )
 
     def _rank_of(self, variables: Mapping[str, str]) -> int | None:
@@ -130,25 +132,26 @@ class Neighbourhood:
             return None
         return theirs.rank if theirs and theirs.size == self.ranks.size and theirs != self.ranks else None
 
+    def _below_launcher(self) -> list[int]:
+        return procfs.with_descendants([self.pid])[1:]
+
     def _is_placed(self, variables: Mapping[str, str]) -> bool:
-        return variables.get(protocol.DEPTH) != self.environ.get(protocol.DEPTH)
+        return variables.get(protocol.LAUNCH) != self.environ.get(protocol.LAUNCH)
 
     def _is_expected(self) -> bool:
         """Whether another rank has a narrower mask, and so will wait for this one."""
-        narrow = (
-            pid for pid in procfs.descendants(self.pid) if not self.whole <= (_mask_of(pid) or self.whole)
-        )
+        narrow = (pid for pid in self._below_launcher() if not self.whole <= (_mask_of(pid) or self.whole))
         return any(
             self._rank_of(variables) is not None and not self._is_placed(variables)
             for variables in map(_variables, narrow)
         )
 
     def _placed(self) -> dict[int, str]:
-        """A rank that is at work without having come had the launcher's whole mask."""
-        placed = filter(self._is_placed, map(_variables, procfs.descendants(self.pid)))
+        """A rank that is at work without having connected had the launcher's whole mask."""
+        placed = filter(self._is_placed, map(_variables, self._below_launcher()))
         return {rank: str(self.whole) for rank in map(self._rank_of, placed) if rank is not None}
 
-    def _silence(self, mask: CpuSet | None) -> str:
+    def _timeout_warning(self, mask: CpuSet | None) -> str:
         unknown = f"who else has CPUs {brief(mask)}" if mask else "which GPUs they use"
         unbind = f", or for {self.name}, {LAUNCHERS[self.name].unbind}" if mask else ""
         return (
@@ -156,7 +159,7 @@ class Neighbourhood:
             f"start every rank through ompplace{unbind}"
         )
 
-    def _idleness(self, used: CpuSet) -> Iterator[str]:
+    def _idle_core_warnings(self, used: CpuSet) -> Iterator[str]:
         topology = self.topology
         idle = self._cores(self.whole | used) - self._cores(used) if self.pid else 0
         if self.name == SLURM:  # slurmstepd may run anywhere; the job has only its allocation

@@ -75,12 +75,12 @@ def _undivided(topology: Topology, options: Options, ranks: Ranks) -> tuple[Topo
 def _among_ranks(
     topology: Topology, options: Options, near: Near | None, ranks: Ranks, environ: Mapping[str, str]
 ) -> Situation:
-    from ompplace._situation.ranks import Neighbourhood, Peers
+    from ompplace._situation.ranks import LocalRanks, Peers
 
     view = near.view if near and near.may_differ_among(ranks.size) else ()
     peers = Peers(allowed=topology.allowed)
     if topology.is_this_machine and topology.can_pin:
-        peers = Neighbourhood(topology, ranks, environ).peers(view)
+        peers = LocalRanks(topology, ranks, environ).peers(view)
     shared = topology._warned(*peers.own_warnings, *peers.common_warnings)._replace(allowed=peers.allowed)
     shared = with_grant(shared, environ, ranks)
     position = ranks.rank if options.rank is None else options.rank

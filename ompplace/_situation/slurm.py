@@ -11,8 +11,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
-
 
 def count_on_node(environ: Mapping[str, str], name: str, node: int) -> int:
     """One node's entry in a list such as `2(x3),1`."""
@@ -56,4 +54,4 @@ def is_first_task(environ: Mapping[str, str]) -> bool:
 
 def _is_a_prompt(pid: int) -> bool:
     program, *words = procfs.command(str(pid))
-    return os.path.basename(program).lstrip("-") in _SHELLS and all(word[:1] == "-" for word in words)
+    return os.path.basename(program).lstrip("-") in procfs.SHELLS and all(word[:1] == "-" for word in words)

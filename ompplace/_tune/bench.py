@@ -1,6 +1,6 @@
 """Starts one command again and again, alone or under options of `run`, for `tune` and `compare`."""
 
-import time
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
@@ -8,7 +8,8 @@ from ompplace._dispatch import prepare_workers
 from ompplace._errors import Error
 from ompplace._launch.command import CommandError, Worker, unplaced
 from ompplace._launch.job import Job, make_job
-from ompplace._options import DECLARED, parse_options
+from ompplace._options import DECLARED, Options, given_in_text, option_words, parse_options
+from ompplace._protocol import JOBS_PREFIX, JOBS_PYTHON_VARIABLES
 from ompplace._topology import Topology
 from ompplace._tune.metric import MetricError
 from ompplace._tune.trial import Runner
@@ -39,14 +40,11 @@ class Bench:
         return make_job(self.topology, options, self.environ, hold_claim)
 
     def attempt(self, order: Order, runner: Runner, tick: Callable[[], None], copies: int = 1) -> Trial:
-        begun = time.monotonic()
         try:
             with ExitStack() as claims:
                 workers = [each for _ in range(copies) for each in self._workers_for(order, claims)]
-                if self.given.get("wait"):
-                    begun = time.monotonic()
                 self.is_cut = True
-                trial = runner.run(order, workers, begun, tick)
+                trial = runner.run(order, workers, tick)
         except (Error, OSError) as error:
             if isinstance(error, MetricError) or (isinstance(error, CommandError) and not self._has_run):
                 raise
@@ -65,9 +63,21 @@ class Bench:
             size = len(self.workers)
             return [unplaced(each.argv, self.environ, each.placement.rank, size) for each in self.workers]
         job = self.job(dict(order.candidate.choices), hold_claim=True)
-        if job.claim:
+        options, ranks = job.options, [placement.rank for placement in job.plan]
+        if job.claim:  # It is held here, for all the workers, and a wait for it is no part of the time.
             claims.callback(job.claim.release)
-        return prepare_workers(job, self._command, self.environ, self._substitute)[0]
+            options = options._replace(claim=None, wait=False, cpus=job.claim.cpus)
+        return [self._run_command(options._replace(rank=rank if ranks[1:] else None)) for rank in ranks]
+
+    def _run_command(self, options: Options) -> Worker:
+        """Each worker has an `ompplace run` to itself, and so its own input, output and exit status."""
+        words = [sys.executable, "-m", "ompplace", "run", *option_words(given_in_text(options))]
+        words += ["--substitute"] if self._substitute else []
+        environ = {
+            (JOBS_PREFIX + name if name in JOBS_PYTHON_VARIABLES else name): value
+            for name, value in self.environ.items()
+        }
+        return unplaced([*words, "--", *self._command], environ, 0, 1)
 
 
 def failure_of(trial: Trial) -> Error:

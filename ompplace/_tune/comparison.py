@@ -2,15 +2,12 @@
 
 import math
 import re
-import subprocess
-import sys
-import time
 from collections.abc import Callable
 
 from ompplace._linux import adopt_orphans
 from ompplace._tune.bench import Bench, failure_of
 from ompplace._tune.footprint import Footprint
-from ompplace._tune.front import Pauses
+from ompplace._tune.guard import Pauses
 from ompplace._tune.streams import refuse_piped_input
 from ompplace._tune.trial import Runner
 from ompplace._tune.values import FINISHED, Candidate, Goal, Order, Trial, hang_limit
@@ -31,16 +28,10 @@ class Comparison:
         self.ours = Candidate(choices=(), workers=size, threads=0)
         self.trials: list[Trial] = []
 
-    def run(
-        self,
-        metric: re.Pattern[str] | None,
-        warn: Callable[[str], None],
-        tell: Callable[[int, Candidate], None],
-    ) -> None:
+    def run(self, metric: re.Pattern[str] | None, tell: Callable[[int, Candidate], None]) -> None:
         """Fills `trials`. `tell` gets the number of each round. Raises Error if a run fails."""
         adopt_orphans()
-        runner, pauses = Runner(self._goal, metric, warn), Pauses()
-        launch_seconds = 0.0 if metric else self._launch_seconds()
+        runner, pauses = Runner(self._goal, metric), Pauses()
         while len(self.trials) % 2 or self._needs_another_round():
             number, place = divmod(len(self.trials), 2)
             # The two take turns at going first, so that a drift of the machine's speed favours neither.
@@ -52,8 +43,6 @@ class Comparison:
                 continue
             if trial.outcome != FINISHED:
                 raise failure_of(trial)
-            if launch_seconds and not candidate.is_alone:
-                trial = trial._replace(score=1 / (1 / trial.score + launch_seconds / candidate.workers))
             self.trials.append(trial)
 
     def _try(self, candidate: Candidate, runner: Runner, is_first_round: bool) -> Trial:
@@ -64,16 +53,6 @@ class Comparison:
         )
         counts = not is_first_round or (self.trials or [trial])[0].seconds > _LONG_RUN
         return trial._replace(is_fresh=counts, memory=max(trial.memory, footprint.memory))
-
-    def _launch_seconds(self) -> float:
-        """Trials are started from this process, so they lack the start of `ompplace run` itself."""
-
-        def seconds() -> float:
-            begun, words = time.monotonic(), [sys.executable, "-m", "ompplace", "run", "--", "/bin/true"]
-            subprocess.run(words, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=False)
-            return time.monotonic() - begun
-
-        return min(seconds() for _ in range(3))
 
     def _counted(self) -> list[Trial]:
         return sorted(

@@ -3,11 +3,12 @@
 import os
 import time
 from collections import Counter
+from contextlib import suppress
 
 import psutil
 
 from ompplace._machine.cgroup import read_free_memory
-from ompplace._process import procfs
+from ompplace._process.descendants import descendants_of
 from ompplace._tree import Folder
 
 _USABLE_MEMORY = 0.8
@@ -29,12 +30,17 @@ class Footprint:
 
     def look(self) -> None:
         now, own = time.monotonic(), os.getpid()
-        stats = {pid: stat for pid in procfs.descendants(own) if (stat := procfs.stat(pid))}
-        self.memory = max(self.memory, sum(stat.resident_bytes for stat in stats.values()))
+        facts = {}
+        for process in descendants_of([own]):
+            with suppress(psutil.Error):
+                facts[process.pid] = process.ppid(), sum(process.cpu_times()[:2]), process.memory_info().rss
+        self.memory = max(self.memory, sum(resident for _, _, resident in facts.values()))
         least = _BUSY * (now - self._looked)
-        busy = [pid for pid, stat in stats.items() if stat.cpu_seconds - self._worked.get(pid, 0) >= least]
-        self._busy_counts[sum(stats[pid].parent != own for pid in busy)] += 1
-        self._worked, self._looked = {pid: stat.cpu_seconds for pid, stat in stats.items()}, now
+        busy = [
+            parent for pid, (parent, worked, _) in facts.items() if worked - self._worked.get(pid, 0) >= least
+        ]
+        self._busy_counts[sum(parent != own for parent in busy)] += 1
+        self._worked, self._looked = {pid: worked for pid, (_, worked, _) in facts.items()}, now
 
     @property
     def pool(self) -> int:

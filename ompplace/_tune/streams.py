@@ -48,9 +48,8 @@ class Tail:
     def __init__(self, pipe: IO[bytes] | None) -> None:
         self._end = bytearray()
         self._thread = threading.Thread(target=self._drain, args=(pipe,), daemon=True)
-        blocked = signal.pthread_sigmask(
-            signal.SIG_BLOCK, signal.valid_signals()
-        )  # The thread inherits that.
+        # The thread inherits this mask, and so takes no signal.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         self._thread.start()
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 

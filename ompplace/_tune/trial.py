@@ -12,9 +12,8 @@ from collections.abc import Callable, Sequence
 
 from ompplace._launch.command import Worker, describe_end, exec_failure
 from ompplace._linux import die_with_parent
-from ompplace._process.binding import Bound
 from ompplace._process.descendants import descendants_of, stop_trees
-from ompplace._tune.front import ENDINGS
+from ompplace._tune.guard import ENDINGS
 from ompplace._tune.metric import Reading, last_reading, refuse_other_unit
 from ompplace._tune.streams import Tail, open_input
 from ompplace._tune.values import BEHIND, FAILED, FINISHED, Goal, Order, Trial
@@ -27,12 +26,12 @@ _STDERR_LINES = 5
 class Runner:
     """Its process must adopt orphans and have no other children, so that it finds whatever a trial leaves."""
 
-    def __init__(self, goal: Goal, metric: re.Pattern[str] | None, warn: Callable[[str], None]) -> None:
-        self._goal, self._metric, self._warn = goal, metric, warn
+    def __init__(self, goal: Goal, metric: re.Pattern[str] | None) -> None:
+        self._goal, self._metric = goal, metric
         self._first_reading: Reading | None = None
 
-    def run(self, order: Order, workers: Sequence[Worker], begun: float, tick: Callable[[], None]) -> Trial:
-        """`begun` is from before the workers were planned, since `run` takes that time too."""
+    def run(self, order: Order, workers: Sequence[Worker], tick: Callable[[], None]) -> Trial:
+        begun = time.monotonic()
         processes: list[subprocess.Popen[bytes]] = []
         peaks: list[int] = []
         try:
@@ -63,17 +62,16 @@ class Runner:
     def _start(self, worker: Worker) -> subprocess.Popen[bytes]:
         with open_input() as stdin:
             try:
-                with Bound(worker.placement, self._warn):
-                    return subprocess.Popen(
-                        worker.argv,
-                        executable=worker.path,
-                        env={name: value for name, value in worker.env.items() if name},
-                        stdin=stdin,
-                        stdout=subprocess.PIPE if self._metric else subprocess.DEVNULL,
-                        stderr=subprocess.PIPE,
-                        start_new_session=True,  # Ctrl-C is for us alone.
-                        preexec_fn=lambda: die_with_parent(signal.SIGKILL),
-                    )
+                return subprocess.Popen(
+                    worker.argv,
+                    executable=worker.path,
+                    env={name: value for name, value in worker.env.items() if name},
+                    stdin=stdin,
+                    stdout=subprocess.PIPE if self._metric else subprocess.DEVNULL,
+                    stderr=subprocess.PIPE,
+                    start_new_session=True,  # Ctrl-C is for us alone.
+                    preexec_fn=lambda: die_with_parent(signal.SIGKILL),
+                )
             except OSError as error:
                 raise exec_failure(worker.argv[0], error.errno or 0) from None
 

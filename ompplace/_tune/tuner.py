@@ -20,7 +20,7 @@ from ompplace._runtime.program import identify
 from ompplace._runtime.survey import Survey
 from ompplace._tune.bench import Bench, failure_of
 from ompplace._tune.footprint import Footprint
-from ompplace._tune.front import Pauses
+from ompplace._tune.guard import Pauses
 from ompplace._tune.search import Search
 from ompplace._tune.space import candidates
 from ompplace._tune.streams import refuse_piped_input
@@ -72,15 +72,10 @@ class Tuner:
         }
         return {flag: names for flag, names in values.items() if flag not in fixed}
 
-    def run(
-        self,
-        metric: re.Pattern[str] | None,
-        warn: Callable[[str], None],
-        tell: Callable[[Order, float], None],
-    ) -> None:
+    def run(self, metric: re.Pattern[str] | None, tell: Callable[[Order, float], None]) -> None:
         """Fills `trials`. `tell` gets the seconds left now and then. Raises Error for a bad command."""
         adopt_orphans()
-        runner, since, pauses = Runner(self.search.goal, metric, warn), time.monotonic(), Pauses()
+        runner, since, pauses = Runner(self.search.goal, metric), time.monotonic(), Pauses()
 
         def tick(order: Order) -> None:
             if not self.trials:

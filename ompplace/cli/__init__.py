@@ -29,9 +29,8 @@ def _leave_python_settings_to_job() -> None:
     """The job's PYTHONPATH and folder may have another numpy, or a `json.py`. So those are searched last."""
     if folders := os.environ.get(JOBS_PREFIX + PYTHONPATH):
         sys.path += folders.split(os.pathsep)
-    for name in [
-        name for name in os.environ if name.startswith(JOBS_PREFIX)
-    ]:  # as command.c has renamed them
+    renamed = [name for name in os.environ if name.startswith(JOBS_PREFIX)]  # by command.c
+    for name in renamed:
         os.environ[name.removeprefix(JOBS_PREFIX)] = os.environ.pop(name)
     if (standard_library := os.path.dirname(os.__file__)) in sys.path:
         start = sys.path.index(standard_library)

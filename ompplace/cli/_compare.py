@@ -9,7 +9,7 @@ from ompplace._text import unquoted
 from ompplace._tune.comparison import LEAST_ROUNDS, Comparison
 from ompplace._tune.values import Candidate, Goal
 from ompplace.cli._arguments import Arguments
-from ompplace.cli._output import emit, say, warn
+from ompplace.cli._output import emit, say
 from ompplace.cli._trials import run_verb, typed_bench, typed_metric, typed_options, until_signal, warn_if_cut
 from ompplace.cli.render.comparison import comparison_json, comparison_text
 from ompplace.cli.render.tuning import Progress, option_words
@@ -41,7 +41,7 @@ def _compare(arguments: Arguments) -> int:
         progress.show(f"round {number}: {'alone' if candidate.is_alone else 'under ompplace'}")
 
     with Progress() as progress:
-        ending = until_signal(lambda: comparison.run(metric, warn, tell))
+        ending = until_signal(lambda: comparison.run(metric, tell))
     if verdict := comparison.verdict():
         result = comparison_json(
             comparison, verdict, goal, option_words(typed_options(arguments)), not ending

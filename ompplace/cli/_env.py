@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 
-from ompplace import _protocol as protocol
 from ompplace._dispatch import prepare
 from ompplace._errors import Error
 from ompplace._launch.command import resolve
@@ -44,12 +43,9 @@ def _as_file(changes: Changes, placement: Placement) -> str:
         # Docker takes these as they are, while systemd and dotenv readers interpret them.
         if value and (not value.isprintable() or set(value) & set("\"'\\$`")):
             raise Error(f"{name}={value!r:.80} cannot be written in an env file; use --format sh or json")
-    preloads = changes.get(protocol.LD_PRELOAD) or ""
-    if ours := [path for path in preloads.split(":") if protocol.is_our_library(path)]:
-        # If the file is saved with CRLF, a shell spoils the last entry. Our library mends the other values.
-        changes = {**changes, protocol.LD_PRELOAD: f"{preloads}:{ours[0]}"}
     lines = [f"# unset {name}" if value is None else f"{name}={value}" for name, value in changes.items()]
-    return "\n".join([*lines, f"# taskset -c {placement.cpus}"])
+    # If the file is saved with CRLF, a shell complains of the carriage return on the empty line.
+    return "\n".join([*lines, "", f"# taskset -c {placement.cpus}"])
 
 
 _FORMATS = {"sh": _as_shell, "file": _as_file, "json": _as_json}

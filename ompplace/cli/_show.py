@@ -120,7 +120,7 @@ def _allocator(launch: Launch) -> list[str]:
 
 
 def _pins(launch: Launch) -> str:
-    worker = launch.plan[0].children[0] if launch.plan[0].children else launch.plan[0]
+    worker = launch.plan[0]._first_worker
     mask = "the program keeps its mask and memory policy; " if launch.is_plain else ""
     if worker.bind not in ("threads", "strict"):
         return f"{mask}ompplace pins no thread"
@@ -131,15 +131,15 @@ def _pins(launch: Launch) -> str:
 
 def _dependence(job: Job, launch: Launch, plan: Plan) -> str:
     """Which part of the drawing depends on who else is running."""
-    worker = plan[0].children[0] if plan[0].children else plan[0]
+    worker = plan[0]._first_worker
     if job.options.claim and job.topology.is_this_machine:
         return "which cores the claim gets depends on other jobs' claims and pins"
     is_small = worker.threads < len(job.topology._cores_in(worker.cpus))
     if launch.is_plain and worker.bind == "threads" and not is_small:
         return "a team floats while another job holds any of its cores"
-    if (launch.may_roam or launch.is_plain) and worker.bind == "threads" and is_small:
+    if (launch.may_take_any_cores or launch.is_plain) and worker.bind == "threads" and is_small:
         return "only the team's size is fixed: it takes idle cores that no other job holds"
-    if launch.may_roam and worker.bind == "strict":
+    if launch.may_take_any_cores and worker.bind == "strict":
         return "the team's cores are chosen at the launch, and are free ones if there are enough"
     if worker.bind == "threads":
         return "the plan is fixed; a team whose cores another job holds takes others in its mask, or floats"

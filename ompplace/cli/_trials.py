@@ -13,7 +13,7 @@ from ompplace._launch.command import end_as_interrupted, exit_status
 from ompplace._launch.environment import changed
 from ompplace._options import DECLARED, is_disabled
 from ompplace._tune.bench import Bench
-from ompplace._tune.front import ENDINGS, behind_a_front
+from ompplace._tune.guard import ENDINGS, run_in_guarded_child
 from ompplace._tune.metric import compile_metric
 from ompplace._tune.streams import refuse_piped_input
 from ompplace.cli import _reporting_errors
@@ -35,7 +35,7 @@ def run_verb(verb: str, arguments: Arguments, work: Callable[[Arguments], int]) 
         raise Error(f"{verb} cannot obey --from; give the lists with --map")
     if is_disabled(os.environ):
         raise Error(f"{protocol.DISABLE} is set, so no plan would apply; unset it")
-    code = behind_a_front(lambda: _reporting_errors(lambda: work(arguments)))
+    code = run_in_guarded_child(lambda: _reporting_errors(lambda: work(arguments)))
     return end_as_interrupted() if code == exit_status(-signal.SIGINT) else exit_status(code)
 
 

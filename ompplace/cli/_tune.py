@@ -11,7 +11,7 @@ from ompplace._text import counted
 from ompplace._tune.footprint import usable_memory
 from ompplace._tune.values import Goal, Order
 from ompplace.cli._arguments import Arguments
-from ompplace.cli._output import emit, say, warn
+from ompplace.cli._output import emit, say
 from ompplace.cli._trials import run_verb, typed_bench, typed_metric, typed_options, until_signal, warn_if_cut
 from ompplace.cli.render.tuning import Progress, Rendering, trial_line
 
@@ -48,7 +48,7 @@ def _tune(arguments: Arguments) -> int:
         progress.show(trial_line(order, len(tuner.trials), left))
 
     with Progress() as progress:
-        ending = until_signal(lambda: tuner.run(metric, warn, tell))
+        ending = until_signal(lambda: tuner.run(metric, tell))
     if tuner.trials:
         verdict = tuner.search.verdict(tuner.trials)
         result = Rendering(verdict, goal, typed_options(arguments), command, is_complete=not ending)

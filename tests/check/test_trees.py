@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.checking import BUSY, CPUS, INTERVAL, PAIR, SPINNER, STRICT, faults, filled_in, findings
-from support.running import HOST, OMPPLACE, PROGRAMS, kill_tree, ompplace, run, wait_for
+from support.running import HOST, OMPPLACE, PROGRAMS, kill_tree, ompplace, run, wait_for, with_field
 
 from ompplace import check
 
@@ -176,7 +176,7 @@ def test_a_pool_of_its_own(start, provoke, tmp_path, module, setting):
     need(module, "onnx")
     (tmp_path / "job.py").write_text(OWN_POOLS[module] + "print('ready', flush=True)\nwhile True: work()")
     # Without its variable, ONNX Runtime acts as it did before it had one.
-    command = ["env", "-u", "OMPPLACE_DEFAULT_THREADS", sys.executable, tmp_path / "job.py"]
+    command = [*with_field("default_threads", ""), sys.executable, tmp_path / "job.py"]
     victim = start(*OMPPLACE, "run", "--cpus", CPUS[0], *command, ready=1)
     assert list(findings(victim)) in (["own-pool"], ["own-pool", "plan-drift"])
     finding = provoke("own-pool", victim)

@@ -12,11 +12,10 @@ from importlib.util import find_spec
 import pytest
 from support.activating import activating_environment, kinds_in, recipe
 from support.crowds import threads_of
-from support.running import CORES, HOST, OMPPLACE, need_cores, ompplace, run, wait_for
+from support.running import CORES, HOST, OMPPLACE, need_cores, ompplace, run, wait_for, with_field
 
 from ompplace import _protocol
 
-pytestmark = pytest.mark.gives_way
 ON, OFF = 'eval "$(ompplace activate)"', 'eval "$(ompplace deactivate)"'
 ODD = "it's $HOME `x` \\ \x1b\n\udcff;"
 
@@ -143,9 +142,9 @@ def has_pins(pid):
 def test_no_pins_by_another_hosts_description(native, start, tmp_path):
     need_cores(2)
     env = activating_environment(tmp_path) | {"OMPPLACE_SPIN": "always"}
-    elsewhere = "OMPPLACE_HOST_FILES=1$OMPPLACE_HOST_FILES"  # as if its boot id were another
+    elsewhere = shlex.join(with_field("host_files", "1//proc/sys/kernel/random/boot_id"))
     for change, is_pinned in (("", True), (elsewhere, False)):
-        team = start("sh", "-c", f"{ON}; {change} exec {native.program()} idle", env=env, ready=1)
+        team = start("sh", "-c", f"{ON}; exec {change} {native.program()} idle", env=env, ready=1)
         assert has_pins(team.pid) == is_pinned
         team.kill()
         team.wait()

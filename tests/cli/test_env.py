@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 from support.machines import TWO_SOCKETS
-from support.running import OMPPLACE, PROGRAMS, ompplace, run
+from support.running import OMPPLACE, ompplace, run
 
 NASTY = "/a/'$(touch${IFS}owned)`id`;\"\\\x1b[31m\udcff*.so"
 
@@ -22,9 +22,8 @@ def test_eval_keeps_text_as_text(tmp_path, quote):
 def test_formats_agree(tree):
     words = ["env", "--sysroot", tree(TWO_SOCKETS), "-n", 2, "--rank", 1]
     described = json.loads(ompplace(*words, "--json").stdout)
-    *lines, taskset = ompplace(*words, "--format", "file").stdout.splitlines()
+    *lines, _, taskset = ompplace(*words, "--format", "file").stdout.splitlines()
     from_file = dict(line.split("=", 1) for line in lines)
-    assert {*from_file.pop("LD_PRELOAD").split(":")} == {*described["env"].pop("LD_PRELOAD").split(":")}
     assert from_file == described["env"]
     assert (taskset, described["taskset"]) == ("# taskset -c 4-7", "4-7")
 
@@ -33,20 +32,12 @@ def test_what_an_env_file_cannot_hold_is_refused():
     assert "--format sh" in ompplace("env", "--format", "file", env={"LD_PRELOAD": NASTY}, status=2).stderr
 
 
-@pytest.mark.parametrize("options", [[], ["--children", 1]])
-def test_a_shell_gives_the_same_worker_from_a_file_with_crlf(native, tmp_path, options):
-    python = native.python("gnu", "renamed")
-    code = """
-import os, subprocess, teams
-print({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line})
-print([each for each in os.environ.items() if "OMP" in each[0]])
-print(teams.load("renamed").team_masks(), flush=True)
-subprocess.run(["printenv", "LD_PRELOAD"])
-"""
-    text, seen = ompplace("env", *options, "--format", "file", "--", python).stdout, []
+@pytest.mark.fixed_pins
+def test_a_shell_that_reads_a_file_with_crlf_says_so_and_has_the_same_team(native, tmp_path):
+    text, seen = ompplace("env", "--format", "file", "--", native.program()).stdout, []
     for ending in ("\n", "\r\n"):
         (tmp_path / "worker.env").write_text(text, newline=ending)
-        words = ["bash", "-ac", '. "$0"; exec "$@"', tmp_path / "worker.env", python, "-c", code]
-        seen.append(run(*words, cwd=PROGRAMS))
-    assert seen[0].stdout == seen[1].stdout and not seen[0].stderr
-    assert "libgomp" in seen[0].stdout.splitlines()[0]
+        seen.append(run("bash", "-ac", '. "$0"; exec "$@"', tmp_path / "worker.env", native.program()))
+    assert seen[0].stdout.partition("teams")[2] == seen[1].stdout.partition("teams")[2] != ""
+    assert not seen[0].stderr
+    assert "$'\\r'" in seen[1].stderr

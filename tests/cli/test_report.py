@@ -14,8 +14,6 @@ from support.running import HOST, OMPPLACE, PROGRAMS, need_cores, ompplace, run,
 from ompplace._check.account import account_of
 from ompplace._check.records import ProcessRecord
 
-pytestmark = pytest.mark.gives_way
-
 
 @pytest.fixture(autouse=True)
 def two_cores():
@@ -73,7 +71,7 @@ def test_a_pool_that_crowds_itself_is_told_of_children(native):
 def record(pid, **more):
     fields = dict.fromkeys(ProcessRecord.__annotations__, 0) | {"pid": pid, "group": 1, "program": "python"}
     fields |= {"options": "", "cpus": "0-15", "runtimes": ["/libgomp.so.1"], "cures": [], "sizes": [16]}
-    fields |= {"end": 9000, "busy_until": 9000, "threads": 16, "leaders": 1, "observed": 900, "ran": 300}
+    fields |= {"end": 9000, "busy_until": 9000, "threads": 16, "primaries": 1, "observed": 900, "ran": 300}
     return ProcessRecord(**fields | {"waited": 600, "giving_way": 9000, "user": 9000} | more)
 
 
@@ -81,7 +79,7 @@ def record(pid, **more):
     ("records", "line"),
     [
         ([record(pid) for pid in (100, 200, 300)], "run --children 3 -- YOUR_COMMAND"),
-        ([record(100, threads=48, leaders=3)], "run --threads 2 -- YOUR_COMMAND"),
+        ([record(100, threads=48, primaries=3)], "run --threads 2 -- YOUR_COMMAND"),
         (
             [record(100, ran=900, waited=0, kernel=9000, faults=10**6)],
             "run --allocator tcmalloc -- YOUR_COMMAND",

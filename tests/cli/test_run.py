@@ -359,6 +359,7 @@ os._exit(130)
     os.close(terminal), os.close(side)
 
 
+@pytest.mark.slow
 def test_starts_and_stops_leak_nothing():
     """OMPPLACE_TEST_CYCLES=1000 is the full run."""
     cycles, rng, me = int(os.environ.get("OMPPLACE_TEST_CYCLES", 25)), random.Random(0), psutil.Process()

@@ -60,6 +60,7 @@ def test_json(tree):
     assert {"preload", "reason", "found"} <= whole["runtime"].keys()
 
 
+@pytest.mark.slow
 def test_every_real_machine_fits(reference, capsys):
     from ompplace.cli import main
 
@@ -106,7 +107,6 @@ def test_it_draws_the_mask_and_the_team_that_the_program_will_have(tree, words, 
     assert (worker["cpus"], worker["threads"], worker["team"], worker["memory"]) == expected
 
 
-@pytest.mark.gives_way
 @pytest.mark.parametrize(
     ("options", "env", "words"),
     [

@@ -145,6 +145,7 @@ def test_same_cores_as_vllm_on_real_machines(reference):
             assert cores(manager.reserved_cpu_list) == cores(parse_mask(plan["reserved"]))
 
 
+@pytest.mark.slow
 def test_a_sound_plan_on_every_real_machine(reference):
     for archive in (reference / "machines").glob("*.tar.*"):
         topology = Topology.read(archive)

@@ -124,6 +124,7 @@ def test_a_script_keeps_its_place_and_its_engines_get_the_options(serve, site, m
         (["-tp", 2, "--kv-cache-memory-bytes", 10**8], 0.92),  # which vLLM then does not use
     ],
 )
+@pytest.mark.slow
 def test_workers_on_one_node_fit_its_memory_together(serve, theirs, fraction):
     ours = ["--cpus", NODES[0].cpus & HOST.allowed]
     [alone] = serve(ours).workers

@@ -62,6 +62,7 @@ def test_strict_places_collapse_the_second_copy(native):
 
 @pytest.mark.parametrize("way", ["direct", "env", "script"])
 @pytest.mark.parametrize("order", [("gnu", "renamed"), ("renamed", "gnu")], ids="-".join)
+@pytest.mark.fixed_pins
 def test_two_copies(native, wrapped, way, order):
     command = wrapped(way, native.python("gnu", "renamed"), TEAMS, *order)
     assert_placed(ompplace("run", "--", *command, env=HOSTILE).stdout, 2, smt="all")
@@ -81,6 +82,7 @@ def test_matrix(native, wrapped, family, bind):
 
 @pytest.mark.parametrize("bind", ["threads", "strict"])
 @pytest.mark.parametrize("family", ["gnu", "llvm", "intel"])
+@pytest.mark.fixed_pins
 def test_native_program(native, wrapped, family, bind):
     for way in ("direct", "script"):
         done = ompplace(
@@ -90,6 +92,7 @@ def test_native_program(native, wrapped, family, bind):
 
 
 @pytest.mark.parametrize("family", ["llvm", "intel"])
+@pytest.mark.fixed_pins
 def test_libgomp_beside_another_runtime_by_default(native, family):
     python = native.python(family, "gnu", "renamed")
     for order in ((family, "renamed"), ("renamed", family)):
@@ -111,6 +114,7 @@ def test_team_of_more_than_16(native):
     assert_placed(done.stdout, 2, smt="all")
 
 
+@pytest.mark.fixed_pins
 def test_variables_from_env_bind_alike(native):
     program = native.program()
     line = f'eval "$({shlex.join(OMPPLACE)} env -- {program})"; exec taskset -c "$OMPPLACE_CPUS" {program}'
@@ -118,6 +122,7 @@ def test_variables_from_env_bind_alike(native):
 
 
 @pytest.mark.parametrize("bind", ["threads", "strict"])
+@pytest.mark.fixed_pins
 def test_ompplace_in_a_worker_divides_its_cpus(native, bind):
     need_cores(2)
     workers = 2 if len(CORES) >= 4 else 1
@@ -135,6 +140,7 @@ print(len(os.sched_getaffinity(0)), topology.allowed, len(topology.warnings))
 """
 
 
+@pytest.mark.fixed_pins
 def test_parent_pinned_by_libgomp_gets_its_set_back():
     need_cores(2)
     done = run(sys.executable, "-c", PINNED_PARENT, env={"OMP_PROC_BIND": "true"})
@@ -143,6 +149,7 @@ def test_parent_pinned_by_libgomp_gets_its_set_back():
     assert done.stdout.split() == ["1", str(FIRST), "1"]
 
 
+@pytest.mark.fixed_pins
 def test_a_taskset_is_never_widened():
     done = run("taskset", "-c", FIRST, sys.executable, "-c", PINNED_PARENT, env={"OMP_PROC_BIND": "true"})
     assert parse_mask(done.stdout.split()[1]) == CpuSet([FIRST])

@@ -7,7 +7,7 @@ import pytest
 from support.running import CORES, OMPPLACE, free_cores, is_running, ompplace, run, show, wait_for
 
 from ompplace import CpuSet, OMPProcessManager, PlanError, claim, parse_mask
-from ompplace._planning.claims import choose_cores
+from ompplace._planning.cores import choose_cores
 from ompplace._process.locks import claims
 
 HOLD = ["sh", "-c", "echo $OMPPLACE_CPUS $$; exec sleep 600"]

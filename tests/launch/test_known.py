@@ -130,7 +130,7 @@ def plan(tree):
         shown = show(
             "--sysroot", root, *options.split(), "--", sys.executable, "-m", *module.split(), env=env
         )
-        shown["plan"]["workers"][0]["env"].pop("OMPPLACE_OPTIONS", None)
+        shown["plan"]["workers"][0]["env"].pop("OMPPLACE_LAUNCH")
         return shown["plan"]["workers"][0], " ".join(shown["plan"]["warnings"])
 
     return plan
@@ -183,7 +183,7 @@ def test_dasks_tasks_share_their_workers_cores(plan, flags, first):
 def test_keep_sets_no_count_and_leaves_the_users(plan):
     worker, _ = plan("--threads keep", "unknown", env={"OMP_NUM_THREADS": 3, "OMP_DYNAMIC": "true"})
     assert (worker["cpus"], worker["bind"], worker["unset"]) == ("0-15", "worker", [])
-    assert [name for name in worker["env"] if "_THREADS" in name] == ["OMPPLACE_THREADS"]
+    assert [name for name in worker["env"] if "_THREADS" in name] == []
 
 
 def test_show_names_the_row_and_draws_the_workers(tree, programs):

@@ -58,6 +58,7 @@ def test_torchruns_own_default_is_not_the_users():
     "limit",
     ["OMP_THREAD_LIMIT_ALL=1", "OMP_DYNAMIC_ALL=true", "OMP_MAX_ACTIVE_LEVELS=0", "OMP_THREAD_LIMIT=1"],
 )
+@pytest.mark.fixed_pins
 def test_a_limit_stays_unless_threads_are_asked_for(native, limit):
     name, value = limit.split("=")
     env, forced = {name: value}, ["--threads", PLACEMENT.threads]

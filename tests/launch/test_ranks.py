@@ -74,7 +74,9 @@ def test_nobody_waits_for_a_rank_that_is_at_work_already(start):
 
 
 def test_a_rank_that_nobody_answers_keeps_its_mask_and_says_so():
-    code = "import ompplace.cli, ompplace._situation.ranks as r; r.MEETING_SECONDS = 0.1; ompplace.cli.main()"
+    code = (
+        "import ompplace.cli, ompplace._situation.ranks as r; r.RENDEZVOUS_SECONDS = .1; ompplace.cli.main()"
+    )
     variables = {"LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 2}
     done = run("taskset", "-c", CORES[0], sys.executable, "-c", code, "show", "--json", env=variables)
     [worker] = json.loads(done.stdout)["plan"]["workers"]

@@ -8,7 +8,6 @@ from support.running import BY_A_SHELL, ompplace, run
 
 from ompplace import Error, OMPProcessManager, _protocol
 
-pytestmark = pytest.mark.gives_way
 ASK_AS_OPENBLAS = """
 import ctypes, os
 getenv = ctypes.CDLL(None).getenv

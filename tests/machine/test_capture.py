@@ -19,7 +19,8 @@ ODD += "device 0000:3b:00.0 8 gpu\ndevice 0000:5e:00.0 0 eth0"
 def machine_and_plan(*words):
     whole = show(*words)
     del whole["machine"]["claims"], whole["machine"]["pinned"]
-    whole["plan"]["workers"][0]["env"].pop("OMPPLACE_ROAM", None)  # A capture's plan is fixed.
+    env = whole["plan"]["workers"][0]["env"]
+    env["OMPPLACE_LAUNCH"] = env["OMPPLACE_LAUNCH"].replace("any_cores=1@", "")  # A capture's plan is fixed.
     return whole["machine"], whole["plan"]
 
 

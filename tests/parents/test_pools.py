@@ -12,6 +12,7 @@ METHODS = ["fork", "spawn", "forkserver"]
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.fixed_pins
 def test_before_and_after_the_parent_has_computed(family, method):
     job = family(f"""
         run_pool({method!r})
@@ -178,6 +179,7 @@ def test_teams_of_different_sizes(family):
     assert [each["team"] for each in forks] == [str(child.cpus) for child in job.parent.children]
 
 
+@pytest.mark.fixed_pins
 def test_a_team_that_shrinks_and_grows_is_pinned_again(family):
     job = family(
         """

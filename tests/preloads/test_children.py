@@ -66,6 +66,7 @@ def test_inherit_passes_everything_on(native):
 
 
 @pytest.mark.live
+@pytest.mark.fixed_pins
 def test_a_program_that_replaces_the_worker_keeps_its_places(native):
     code = f"import os; os.execv({str(native.program())!r}, ['team'])"
     (team,) = json.loads(ompplace("run", "--", sys.executable, "-c", code).stdout)["teams"]

@@ -6,7 +6,7 @@ import pytest
 from support.running import ROOT, run
 
 from ompplace import CpuSet, parse_mask
-from ompplace._launch.cores import listed_cores
+from ompplace._planning.cores import listed_cores
 
 SERVER = "cores 16 x 2 apart\nsockets 2\nnodes 2\nl3 4"
 

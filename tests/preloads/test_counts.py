@@ -71,6 +71,7 @@ def test_the_users_counts_are_ceilings_unless_threads_are_asked_for(machine, mon
 
 
 @pytest.mark.live
+@pytest.mark.fixed_pins
 def test_threads_sizes_the_team_and_leaves_the_mask(native, machine):
     (report,) = json_lines(ompplace("run", "--threads", 1, "--", native.program()).stdout)
     assert report["teams"] == [str(HOST.allowed)]
@@ -92,6 +93,7 @@ def test_a_count_above_the_cores_gets_their_siblings(tree):
 
 
 @pytest.mark.live
+@pytest.mark.fixed_pins
 def test_a_team_above_the_cores_has_a_cpu_for_each_thread(native):
     if len(HOST.allowed) == len(CORES):
         pytest.skip("needs SMT")

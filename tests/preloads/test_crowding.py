@@ -25,7 +25,7 @@ from support.running import (
 
 from ompplace import OMPProcessManager, _protocol
 
-pytestmark = [pytest.mark.alone, pytest.mark.gives_way]
+pytestmark = pytest.mark.alone
 live, slow = pytest.mark.live, pytest.mark.slow  # Only those that many CPUs could change are worth a guest.
 PLACEMENT = plain_placement()
 SEAT = max(PLACEMENT.team)

@@ -15,7 +15,7 @@ from support.running import CORES, HOST, OMPPLACE, PROGRAMS, need_cores, ompplac
 from ompplace import CpuSet, _protocol
 from ompplace._process import locks
 
-pytestmark = [pytest.mark.alone, pytest.mark.gives_way]
+pytestmark = pytest.mark.alone
 live, slow = pytest.mark.live, pytest.mark.slow
 RUN = [*OMPPLACE, "run", "--"]
 

@@ -10,7 +10,6 @@ import pytest
 from support.native import CC
 from support.running import BY_A_SHELL, IN_GUEST, OMPPLACE, PATIENCE, PROGRAMS, need_cores, run, under_manager
 
-pytestmark = pytest.mark.gives_way
 live = pytest.mark.live  # Only those that many CPUs could change are worth a guest.
 RUN = [*OMPPLACE, "run", "--"]
 SLEEPING = {"OMP_WAIT_POLICY": "passive"}  # Teams here may outnumber the CPUs.

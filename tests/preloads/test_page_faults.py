@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from support.running import OMPPLACE, run
+from support.running import OMPPLACE, run, with_field
 
 RUN = [*OMPPLACE, "run", "--"]
 # Blocks of 4,000 KB, six at a time, for 40 steps. Those of an odd size are freed from the top down.
@@ -170,5 +170,5 @@ def test_a_job_that_just_fits_its_memory_limit_still_fits(use, cgroup, native):
     group = cgroup(memory=(use([], *script).peak << 10) + (20 << 20))
     assert_within_bound(*(use(prefix, *script, preexec_fn=group.join) for prefix in (RUN, [])))
     # With what it may keep where there is no limit, it would not fit.
-    careless = [*RUN, "env", "OMPPLACE_SPARE_MEMORY=60", native.program("temporaries"), *script]
+    careless = [*RUN, *with_field("spare_memory", 60), native.program("temporaries"), *script]
     run(*careless, preexec_fn=group.join, start_new_session=True, status=-signal.SIGKILL)

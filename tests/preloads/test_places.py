@@ -31,6 +31,7 @@ def two_cores():
 
 
 @pytest.mark.parametrize("through", [(), BY_A_SHELL], ids=["preloaded", "behind a shell"])
+@pytest.mark.fixed_pins
 def test_the_first_team_is_pinned_and_the_others_float(worker, through):
     code = """
         library = load("renamed")
@@ -47,6 +48,7 @@ def test_the_first_team_is_pinned_and_the_others_float(worker, through):
     assert worker(code, through=through) == [[PINNED], [PINNED], [FLOATING], [in_fork], [PINNED]]
 
 
+@pytest.mark.fixed_pins
 def test_a_floating_team_takes_the_places_when_their_owner_ends(worker):
     code = """
         library = load("gnu")
@@ -63,6 +65,7 @@ def test_a_floating_team_takes_the_places_when_their_owner_ends(worker):
     assert worker(code) == [[in_fork], [FLOATING], [PINNED]]
 
 
+@pytest.mark.fixed_pins
 def test_the_places_are_free_after_exec_while_a_fork_lives_on(worker):
     code = """
         say(masks(load("gnu")))
@@ -75,6 +78,7 @@ def test_the_places_are_free_after_exec_while_a_fork_lives_on(worker):
     assert worker(code) == [[PINNED], [PINNED]]
 
 
+@pytest.mark.fixed_pins
 def test_a_team_larger_than_its_places_pins_one_thread_to_each(worker):
     code = f"""
         library = load("gnu")
@@ -111,6 +115,7 @@ def test_a_mask_set_before_the_imports_stands_and_limits_the_team(worker, throug
     assert worker(code, through=through, plain=True) == [[str(cpu)]]
 
 
+@pytest.mark.fixed_pins
 def test_xargs_pins_one_of_its_programs(native, start):
     jobs = ["xargs", "-P4", "-n1", native.program()]
     root = start(
@@ -121,6 +126,7 @@ def test_xargs_pins_one_of_its_programs(native, start):
     assert sorted(pinned) == list(PLAIN.cpus)[1:] and len(threads) >= 4 * PLAIN.threads
 
 
+@pytest.mark.fixed_pins
 def test_a_second_job_on_the_same_cpus_floats_until_the_first_has_ended(native, start):
     def team():
         return json_lines(ompplace("run", "--", native.program()).stdout)[0]["teams"]
@@ -138,6 +144,7 @@ def test_a_script_that_overwrites_the_preload_leaves_teams_floating(native):
 
 
 @pytest.mark.parametrize("family", ["gnu", "llvm"])
+@pytest.mark.fixed_pins
 def test_a_place_list_of_ours_pins_one_team_too(native, family):
     code = f"""
 import threading, teams
@@ -150,11 +157,13 @@ threading.Thread(target=say).start()
     assert (done.stdout.splitlines(), done.stderr) == ([PINNED, FLOATING], "")
 
 
+@pytest.mark.fixed_pins
 def test_a_team_that_is_only_ever_nested_floats_since_nothing_watches_it(native):
     env = {"OMP_NUM_THREADS": "1,2", "OMP_WAIT_POLICY": "passive"}
     assert {*ompplace("run", "--", native.program("nests"), env=env).stdout.split()} == {"floats"}
 
 
+@pytest.mark.fixed_pins
 def test_nested_teams_pin_no_two_threads_to_one_cpu(native):
     env = {"OMP_NUM_THREADS": f"2,{max(2, PLACEMENT.threads // 2)}", "OMP_WAIT_POLICY": "passive"}
     nests = [
@@ -166,6 +175,7 @@ def test_nested_teams_pin_no_two_threads_to_one_cpu(native):
         assert pinned and len(pinned) == len(set(pinned)) and len(masks) >= 4
 
 
+@pytest.mark.fixed_pins
 def test_the_places_are_free_once_the_runtime_has_ended_its_threads(worker):
     code = """
         import ctypes
@@ -208,6 +218,7 @@ def test_a_constructor_that_waits_for_another_threads_region(worker, build):
 
 
 @pytest.mark.parametrize("family", ["renamed", "llvm", "intel"])
+@pytest.mark.fixed_pins
 def test_a_pinned_thread_does_not_pass_for_a_machine_of_one_cpu(native, family):
     done = ompplace("run", "--", native.program("member_starts"), native.library(family))
     assert done.stdout.split() == [str(PLAIN.threads)] * 3

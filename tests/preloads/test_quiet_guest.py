@@ -81,8 +81,8 @@ def test_a_program_with_its_own_sanitizer_defaults(build, tmp_path):
 
 
 @pytest.mark.live
-@pytest.mark.gives_way
 @pytest.mark.parametrize("verdict", ["kill", "refuse"])
+@pytest.mark.slow
 def test_a_host_that_forbids_placing(native, verdict):
     hardened, job = [native.plain_program("hardened"), verdict], [native.program("lawful"), "dlerror_lasts"]
     for options, copies, warnings in [
@@ -130,6 +130,7 @@ def test_thread_sanitizer_keeps_archer(build):
 
 @pytest.mark.live
 @pytest.mark.parametrize("way", ["preloaded", "linked"])
+@pytest.mark.fixed_pins
 def test_a_profiler_sees_every_region_and_the_team_is_pinned(native, build, way):
     profiler = build("-shared", "-fPIC", "-ldl", sources=["profiler.c"], name="libprofiler.so")
     if way == "linked":
@@ -168,6 +169,7 @@ for _ in range(2):
     assert done.stdout.split() == numbers
 
 
+@pytest.mark.fixed_pins
 def test_a_program_with_another_loader_sees_the_same_locks(build, tmp_path):
     """As one from Nix has, or any that starts after an upgrade of glibc."""
     (loader,) = {each.path for each in psutil.Process().memory_maps() if "/ld-" in each.path}
@@ -181,6 +183,7 @@ def test_a_program_with_another_loader_sees_the_same_locks(build, tmp_path):
 
 
 @pytest.mark.guest
+@pytest.mark.fixed_pins
 def test_locks_hold_in_a_container_on_linux_7_4(native):
     """The guest's root is an overlay, as a container's is."""
     env = {"LD_PRELOAD": native.forgetful_mmap(), "FORGETS": "devices"}
@@ -205,6 +208,7 @@ def test_no_message_where_the_library_cannot_be_seen(native, tmp_path):
     assert (done.stdout, done.stderr) == ("quiet\n", "")
 
 
+@pytest.mark.fixed_pins
 def test_each_decision_goes_into_the_debug_file(native, tmp_path):
     command = ["sh", "-c", 'cd /; "$0"; exit', native.program()]
     done = ompplace("run", "--smt", 1, "--", *command, env={"OMPPLACE_DEBUG": "log"}, cwd=tmp_path)

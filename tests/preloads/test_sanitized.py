@@ -11,7 +11,7 @@ from support.running import PROGRAMS, ROOT, need_cores, run
 
 from ompplace import OMPProcessManager, _protocol
 
-pytestmark = [pytest.mark.slow, pytest.mark.gives_way]
+pytestmark = pytest.mark.slow
 NATIVE = ROOT / "ompplace/_native"
 SANITIZERS = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
 # Scripts for programs/tree.c, and cases of programs/lawful.c.

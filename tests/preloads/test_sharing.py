@@ -62,6 +62,7 @@ def are_apart_and_pinned(*processes, size=SIZE):
 
 
 @pytest.mark.parametrize(("how", "family"), [("option", "gnu"), ("variable", "gnu"), ("variable", "llvm")])
+@pytest.mark.fixed_pins
 def test_small_teams_take_cores_of_their_own_on_one_node_and_a_third_waits(job, how, family):
     first, second, third = (job(*SMALL[how], family=family) for _ in range(3))
     assert are_apart_and_pinned(first, second)
@@ -69,7 +70,6 @@ def test_small_teams_take_cores_of_their_own_on_one_node_and_a_third_waits(job, 
     assert len(CORES) % 2 or not pins_of(third)
 
 
-@pytest.mark.gives_way
 def test_a_team_that_found_too_few_cores_tries_again(job):
     first, second = job("--smt", 1, "--"), job("--threads", 2, "--", how="regions")
     assert not pins_of(second)
@@ -87,7 +87,6 @@ def test_a_claim_and_a_small_team_keep_apart_in_either_order(job):
     assert pins_of(later) and claimed.isdisjoint(pins_of(later))
 
 
-@pytest.mark.gives_way
 def test_a_claim_takes_pinned_cores_if_it_must_and_their_team_floats(job):
     full = job("--smt", 1, "--")
     wait_for(lambda: pins_of(full))
@@ -96,13 +95,11 @@ def test_a_claim_takes_pinned_cores_if_it_must_and_their_team_floats(job):
     assert len(threads_of(full.pid)) == size
 
 
-@pytest.mark.gives_way
 def test_containers_that_cannot_see_each_others_locks_do_not_stay_piled(job):
     teams = [job("--threads", 2, "--", how="regions", env={"OMPPLACE_LOCK_SPACE": space}) for space in (1, 2)]
     wait_idly_for(lambda: are_apart_and_pinned(*teams, size=2))
 
 
-@pytest.mark.gives_way
 @pytest.mark.parametrize("cpu_of", [max, min], ids=["a sibling", "its CPU"])
 def test_a_small_team_leaves_a_core_that_a_stranger_takes(job, native, cpu_of):
     team = job("--threads", 2, "--", how="regions")
@@ -127,7 +124,6 @@ exec(show)
 
 
 @pytest.mark.guest
-@pytest.mark.gives_way
 def test_two_users_start_kill_and_claim_at_random(native):
     """OMPPLACE_TEST_STEPS=300 makes a longer run, and `-s` shows its figures."""
     for needed in (ROOT, native.root, Path(sys.prefix), Path(sys.base_prefix)):

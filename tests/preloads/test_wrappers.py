@@ -29,6 +29,7 @@ def team(*words, **keywords):
 
 
 @pytest.mark.parametrize("tool", ["perf stat -e task-clock", "gdb -q -batch -nx -ex run --args"])
+@pytest.mark.fixed_pins
 def test_tools_that_link_libpython_are_wrappers(native, tool):
     words = tool.split()
     if not shutil.which(words[0]) or not json_lines(run(*words, native.program(), status=None).stdout):
@@ -36,6 +37,7 @@ def test_tools_that_link_libpython_are_wrappers(native, tool):
     assert team("--", *words, native.program(), env={"DEBUGINFOD_URLS": ""})[0] == PINNED
 
 
+@pytest.mark.fixed_pins
 def test_an_inner_taskset_stands_and_sizes_the_team(native):
     cpu = max(PLACEMENT.cpus)
     assert team("--", "taskset", "-c", cpu, native.program()) == (str(cpu), "")
@@ -56,6 +58,7 @@ def test_a_static_program_floats_unless_told_otherwise(build):
     assert team("--bind", "threads", "--smt", "all", "--", program)[0] == PINNED
 
 
+@pytest.mark.fixed_pins
 def test_a_static_wrapper_passes_the_plan_on(native, build, tmp_path):
     code = "#include <unistd.h>\nint main(int count, char **words) { return execv(words[1], words + 1); }"
     (tmp_path / "wrapper.c").write_text(code)
@@ -67,6 +70,7 @@ def test_a_static_wrapper_passes_the_plan_on(native, build, tmp_path):
     )
 
 
+@pytest.mark.fixed_pins
 def test_a_sanitized_program_behind_a_shell_runs(build):
     program = build("-fopenmp", "-fsanitize=address")
     assert team("--", *BY_A_SHELL, program, env={"ASAN_OPTIONS": "detect_leaks=0"}) == (PINNED, "")

@@ -77,7 +77,7 @@ def start(words):
 
 
 def kill(pid):
-    family = [pid, *procfs.descendants(pid)]
+    family = procfs.with_descendants([pid])
     for each in family:
         try:
             os.kill(each, signal.SIGKILL)
@@ -91,7 +91,7 @@ def kill(pid):
 def look(jobs):
     threads = []
     for job, (_, busy) in jobs.items():
-        pid = (job, *procfs.descendants(job))[-1]  # A claim's program is below its supervisor.
+        pid = procfs.with_descendants([job])[-1]  # A claim's program is below its supervisor.
         for tid, stat in procfs.thread_stats(pid).items():
             is_busy = bool(busy) and procfs.name(tid) not in _protocol.WATCHER_NAMES
             threads.append(Thread(job, tid, tid == pid, os.sched_getaffinity(tid), stat.last_cpu, is_busy))

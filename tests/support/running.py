@@ -22,8 +22,14 @@ HOST = Topology.read()
 CORES = [core & HOST.allowed for core in HOST.cores if core & HOST.allowed]
 
 
+def with_field(name, value):
+    """In front of a command under `run`, gives one field of the launch's record another value."""
+    edit = f"s/@{name}=[^@]*/@{name}={value}/; s/%{name}=[^%]*/%{name}={value}/"
+    return ["sh", "-c", f'OMPPLACE_LAUNCH=$(echo "$OMPPLACE_LAUNCH" | sed \'{edit}\') exec "$@"', "sh"]
+
+
 def plain_placement():
-    """What plain `run` comes to with OMPPLACE_SPIN=always: a team has every CPU, and is pinned at once."""
+    """What plain `run` comes to under the mark `fixed_pins`: a team has every CPU, and is pinned at once."""
     return OMPProcessManager(smt="all").plan[0]
 
 

@@ -34,9 +34,9 @@ def process(pid, masks, runtimes=(LIBGOMP,), variables=None, **more):
 
 def placed(pid, masks, cpus, variables=None, **more):
     """A worker that ompplace has placed on `cpus`."""
-    ours = {"OMPPLACE_ROLE": "worker", "OMPPLACE_BIND": "threads", "OMPPLACE_CPUS": cpus}
-    ours["OMPPLACE_THREADS"] = len(parse_mask(cpus))
+    ours = {"OMPPLACE_ROLE": "worker", "OMPPLACE_CPUS": cpus}
     facts = {"job": f"job of {pid}", "keeps_counts": True, "files": {"/ompplace-worker.so": "0-1"}}
+    facts["launch"] = {"bind": "threads", "threads": str(len(parse_mask(cpus)))}
     return process(pid, masks, variables=ours | (variables or {}), **{**facts, **more})
 
 

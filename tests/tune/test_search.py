@@ -21,6 +21,7 @@ def spaces(tmp_path_factory):
         ]
 
 
+@pytest.mark.slow
 def test_it_ends_near_the_best_in_60_trials(spaces):
     parts = []
     for seed in range(40):
@@ -33,6 +34,7 @@ def test_it_ends_near_the_best_in_60_trials(spaces):
     assert sum(part < 0.95 for part in parts) <= 5 and statistics.mean(parts) > 0.975
 
 
+@pytest.mark.slow
 def test_a_gains_interval_holds_the_truth(spaces):
     misses = 0
     for seed in range(40):

@@ -68,7 +68,7 @@ def judge_drift(process: Process, sample: Sample, placement: Placement | None) -
     if placement and placement.children:
         planned, placement = planned | process.reserved, None
     is_worker = placement is not None or _is_the_worker(process, sample)
-    count = str(placement.threads) if placement else variables.get(protocol.THREADS)
+    count = str(placement.threads) if placement else process.launch.get(protocol.THREADS_FIELD)
     process_count = count if process.keeps_counts else variables.get(protocol.OMP_NUM_THREADS, count)
     severity, is_the_mask = FAULT, True
     if strays := _strays(process, planned, sample):

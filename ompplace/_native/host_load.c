@@ -1,4 +1,6 @@
-#include "host.h"
+/* Reads from /proc and from the locks what else is running on this host. This runs before a small team is pinned,
+ * and now and then in the watcher, so that the team takes cores that are idle. */
+#include "host_load.h"
 #include "locks.h"
 
 #include <fcntl.h>
@@ -6,7 +8,7 @@
 /* Gives the file's text from the field of that number on, where the last bracket ends field 2: proc_pid_stat(5). */
 static const char *stat_field(char text[512], const char *folder, pid_t id, int number)
 {
-    int file = open_file(strcat(strcat(strcpy(text, folder), decimal(id).text), "/stat"), O_RDONLY);
+    int file = open_file(strcat(strcat(strcpy(text, folder), to_decimal(id).text), "/stat"), O_RDONLY);
     ssize_t size = read_at(file, text, 511, 0);
     close_file(file);
     text[size > 0 ? size : 0] = 0;
@@ -16,7 +18,7 @@ static const char *stat_field(char text[512], const char *folder, pid_t id, int 
     return field ? field + 1 : "";
 }
 
-int cpu_of(pid_t thread, bool *is_running)
+int last_cpu_of(pid_t thread, bool *is_running)
 {
     enum { LAST_CPU_FIELD = 39 };
     char text[512];
@@ -43,12 +45,12 @@ static void add_range(Holder holder, int cpu, int end, void *cpus)
             add_cpu(cpus, cpu++);
 }
 
-void add_pinned(Mask *cpus)
+void add_pinned_cpus(Mask *cpus)
 {
     list_locks(PINS, add_range, cpus);
 }
 
-void add_claimed(Mask *cpus)
+void add_claimed_cpus(Mask *cpus)
 {
     list_locks(CLAIMS, add_range, cpus);
 }
@@ -94,16 +96,16 @@ static void read_idle_ticks(Mask *busy, int64_t least_idle)
         note_line(line, busy, least_idle);
 }
 
-void start_measuring(void)
+void start_measuring_load(void)
 {
-    measured_since = time_on(CLOCK_MONOTONIC);
+    measured_since = read_clock(CLOCK_MONOTONIC);
     read_idle_ticks(NULL, 0);
 }
 
 void read_busy_cpus(Mask *busy)
 {
     const int64_t tick = 1000 * MS / sysconf(_SC_CLK_TCK);
-    int64_t half_the_ticks = (time_on(CLOCK_MONOTONIC) - measured_since + tick) / (2 * tick);
+    int64_t half_the_ticks = (read_clock(CLOCK_MONOTONIC) - measured_since + tick) / (2 * tick);
     memset(busy, 0, sizeof *busy);
     read_idle_ticks(busy, half_the_ticks);
 }

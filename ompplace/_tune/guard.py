@@ -11,7 +11,7 @@ from ompplace._process.descendants import descendants_of, signal_all, stop_trees
 ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
-def behind_a_front(work: Callable[[], int]) -> int:
+def run_in_guarded_child(work: Callable[[], int]) -> int:
     """Does the work in a child, and passes signals on to it. Returns its status, or minus a signal."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     adopt_orphans()
@@ -21,7 +21,7 @@ def behind_a_front(work: Callable[[], int]) -> int:
     child = os.fork()
     if child == 0:
         try:
-            os.setsid()  # out of reach of a SIGKILL to the front's group
+            os.setsid()  # out of reach of a SIGKILL to the parent's group
             die_with_parent(signal.SIGTERM)
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
             os._exit(work())

@@ -8,10 +8,14 @@ typedef enum {
     LOADS_PRELOADS, /* or it is a script, or cannot be read */
     IS_MISSING,
     IS_STATIC,
-    REJECTS_PRELOADS, /* It is for another architecture or C library, or AddressSanitizer would end it. */
+    /* With the rest, a preload of ours would cause an error. */
+    HAS_OTHER_ARCHITECTURE,
+    HAS_OTHER_LIBC,
+    NEEDS_SANITIZER_FIRST,
 } Linkage;
 
 Linkage linkage_of(const char *path);
-const char *find_on_path(const char *name, char path[PATH_MAX]); /* NULL if it is not there */
+/* As execvp would, where `folders` is the value of PATH or NULL. Gives NULL if it is not there. */
+const char *find_on_path(const char *name, const char *folders, char path[PATH_MAX]);
 bool is_this_program(const char *path);
 bool can_be_preloaded(const char *path);

@@ -1,6 +1,10 @@
-/* A whole team waits for the member from whose CPU the watcher takes its time, so a reading costs the same for any
- * team. Of a large one it takes a batch of threads, and the batch from last time again, which shows the present. */
-#include "delays.h"
+/* Measures how long the teams' threads run, and how long they wait for a CPU, from /proc/self/task/TID/schedstat.
+ * The watcher calls it about every 30 ms to tell whether a team is busy or crowded.
+ *
+ * A whole team waits for the member from whose CPU the watcher takes its time, so a reading must cost the same for
+ * any team. Of a large one it takes a batch of threads, and the batch from last time again, which shows the
+ * present. */
+#include "schedstat.h"
 #include "state.h"
 #include "team.h"
 
@@ -21,13 +25,13 @@ typedef struct {
     int64_t read_time, ran, waited; /* at the last reading. The time is 0 if there is none that counts. */
     int64_t own_work;               /* the watcher's CPU time until then */
     int64_t backlog;
-} Gauge;
+} ThreadStats;
 
-static Watched threads[MOST_TEAM_THREADS];
-static Gauge gauges[MOST_TEAM_THREADS];
+static WatchedThread threads[MOST_TEAM_THREADS];
+static ThreadStats all_stats[MOST_TEAM_THREADS];
 static int positions[MOST_TEAM_THREADS]; /* those that have a thread */
-static int gauge_count, thread_count, leader_count, waiter_count, batch_start;
-static int64_t last_reading, heavy_backlog;
+static int stats_count, thread_count, primary_count, waiter_count, batch_start;
+static int64_t last_reading, total_backlog;
 static bool has_own_files;
 
 /* With a table of descriptors to itself, the watcher takes none of the program's numbers and can keep its
@@ -35,7 +39,7 @@ static bool has_own_files;
  * system's seccomp filters may not know it either, and kill for it. */
 extern int close_range(unsigned first, unsigned last, int flags) __attribute__((weak));
 
-static bool take_own_files(void)
+static bool unshare_descriptors(void)
 {
     enum { UNSHARE_FIRST = 2 };
     if (!writes_to_stderr())
@@ -47,35 +51,35 @@ static bool take_own_files(void)
     return true;
 }
 
-static void close_gauge(Gauge *gauge)
+static void close_stats(ThreadStats *stats)
 {
-    close_file(gauge->file);
-    gauge->file = -1;
+    close_file(stats->file);
+    stats->file = -1;
 }
 
 /* The file has three numbers: the time on a CPU, the time in a queue for one, and the turns:
  * proc_pid_schedstat in the kernel's fs/proc/base.c. */
-static bool read_gauge(Gauge *gauge)
+static bool read_stats(ThreadStats *stats)
 {
     char text[80] = "/proc/self/task/", *rest;
-    if (gauge->file < 0)
-        gauge->file = open_file(strcat(strcat(text, decimal(gauge->thread).text), "/schedstat"), O_RDONLY);
-    ssize_t size = pread(gauge->file, text, sizeof text - 1, 0);
+    if (stats->file < 0)
+        stats->file = open_file(strcat(strcat(text, to_decimal(stats->thread).text), "/schedstat"), O_RDONLY);
+    ssize_t size = pread(stats->file, text, sizeof text - 1, 0);
     if (!has_own_files)
-        close_gauge(gauge);
+        close_stats(stats);
     text[size > 0 ? size : 0] = 0;
-    gauge->ran = strtoll(text, &rest, 10);
-    gauge->waited = strtoll(rest, &rest, 10);
+    stats->ran = strtoll(text, &rest, 10);
+    stats->waited = strtoll(rest, &rest, 10);
     return strtoll(rest, NULL, 10) > 0;
 }
 
-bool open_delays(void)
+bool open_schedstat(void)
 {
-    Gauge own = {.thread = this_thread(), .file = -1};
-    has_own_files = take_own_files();
-    gauge_count = 0;
-    bool is_counted = read_gauge(&own);
-    close_gauge(&own);
+    ThreadStats own = {.thread = own_thread_id(), .file = -1};
+    has_own_files = unshare_descriptors();
+    stats_count = 0;
+    bool is_counted = read_stats(&own);
+    close_stats(&own);
     return is_counted;
 }
 
@@ -87,17 +91,17 @@ static int64_t larger(int64_t one, int64_t other)
 static void list_threads(void)
 {
     int count = list_team_threads(threads);
-    while (gauge_count < count)
-        gauges[gauge_count++] = (Gauge){.file = -1};
-    thread_count = leader_count = waiter_count = 0;
+    while (stats_count < count)
+        all_stats[stats_count++] = (ThreadStats){.file = -1};
+    thread_count = primary_count = waiter_count = 0;
     for (int position = 0; position < count; position++) {
-        if (gauges[position].thread != threads[position].thread) {
-            close_gauge(&gauges[position]);
-            gauges[position] = (Gauge){.thread = threads[position].thread, .file = -1};
+        if (all_stats[position].thread != threads[position].thread) {
+            close_stats(&all_stats[position]);
+            all_stats[position] = (ThreadStats){.thread = threads[position].thread, .file = -1};
         }
         if (threads[position].thread) {
             positions[thread_count++] = position;
-            leader_count += position % 2;
+            primary_count += position % 2;
             waiter_count += threads[position].can_give_way;
         }
     }
@@ -109,27 +113,27 @@ typedef struct {
     int count;
 } Sample;
 
-static void read_thread(int position, int64_t now, int64_t own_work, Delays *delays, Sample *sample)
+static void read_thread(int position, int64_t now, int64_t own_work, SchedstatReading *reading, Sample *sample)
 {
-    Gauge *gauge = &gauges[position], before = *gauge;
-    gauge->read_time = read_gauge(gauge) ? now : 0;
-    gauge->own_work = own_work;
-    if (!before.read_time || !gauge->read_time)
+    ThreadStats *stats = &all_stats[position], before = *stats;
+    stats->read_time = read_stats(stats) ? now : 0;
+    stats->own_work = own_work;
+    if (!before.read_time || !stats->read_time)
         return;
-    int64_t elapsed = now - before.read_time, waited = gauge->waited - before.waited;
+    int64_t elapsed = now - before.read_time, waited = stats->waited - before.waited;
     bool is_member = position % 2 == 0;
-    delays->activity.observed += elapsed;
-    delays->activity.ran += gauge->ran - before.ran;
-    delays->activity.waited += waited;
-    if (is_member && 100 * (gauge->ran - before.ran + waited) >= BUSY_PERCENT * elapsed) {
-        delays->has_busy_member = true;
-        note_busy_thread(position, gauge->thread);
+    reading->activity.observed += elapsed;
+    reading->activity.ran += stats->ran - before.ran;
+    reading->activity.waited += waited;
+    if (is_member && 100 * (stats->ran - before.ran + waited) >= BUSY_PERCENT * elapsed) {
+        reading->has_busy_member = true;
+        note_busy_thread(position, stats->thread);
     }
     if (!threads[position].can_give_way)
         return;
     waited = larger(0, waited - (own_work - before.own_work)); /* It may have waited for the watcher. */
-    gauge->backlog = larger(0, gauge->backlog + waited - elapsed * LIGHT_PERCENT / 100);
-    delays->light = larger(delays->light, gauge->backlog);
+    stats->backlog = larger(0, stats->backlog + waited - elapsed * LIGHT_PERCENT / 100);
+    reading->worst_backlog = larger(reading->worst_backlog, stats->backlog);
     if (before.read_time == last_reading)
         *sample = (Sample){sample->sum + waited, larger(sample->worst, waited), sample->count + 1};
 }
@@ -141,38 +145,38 @@ static int64_t waiting_of_all(Sample sample)
                             : sample.worst + (sample.sum - sample.worst) * (waiter_count - 1) / (sample.count - 1);
 }
 
-static void add_to_heavy_backlog(int64_t waiting, int64_t elapsed)
+static void add_to_team_backlog(int64_t waiting, int64_t elapsed)
 {
     int doublings = 1;
     while (1 << doublings < waiter_count)
         doublings++;
     int64_t growth = waiting * 100 / (HEAVY_PERCENT * doublings), most = MOST_TIMES_HEAVY * elapsed;
-    heavy_backlog = larger(0, heavy_backlog + (growth < most ? growth : most) - elapsed);
+    total_backlog = larger(0, total_backlog + (growth < most ? growth : most) - elapsed);
 }
 
-Delays read_delays(void)
+SchedstatReading read_schedstat(void)
 {
-    Delays delays = {0};
+    SchedstatReading reading = {0};
     Sample sample = {0};
     list_threads();
-    int64_t now = time_on(CLOCK_MONOTONIC), own_work = time_on(CLOCK_THREAD_CPUTIME_ID);
+    int64_t now = read_clock(CLOCK_MONOTONIC), own_work = read_clock(CLOCK_THREAD_CPUTIME_ID);
     for (int step = 0; step < thread_count && step < 2 * BATCH; step++)
-        read_thread(positions[(batch_start + step) % thread_count], now, own_work, &delays, &sample);
+        read_thread(positions[(batch_start + step) % thread_count], now, own_work, &reading, &sample);
     batch_start = thread_count ? (batch_start + BATCH) % thread_count : 0;
-    add_to_heavy_backlog(waiting_of_all(sample), now - last_reading);
+    add_to_team_backlog(waiting_of_all(sample), now - last_reading);
     last_reading = now;
-    delays.heavy = heavy_backlog;
-    delays.activity.threads = thread_count;
-    delays.activity.leaders = leader_count;
-    return delays;
+    reading.team_backlog = total_backlog;
+    reading.activity.threads = thread_count;
+    reading.activity.primaries = primary_count;
+    return reading;
 }
 
-void restart_delays(int64_t heavy)
+void reset_schedstat(int64_t team_backlog)
 {
-    for (int position = 0; position < gauge_count; position++)
-        gauges[position].read_time = gauges[position].backlog = 0;
-    read_delays();
-    heavy_backlog = heavy;
+    for (int position = 0; position < stats_count; position++)
+        all_stats[position].read_time = all_stats[position].backlog = 0;
+    read_schedstat();
+    total_backlog = team_backlog;
 }
 
 int readings_for_all_threads(void)

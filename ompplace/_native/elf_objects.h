@@ -57,9 +57,9 @@ size_t count_symbols(const Object *object);
 Definition symbol_at(const Object *object, size_t index);
 /* As dlvsym would say, but without waiting for the loader. A version of NULL stands for the default one. */
 void *find_symbol(const Object *object, const char *name, const char *version);
-const ElfW(Sym) *find_entry_of(const Object *object, const char *name, const char *version);
+const ElfW(Sym) *find_symbol_entry(const Object *object, const char *name, const char *version);
 
-static inline bool contains(const Object *object, const void *address)
+static inline bool object_contains(const Object *object, const void *address)
 {
     return object->start <= (uintptr_t)address && (uintptr_t)address < object->end;
 }

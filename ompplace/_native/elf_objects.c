@@ -1,4 +1,7 @@
-#include "objects.h"
+/* Reads the segments, symbols and relocations of loaded ELF files from memory. This runs as libraries are loaded,
+ * and tells which of them are runtimes and what each calls. dlsym and dladdr would wait for the loader's lock, and
+ * cannot list a file's imports. */
+#include "elf_objects.h"
 
 static Object object_from(const struct dl_phdr_info *listing)
 {
@@ -36,7 +39,7 @@ static int stop_at_address(struct dl_phdr_info *listing, size_t size, void *data
     Search *search = data;
     (void)size;
     *search->object = object_from(listing);
-    return contains(search->object, search->address);
+    return object_contains(search->object, search->address);
 }
 
 #ifdef __GLIBC__
@@ -101,28 +104,28 @@ ElfW(Dyn) *dynamic_entry(const Object *object, long tag)
     return NULL;
 }
 
-static uintptr_t number(const Object *object, long tag)
+static uintptr_t dynamic_number(const Object *object, long tag)
 {
     const ElfW(Dyn) *entry = dynamic_entry(object, tag);
     return entry ? entry->d_un.d_val : 0;
 }
 
 /* glibc relocates some of these addresses on most architectures (elf_get_dynamic_info), and musl none. */
-static const void *table(const Object *object, long tag)
+static const void *dynamic_table(const Object *object, long tag)
 {
-    uintptr_t address = number(object, tag);
+    uintptr_t address = dynamic_number(object, tag);
     return (const void *)(address && address < object->bias ? address + object->bias : address);
 }
 
-static const char *text(const Object *object, size_t offset)
+static const char *dynamic_string(const Object *object, size_t offset)
 {
-    return (const char *)table(object, DT_STRTAB) + offset;
+    return (const char *)dynamic_table(object, DT_STRTAB) + offset;
 }
 
 const char *soname_of(const Object *object)
 {
-    size_t offset = number(object, DT_SONAME);
-    return offset ? text(object, offset) : "";
+    size_t offset = dynamic_number(object, DT_SONAME);
+    return offset ? dynamic_string(object, offset) : "";
 }
 
 const char *soname_at(const void *address)
@@ -142,7 +145,7 @@ bool is_runtime_name(const char *name)
     static const char *const stems[] = {RUNTIME_STEMS};
     const char *folder_end = strrchr(name, '/');
     name = folder_end ? folder_end + 1 : name;
-    for (size_t index = 0; index < COUNT(stems); index++)
+    for (size_t index = 0; index < ARRAY_SIZE(stems); index++)
         if (starts_with(name, stems[index]) && strspn(name + strlen(stems[index]), ".-"))
             return !strstr(name, "-plugin");
     return false;
@@ -151,8 +154,8 @@ bool is_runtime_name(const char *name)
 const char *needed_runtime(const Object *object)
 {
     for (const ElfW(Dyn) *entry = object->dynamic; entry && entry->d_tag; entry++)
-        if (entry->d_tag == DT_NEEDED && is_runtime_name(text(object, entry->d_un.d_val)))
-            return text(object, entry->d_un.d_val);
+        if (entry->d_tag == DT_NEEDED && is_runtime_name(dynamic_string(object, entry->d_un.d_val)))
+            return dynamic_string(object, entry->d_un.d_val);
     return NULL;
 }
 
@@ -186,26 +189,27 @@ static bool ends_chain(const HashTable *hashes, size_t index)
 /* The undefined symbols come before the first hashed one, which is given as 1 if there is none. */
 static size_t end_of_imports(const Object *object)
 {
-    const HashTable *hashes = table(object, DT_GNU_HASH);
+    const HashTable *hashes = dynamic_table(object, DT_GNU_HASH);
     return hashes && hashes->first_hashed > 1 ? hashes->first_hashed : SIZE_MAX;
 }
 
 References references_of(const Object *object, bool with_own)
 {
-    bool has_addends = number(object, DT_RELA) || number(object, DT_PLTREL) == DT_RELA;
+    bool has_addends = dynamic_number(object, DT_RELA) || dynamic_number(object, DT_PLTREL) == DT_RELA;
     size_t step = has_addends ? sizeof(ElfW(Rela)) : sizeof(ElfW(Rel));
-    const char *calls = table(object, DT_JMPREL), *others = table(object, has_addends ? DT_RELA : DT_REL);
+    const char *calls = dynamic_table(object, DT_JMPREL);
+    const char *others = dynamic_table(object, has_addends ? DT_RELA : DT_REL);
     return (References){
         .next = calls,
-        .end = calls + number(object, DT_PLTRELSZ),
+        .end = calls + dynamic_number(object, DT_PLTRELSZ),
         /* The second table starts with those that name no symbol. */
-        .later = others + step * number(object, has_addends ? DT_RELACOUNT : DT_RELCOUNT),
-        .later_end = others + number(object, has_addends ? DT_RELASZ : DT_RELSZ),
+        .later = others + step * dynamic_number(object, has_addends ? DT_RELACOUNT : DT_RELCOUNT),
+        .later_end = others + dynamic_number(object, has_addends ? DT_RELASZ : DT_RELSZ),
         .step = step,
         .symbols_wanted = with_own ? SIZE_MAX : end_of_imports(object),
         .bias = object->bias,
-        .symbols = table(object, DT_SYMTAB),
-        .strings = table(object, DT_STRTAB),
+        .symbols = dynamic_table(object, DT_SYMTAB),
+        .strings = dynamic_table(object, DT_STRTAB),
     };
 }
 
@@ -252,18 +256,20 @@ bool imports_any(const Object *object, bool (*is_wanted)(const char *name))
 
 const char *runtime_version(const Object *object, const Reference *reference)
 {
-    const ElfW(Half) *versions = table(object, DT_VERSYM);
-    for (const ElfW(Verneed) *file = table(object, DT_VERNEED); versions && file; file = FOLLOW(file, vn_next))
+    const ElfW(Half) *versions = dynamic_table(object, DT_VERSYM);
+    for (const ElfW(Verneed) *file = dynamic_table(object, DT_VERNEED); versions && file; file = FOLLOW(file, vn_next))
         for (const ElfW(Vernaux) *need = FOLLOW(file, vn_aux); need; need = FOLLOW(need, vna_next))
             if (need->vna_other == (versions[reference->index] & 0x7fff))
-                return is_runtime_name(text(object, file->vn_file)) ? text(object, need->vna_name) : NULL;
+                return is_runtime_name(dynamic_string(object, file->vn_file))
+                           ? dynamic_string(object, need->vna_name)
+                           : NULL;
     return NULL;
 }
 
 size_t count_symbols(const Object *object)
 {
-    const HashTable *hashes = table(object, DT_GNU_HASH);
-    const Elf_Symndx *old_hashes = table(object, DT_HASH);
+    const HashTable *hashes = dynamic_table(object, DT_GNU_HASH);
+    const Elf_Symndx *old_hashes = dynamic_table(object, DT_HASH);
     if (!hashes)
         return old_hashes ? old_hashes[1] : 0;
     uint32_t last = 0;
@@ -277,27 +283,29 @@ size_t count_symbols(const Object *object)
 Definition symbol_at(const Object *object, size_t index)
 {
     enum { HIDDEN = 0x8000 };
-    ElfW(Sym) *entry = (ElfW(Sym) *)table(object, DT_SYMTAB) + index;
-    const ElfW(Half) *versions = table(object, DT_VERSYM);
-    return (Definition){text(object, entry->st_name), entry, !versions || !(versions[index] & HIDDEN)};
+    ElfW(Sym) *entry = (ElfW(Sym) *)dynamic_table(object, DT_SYMTAB) + index;
+    const ElfW(Half) *versions = dynamic_table(object, DT_VERSYM);
+    return (Definition){dynamic_string(object, entry->st_name), entry, !versions || !(versions[index] & HIDDEN)};
 }
 
 static const ElfW(Sym) *definition_at(const Object *object, size_t index, const char *name, const char *version)
 {
     Definition symbol = symbol_at(object, index);
-    const ElfW(Half) *versions = table(object, DT_VERSYM);
-    if (symbol.entry->st_shndx == SHN_UNDEF || !same(symbol.name, name))
+    const ElfW(Half) *versions = dynamic_table(object, DT_VERSYM);
+    if (symbol.entry->st_shndx == SHN_UNDEF || !strings_equal(symbol.name, name))
         return NULL;
     bool fits = symbol.is_default;
-    for (const ElfW(Verdef) *each = table(object, DT_VERDEF); version && each; each = FOLLOW(each, vd_next))
-        if (each->vd_ndx == (versions[index] & 0x7fff) && !(each->vd_flags & VER_FLG_BASE))
-            fits = same(text(object, ((const ElfW(Verdaux) *)FOLLOW(each, vd_aux))->vda_name), version);
+    for (const ElfW(Verdef) *each = dynamic_table(object, DT_VERDEF); version && each; each = FOLLOW(each, vd_next))
+        if (each->vd_ndx == (versions[index] & 0x7fff) && !(each->vd_flags & VER_FLG_BASE)) {
+            const ElfW(Verdaux) *defined = FOLLOW(each, vd_aux);
+            fits = strings_equal(dynamic_string(object, defined->vda_name), version);
+        }
     return fits ? symbol.entry : NULL;
 }
 
-const ElfW(Sym) *find_entry_of(const Object *object, const char *name, const char *version)
+const ElfW(Sym) *find_symbol_entry(const Object *object, const char *name, const char *version)
 {
-    const HashTable *hashes = table(object, DT_GNU_HASH);
+    const HashTable *hashes = dynamic_table(object, DT_GNU_HASH);
     const ElfW(Sym) *found = NULL;
     if (!hashes) {
         for (size_t index = count_symbols(object); !found && index--;)
@@ -315,6 +323,6 @@ const ElfW(Sym) *find_entry_of(const Object *object, const char *name, const cha
 
 void *find_symbol(const Object *object, const char *name, const char *version)
 {
-    const ElfW(Sym) *entry = find_entry_of(object, name, version);
+    const ElfW(Sym) *entry = find_symbol_entry(object, name, version);
     return entry ? (void *)(object->bias + entry->st_value) : NULL;
 }

@@ -12,7 +12,7 @@ _LEAST_LOAD = 0.35  # CPUs
 _LOOKS, _PAUSE = 15, 0.005
 
 
-def passing_threads(process: Process, load: float, online: CpuSet) -> list[Thread]:
+def short_lived_threads(process: Process, load: float, online: CpuSet) -> list[Thread]:
     """Those of a typical moment. They share the `load` that no lasting thread explains."""
     unexplained = load - sum(thread.load for thread in process.threads)
     if not process.computes or unexplained < max(_LEAST_LOAD, load / 3):

@@ -1,6 +1,8 @@
-#include "programs.h"
+/* Finds the program that is about to be started, and reads from its ELF header whether it can load this library. If
+ * it cannot, its loader would print an error or its sanitizer would end it. This runs before each exec, perhaps
+ * after vfork, and through _linux.pyx at the launch. */
+#include "executables.h"
 #include "kernel.h"
-#include "variables.h"
 
 #include <fcntl.h>
 #include <link.h>
@@ -17,12 +19,11 @@ static const bool is_built_for_musl = true;
 static bool is_program(const char *path)
 {
     struct stat status;
-    return !stat(path, &status) && S_ISREG(status.st_mode) && status.st_mode & 0111;
+    return !stat(path, &status) && S_ISREG(status.st_mode) && !access(path, X_OK);
 }
 
-const char *find_on_path(const char *name, char path[PATH_MAX])
+const char *find_on_path(const char *name, const char *folders, char path[PATH_MAX])
 {
-    const char *folders = value_in(environ, "PATH");
     if (strchr(name, '/'))
         return name;
     for (folders = folders ? folders : "/bin:/usr/bin";; folders++) {
@@ -68,7 +69,7 @@ static bool needs_asan_first(int file, const ElfW(Phdr) *dynamic, uintptr_t base
         if (size <= 0)
             return false;
         for (const ElfW(Dyn) *entry = entries; entry < entries + size / sizeof *entry; entry++)
-            if ((size_t)entry->d_tag < COUNT(values) && !values[entry->d_tag])
+            if ((size_t)entry->d_tag < ARRAY_SIZE(values) && !values[entry->d_tag])
                 values[entry->d_tag] = entry->d_un.d_val;
     }
     char first_library[24] = "";
@@ -86,18 +87,18 @@ static Linkage linkage_of_file(int file)
         return LOADS_PRELOADS;
     if (header.e_ident[EI_CLASS] != __ehdr_start.e_ident[EI_CLASS]
         || header.e_machine != __ehdr_start.e_machine)
-        return REJECTS_PRELOADS;
+        return HAS_OTHER_ARCHITECTURE;
     Linkage linkage = IS_STATIC;
     uintptr_t base = 0;
     for (off_t index = 0; index < header.e_phnum; index++) {
         if (read_at(file, &segment, sizeof segment, header.e_phoff + index * sizeof segment) != sizeof segment)
             return LOADS_PRELOADS;
         if (segment.p_type == PT_INTERP)
-            linkage = has_foreign_loader(file, &segment) ? REJECTS_PRELOADS : LOADS_PRELOADS;
+            linkage = has_foreign_loader(file, &segment) ? HAS_OTHER_LIBC : LOADS_PRELOADS;
         if (segment.p_type == PT_LOAD && !segment.p_offset)
             base = segment.p_vaddr;
         if (segment.p_type == PT_DYNAMIC && needs_asan_first(file, &segment, base))
-            return REJECTS_PRELOADS;
+            return NEEDS_SANITIZER_FIRST;
     }
     return linkage;
 }

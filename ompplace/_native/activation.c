@@ -1,7 +1,8 @@
-/* The variables of `ompplace activate` last, and may reach another machine or cgroup, as sbatch carries them. This
- * library reads no topology. Instead those variables name the files on which they rest, with a hash of what the files
- * held, and are used only while that is the same. Allocators call getenv, and so this, as they start. */
-#include "validity.h"
+/* Tells whether the variables of `ompplace activate` still describe this process. They last, and may reach another
+ * machine or cgroup, as when sbatch carries them. This library reads no topology. Instead the launch's record names
+ * the files on which it rests, with a hash of their contents. We compare that once, when a value is first needed,
+ * which may be in an allocator's getenv. */
+#include "activation.h"
 #include "kernel.h"
 #include "variables.h"
 
@@ -9,7 +10,7 @@
 #include <limits.h>
 #include <strings.h>
 
-typedef enum { UNKNOWN, HOLDS, IS_STALE } Verdict;
+typedef enum { UNKNOWN, IS_VALID, IS_STALE } Verdict;
 
 static uint64_t add_file_to_hash(uint64_t hash, const char *path)
 {
@@ -17,7 +18,7 @@ static uint64_t add_file_to_hash(uint64_t hash, const char *path)
     int file = open_file(path, O_RDONLY);
     for (ssize_t size, offset = 0; (size = read_at(file, bytes, sizeof bytes, offset)) > 0; offset += size)
         for (ssize_t at = 0; at < size; at++)
-            hash = add_to_hash(hash, bytes[at]);
+            hash = hash_byte(hash, bytes[at]);
     close_file(file);
     return hash;
 }
@@ -38,26 +39,26 @@ static __attribute__((noinline)) bool files_are_unchanged(const char *text)
     return hash == expected;
 }
 
-static bool holds(const char *variable, Verdict *verdict)
+static bool is_still_valid(const char *field, Verdict *verdict)
 {
     KEEP_ERRNO;
     if (LOAD(*verdict) == UNKNOWN) {
-        const char *text = value_in(environ, variable);
-        STORE(*verdict, !text || files_are_unchanged(text) ? HOLDS : IS_STALE);
+        const char *text = value_in(launch_fields(), field);
+        STORE(*verdict, !text || files_are_unchanged(text) ? IS_VALID : IS_STALE);
     }
-    return LOAD(*verdict) == HOLDS;
+    return LOAD(*verdict) == IS_VALID;
 }
 
 bool is_on_described_host(void)
 {
     static Verdict verdict;
-    return holds(HOST_FILES, &verdict);
+    return is_still_valid(HOST_FILES_FIELD, &verdict);
 }
 
 bool has_described_limits(void)
 {
     static Verdict verdict;
-    return holds(LIMIT_FILES, &verdict);
+    return is_still_valid(LIMIT_FILES_FIELD, &verdict);
 }
 
 /* Only in an activated shell. `run` looks at that variable itself, and its plans cannot do without the library. */
@@ -65,7 +66,7 @@ bool is_switched_off(void)
 {
     static const char *const noes[] = {WORDS_FOR_NO};
     const char *value = value_in(environ, DISABLE);
-    for (size_t index = 0; value && index < COUNT(noes); index++)
+    for (size_t index = 0; value && index < ARRAY_SIZE(noes); index++)
         if (!strcasecmp(value, noes[index]))
             return false;
     return value && value_in(environ, BEFORE_ACTIVATE);

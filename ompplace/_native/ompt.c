@@ -1,5 +1,6 @@
-/* libomp and libiomp5 announce themselves, their threads and their regions through the standard tool
- * interface, OMPT, whose few needed types are spelled out here. */
+/* Our tool for OMPT, OpenMP's standard tool interface. libomp and libiomp5 call it as they start, and then for each
+ * new thread, region and barrier. It does for them what the stubs do for libgomp. The few types that it needs are
+ * spelled out here, so the build needs no omp-tools.h. */
 #include "counts.h"
 #include "lifecycle.h"
 #include "spinning.h"
@@ -20,7 +21,7 @@ static void on_thread_begin(int kind, void *data)
 {
     KEEP_ERRNO;
     (void)kind, (void)data;
-    settle_member(runtime_of_tool);
+    identify_member(runtime_of_tool);
 }
 
 static void on_parallel_begin(void *task, const void *frame, void *region, unsigned threads, int flags,
@@ -39,13 +40,14 @@ static void on_barrier(int kind, int endpoint, void *region, uint64_t *tasks_dat
     if (endpoint != BEGINS)
         return;
     note_work_in_region();
-    if (tasks_data && waiting_of(runtime_of_tool) == SPINS_UNLESS_CROWDED)
-        follow_spinning(tasks_data);
+    if (tasks_data && wait_policy_of(runtime_of_tool) == SPINS_UNLESS_CROWDED)
+        update_blocktime(tasks_data);
 }
 
-/* joblib and scikit-learn set KMP_INIT_AT_FORK=FALSE, for a fault in Intel's release 2019.5, and a fork after
- * work then hangs. So libomp does not get to see that variable, which it reads between our two calls. */
-static const char placeholder[] = PREFIX "HIDDEN=", *hidden_entry;
+/* joblib and scikit-learn set KMP_INIT_AT_FORK=FALSE, for a fault in Intel's release 2019.5 (issue 11294 of
+ * ContinuumIO/anaconda-issues), and a fork after work then hangs. So libomp does not get to see that variable, which
+ * it reads between our two calls. */
+static const char placeholder[] = "HIDDEN_BY_OMPPLACE=", *hidden_entry;
 
 static void hide_init_at_fork(void)
 {
@@ -61,7 +63,7 @@ static void amend_settings(const Runtime *runtime)
     char setting[sizeof OMP_NUM_THREADS + sizeof(Decimal)] = OMP_NUM_THREADS "=";
     int count = default_count();
     if (set_defaults && count)
-        set_defaults(strcat(setting, decimal(count).text));
+        set_defaults(strcat(setting, to_decimal(count).text));
     if (set_defaults && runtime->has_our_places)
         set_defaults(OMP_PROC_BIND "=false");
 }
@@ -75,8 +77,8 @@ static int start_tool(Lookup lookup, int device, void *data)
     pthread_atfork(NULL, NULL, return_to_placement_in_fork);
     if (!set_callback)
         return false;
-    take_blocktime_in_hand(runtime_of_tool);
-    bool gives_way = waiting_of(runtime_of_tool) == SPINS_UNLESS_CROWDED;
+    override_blocktime(runtime_of_tool);
+    bool gives_way = wait_policy_of(runtime_of_tool) == SPINS_UNLESS_CROWDED;
     if (gives_way || state.earns_pins)
         set_callback(OMPT_CALLBACK_SYNC_REGION, on_barrier);
     /* A tool makes each region a little slower, so this one retires where it has nothing more to do. */
@@ -89,7 +91,7 @@ static int start_tool(Lookup lookup, int device, void *data)
 static void stop_tool(void *data)
 {
     (void)data;
-    let_go_of_blocktime(runtime_of_tool);
+    restore_blocktime(runtime_of_tool);
 }
 
 /* A process has room for one tool, and the user's comes first. Under ThreadSanitizer that is Archer, which
@@ -99,7 +101,7 @@ EXPORT Tool *ompt_start_tool(unsigned version, const char *description)
     static Tool tool = {start_tool, stop_tool, 0};
     KEEP_ERRNO;
     const Runtime *runtime = start_runtime(description);
-    settle_member(runtime);
+    identify_member(runtime);
     Tool *(*next)(unsigned, const char *) = dlsym(RTLD_NEXT, "ompt_start_tool");
     Tool *theirs = next ? next(version, description) : NULL;
     bool expects_another = value_in(environ, OMP_TOOL_LIBRARIES) || dlsym(RTLD_DEFAULT, "__tsan_init");
