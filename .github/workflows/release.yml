@@ -1,4 +1,4 @@
-# On a tag such as v0.2.0: builds the wheels, tests each on its own architecture, and attaches them to a release.
+# On a tag such as v0.3.0: builds the wheels, tests each on its own architecture, and attaches them to a release.
 # Started by hand, it only builds and tests.
 name: release
 

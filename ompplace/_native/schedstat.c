@@ -14,7 +14,7 @@ enum {
     BATCH = 6,
     BUSY_PERCENT = 25,  /* of its time that a member runs or waits, spinning included */
     LIGHT_PERCENT = 10, /* that one thread may wait. The kernel's own threads take far less. */
-    /* Of one CPU's time, for each doubling of the team. docs/crowding.md has the model. */
+    /* Of one CPU's time, for each doubling of the team. docs/architecture.md has the model. */
     HEAVY_PERCENT = 35,
     MOST_TIMES_HEAVY = 3, /* so that no single reading decides */
 };

@@ -378,7 +378,7 @@ class TestOddProcesses:
         else:  # Give up root once all is imported, since the checkout may be root's alone.
             pid, prefix = (
                 os.getpid(),
-                "import ompplace.cli._check, os; os.setuid(65534); ",
+                "import ompplace.cli._check, os, psutil; os.setuid(65534); ",
             )
         code = f"{prefix}from ompplace.cli import main; exit(main(['check', '{pid}']))"
         assert "another user" in run(sys.executable, "-c", code, status=2).stderr

@@ -114,6 +114,7 @@ def test_children_of_a_pinned_main_thread(native, start):
 
 @pytest.mark.live
 @pytest.mark.parametrize("where", ["inside", "outside"])
+@pytest.mark.fixed_pins
 def test_a_drifted_worker_is_pinned_as_planned(native, start, where):
     need_cores(2 if where == "inside" else 3)
     worker = start(*OMPPLACE, "run", "--cpus", PAIR, native.program(), "spin", ready=1)

@@ -104,7 +104,8 @@ def test_other_users_jobs_are_listed_for_all_and_judged_by_root(native, start):
     everyones = json.loads(ompplace("check", "--all", "--json", status=1).stdout)
     assert theirs in [set(each["pids"]) for each in everyones["findings"] if each["code"] == "shared-cores"]
     # It gives up root once all is imported, since the checkout may be root's alone.
-    code = "import ompplace.cli._check, json, os, pwd; os.setuid(60001); from ompplace.cli import main; "
+    code = "import ompplace.cli._check, json, os, psutil; os.setuid(60001); "
+    code += "from ompplace.cli import main; "
     third = json.loads(run(sys.executable, "-c", code + "main(['check', '--all', '--json'])").stdout)
     assert listed(third) == theirs and not third["findings"] and any("root can" in n for n in third["notes"])
 

@@ -103,6 +103,7 @@ def test_sglang_has_cache_groups_spare_lists_and_bound_memory(tree):
 
 
 @pytest.mark.live
+@pytest.mark.fixed_pins
 def test_workers_start_in_their_places(native):
     manager, before = OMPProcessManager(config(min(2, len(CORES)))), dict(os.environ)
     for placement in manager.plan:

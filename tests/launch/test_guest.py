@@ -17,6 +17,7 @@ def team(native, *options, **keywords):
     return json.loads(ompplace("run", *options, "--", native.program(), **keywords).stdout)["teams"][0]
 
 
+@pytest.mark.fixed_pins
 def test_cpuset_on_the_second_node(native, cgroup):
     node = HOST.nodes[1]
     inside = cgroup(cpus=node.cpus, mems=node.id)
@@ -41,6 +42,7 @@ def test_offline_cpu(native):
     assert masks == [str(cpus), *map(str, list(cpus)[1:])] and 3 in cpus
 
 
+@pytest.mark.fixed_pins
 def test_memory_only_node(native):
     if all(node.cpus for node in HOST.nodes):
         pytest.skip("needs a node without CPUs")
@@ -71,6 +73,7 @@ def lxcfs(tmp_path):
     return lxcfs
 
 
+@pytest.mark.fixed_pins
 def test_lxcfs_with_a_cpuset(native, cgroup, lxcfs):
     cpus = HOST.cores[-1] | HOST.cores[-2]
     inside = {"preexec_fn": cgroup(cpus=cpus, mems=1).join}

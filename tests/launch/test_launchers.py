@@ -95,6 +95,7 @@ def test_open_mpi_defaults(native, ranks):
 @pytest.mark.parametrize(
     "launcher", [("openmpi", "--bind-to", "none"), ("mpich",)], ids=lambda words: words[0]
 )
+@pytest.mark.fixed_pins
 def test_unbound_ranks_divide_the_machine(native, launcher):
     need_cores(2)
     done = mpirun(*launcher, "-np", 2, *OMPPLACE, "run", "--", native.program())
@@ -113,6 +114,7 @@ def test_a_rank_keeps_a_mask_of_its_own(native):
 
 
 @pytest.mark.slow
+@pytest.mark.fixed_pins
 def test_torchrun(native):
     need_cores(2)
     done = run(*torchrun(2), *OMPPLACE, "run", native.program())

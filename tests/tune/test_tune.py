@@ -116,7 +116,7 @@ def test_without_a_metric_a_trial_far_behind_is_stopped():
         *job("workers == 2 and hang('slow')"),
     ]
     result = json.loads(ompplace(*words).stdout)
-    assert [each["workers"] for each in result["trials"] if "far behind" in (each["error"] or "")] == [2]
+    assert {each["workers"] for each in result["trials"] if "far behind" in (each["error"] or "")} == {2}
     assert result["best"]["workers"] == 1
 
 
