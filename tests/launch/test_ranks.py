@@ -49,6 +49,7 @@ def test_a_pid_namespace_for_each_rank(native, flags, through):
 
 
 @pytest.mark.live
+@pytest.mark.fixed_pins
 def test_ranks_in_pid_namespaces_that_share_a_mask_divide_it(native):
     need_cores(4)
     rank = [*unshare("--pid", "--fork", "--mount-proc"), *OMPPLACE, "run", native.program()]
@@ -94,6 +95,7 @@ def test_a_launcher_inside_a_worker_divides_the_workers_cpus(native, name):
     assert "replaces your" not in done.stderr
 
 
+@pytest.mark.fixed_pins
 def test_a_rank_that_is_placed_does_not_divide_its_share_again(native):
     copy = ["sh", "-c", 'LOCAL_RANK=$MPI_LOCALRANKID LOCAL_WORLD_SIZE=2 "$@"', "sh"]
     done = mpirun("mpich", "-np", 2, *OMPPLACE, "run", "--", *copy, *OMPPLACE, "run", native.program())
@@ -102,6 +104,7 @@ def test_a_rank_that_is_placed_does_not_divide_its_share_again(native):
 
 
 @pytest.mark.slow
+@pytest.mark.fixed_pins
 def test_two_torchruns_under_mpirun(native):
     done = mpirun("mpich", "-np", 2, *torchrun(1), *OMPPLACE, "run", native.program())
     assert by_rank(done) == {p.rank: planned_masks(p) for p in OMPProcessManager(2).plan}
@@ -127,6 +130,7 @@ def test_deepspeeds_argument_goes_to_the_script(tmp_path, word):
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
 @pytest.mark.slow
+@pytest.mark.fixed_pins
 def test_deepspeed(native):
     world = base64.urlsafe_b64encode(b'{"localhost": [0, 1]}').decode()
     launch = ["-m", "deepspeed.launcher.launch", f"--world_info={world}", "--module", "ompplace"]

@@ -175,6 +175,7 @@ def test_under_a_grant_the_count_is_a_default(native, family):
 
 
 @pytest.mark.parametrize("name", ["libgomp.so.1.0.0", "libomp.so"])
+@pytest.mark.fixed_pins
 def test_the_newest_runtimes(native, worker, name):
     """From GCC 13 libgomp reads `environ` itself, as libomp does."""
     if "OMPPLACE_TEST_RUNTIMES" not in os.environ:

@@ -49,6 +49,7 @@ def test_inherited_policy_is_kept_and_the_parents_restored(native):
     assert get_memory_policy() == before
 
 
+@pytest.mark.fixed_pins
 def test_refusal_keeps_the_cpu_binding_and_warns_once(native, tmp_path):
     subprocess.run([*CC, "-o", tmp_path / "like_docker", PROGRAMS / "like_docker.c"], check=True)
     manager = OMPProcessManager(min(2, len(HOST.allowed)))
