@@ -12,13 +12,13 @@ cdef extern from "_native/cores.c":
         pass
     ctypedef struct CoreRequest:
         int size
-        const Mask* pool
+        const Mask* allowed
         const Mask* unusable
         const TeamLocation* team
         int primary_cpu
     enum:
         NO_CPU
-        MOST_CPUS
+        MAX_CPUS
     bint has_cpu(const Mask* mask, int cpu)
     void read_cores(const char* text)
     int choose_cores(const CoreRequest* request, Mask* chosen)
@@ -36,4 +36,4 @@ def closest_cores(str listing, int count):
     with _lock:
         read_cores(listing.encode())
         choose_cores(&request, &chosen)
-    return [cpu for cpu in range(MOST_CPUS) if has_cpu(&chosen, cpu)]
+    return [cpu for cpu in range(MAX_CPUS) if has_cpu(&chosen, cpu)]

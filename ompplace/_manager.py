@@ -154,7 +154,7 @@ class Manager:
     ) -> ProcessPoolExecutor:
         """Return a ProcessPoolExecutor with a worker for each rank, spawned as by `process`.
 
-        Each worker first calls `initializer(*initargs)`.
+        The workers start with the first task, and each first calls `initializer(*initargs)`.
 
         >>> with OMPProcessManager(workers=2) as manager:
         ...     list(manager.executor().map(abs, [-1, -2]))

@@ -84,10 +84,10 @@ SPIN_ALWAYS = "always"
 SPIN_NEVER = "never"
 
 # The names of the watcher, the thread that makes crowded teams give way. The kernel keeps 15 letters.
-WATCHER_SPINS = "ompplace:ready"
-WATCHER_YIELDS = "ompplace:yields"
+WATCHER_READY = "ompplace:ready"
+WATCHER_CROWDED = "ompplace:yields"
 WATCHER_CANNOT = "ompplace:cannot"
-WATCHER_NAMES = (WATCHER_SPINS, WATCHER_YIELDS, WATCHER_CANNOT)
+WATCHER_NAMES = (WATCHER_READY, WATCHER_CROWDED, WATCHER_CANNOT)
 
 # The variables of the loader, the runtimes and other thread pools.
 LD_PRELOAD = "LD_PRELOAD"

@@ -7,7 +7,7 @@ import platform
 import subprocess
 
 import pytest
-from support.crowds import GIVEN_WAY, READY, Team, rival_on
+from support.crowds import ASLEEP, READY, Team, rival_on
 from support.running import CORES, PROGRAMS, planned_masks
 
 from ompplace import OMPProcessManager
@@ -106,5 +106,5 @@ def test_a_crowded_team_gives_way_and_comes_back(native, start):
     team = Team(start(*command, env=variables, stdin=subprocess.PIPE, cwd=PROGRAMS), pause=0.3)
     team.becomes(READY)
     with rival_on(max(placement.team), native.plain_program("spinner"), emulated({})):
-        team.becomes(GIVEN_WAY)
+        team.becomes(ASLEEP)
     team.becomes(READY)

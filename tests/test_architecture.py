@@ -35,7 +35,7 @@ EXCEPTIONS = {("_topology", "_machine"), ("__main__", "cli")}
 NATIVE_ORDER = """
     common next mask kernel elf_objects protection variables activation own_imports locks cores host_load
     executables counts state report runtimes spinning stubs pools sharing consumers heap huge_pages
-    allocations preload held_cpus members pinning team schedstat crowding watcher
+    allocations deferred_libgomp held_cpus members pinning team schedstat crowding watcher
     placements python environment lifecycle regions threads loading ompt hooks exec_hooks
 """
 

@@ -58,6 +58,7 @@ def test_example(tmp_path, need, language, code):
         pytest.skip("needs CPUs 0 and 1")
     for name in ("worker.py", "train.py"):
         shutil.copy(ROOT / "examples/worker.py", tmp_path / name)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     pool = "import multiprocessing\nif __name__ == '__main__': multiprocessing.Pool(2).map(abs, [1, 2])\n"
     (tmp_path / "script_with_a_pool.py").write_text(pool)
     (tmp_path / "app").write_text("#!/usr/bin/env python\nimport worker\n")

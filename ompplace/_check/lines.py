@@ -3,6 +3,7 @@
 A line never holds the user's own command, which may have secrets, and which could not be rebuilt truly.
 """
 
+import math
 import os
 import sys
 from collections.abc import Mapping
@@ -69,7 +70,12 @@ def _options(origin: Process, fixes: list[tuple[Process, Fix]], sample: Sample) 
     before: dict[str, object] = {**given_in_text(origin.options)}
     if removed & before.keys() & {"map", "near"}:
         before["workers"] = origin.workers
-    return {name: value for name, value in before.items() if name not in removed} | wanted
+    options = {name: value for name, value in before.items() if name not in removed} | wanted
+    if "claim" in wanted:  # `run` would refuse one that is too small for all its processes.
+        processes = math.prod(int(str(options.get(name) or 1)) for name in ("workers", "children"))
+        cores = len(sample.cores(sample.reach(origin)))
+        options["claim"] = max(int(str(wanted["claim"])), min(processes, cores))
+    return options
 
 
 def _for_workers(origin: Process, sample: Sample) -> dict[str, object] | None:

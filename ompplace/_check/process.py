@@ -16,7 +16,11 @@ READY, GIVEN_WAY, CANNOT = "ready", "given-way", "cannot"
 OPENMP, BLAS, PROGRAM = "OpenMP's", "OpenBLAS's", "the program's"  # whose a thread is
 # Why the loader has not loaded an entry of LD_PRELOAD.
 NO_FILE, PASSED_OVER, SPLIT = "no file", "passed over", "split"
-_STATES = {protocol.WATCHER_SPINS: READY, protocol.WATCHER_YIELDS: GIVEN_WAY, protocol.WATCHER_CANNOT: CANNOT}
+_STATES = {
+    protocol.WATCHER_READY: READY,
+    protocol.WATCHER_CROWDED: GIVEN_WAY,
+    protocol.WATCHER_CANNOT: CANNOT,
+}
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ typedef struct {
 } Use;
 
 /* For each runtime: all the libraries that name it are bound to it. They may call into each other's regions. */
-static bool keeps_its_libraries[MOST_RUNTIMES];
+static bool keeps_its_libraries[MAX_RUNTIMES];
 
 static bool is_openmp(const char *name)
 {
@@ -193,7 +193,7 @@ static Binding choose_binding(const Object *consumer, Object *own)
     const Runtime *named = named_runtime(consumer);
     if (is_split(consumer, own)) {
         debug("the calls of %s would split between two runtimes, so all go to %s", consumer->path, own->path);
-        report_remedy(JOINED_CALLS);
+        report_cure(JOINED_CALLS);
         if (named)
             keeps_its_libraries[named->number] = true;
         return ALL_TO_OWN;

@@ -8,21 +8,21 @@ typedef enum { L3_GROUP, NODE, HOST, LEVELS } Level;
 typedef struct {
     short start, end; /* in `cpus` */
     short group[LEVELS];
-    short usable_cpu; /* its first CPU in the pool, or NO_CPU if it cannot be had */
+    short usable_cpu; /* its first allowed CPU, or NO_CPU if it cannot be had */
 } Core;
 
-static Core cores[MOST_CPUS];
-static short cpus[MOST_CPUS];
-static const Core *cores_by_cpu[MOST_CPUS];
+static Core cores[MAX_CPUS];
+static short cpus[MAX_CPUS];
+static const Core *cores_by_cpu[MAX_CPUS];
 static int core_count;
 
 void read_cores(const char *text)
 {
     Core core = {0};
     memset(cores_by_cpu, 0, sizeof cores_by_cpu);
-    for (core_count = 0; *text >= '0' && *text <= '9' && core.end < MOST_CPUS;) {
+    for (core_count = 0; *text >= '0' && *text <= '9' && core.end < MAX_CPUS;) {
         char *end;
-        cpus[core.end++] = (short)(strtoul(text, &end, 10) % MOST_CPUS);
+        cpus[core.end++] = (short)(strtoul(text, &end, 10) % MAX_CPUS);
         cores_by_cpu[cpus[core.end - 1]] = &cores[core_count];
         if (*end != ',') {
             cores[core_count++] = core;
@@ -42,11 +42,11 @@ static int first_among(const Core *core, const Mask *mask)
     return NO_CPU;
 }
 
-int count_cores(const Mask *pool)
+int count_cores(const Mask *allowed)
 {
     int count = 0;
     for (const Core *core = cores; core < cores + core_count; core++)
-        count += first_among(core, pool) != NO_CPU;
+        count += first_among(core, allowed) != NO_CPU;
     return count;
 }
 
@@ -60,7 +60,7 @@ void add_siblings(Mask *mask)
 
 static const Core *listed_core_of(int cpu)
 {
-    return cpu >= 0 && cpu < MOST_CPUS ? cores_by_cpu[cpu] : NULL;
+    return cpu >= 0 && cpu < MAX_CPUS ? cores_by_cpu[cpu] : NULL;
 }
 
 static const Core *core_of(int cpu)
@@ -169,7 +169,8 @@ int choose_cores(const CoreRequest *request, Mask *chosen)
 {
     const TeamLocation *team = request->team;
     for (Core *core = cores; core < cores + core_count; core++)
-        core->usable_cpu = first_among(core, request->unusable) == NO_CPU ? first_among(core, request->pool) : NO_CPU;
+        core->usable_cpu =
+            first_among(core, request->unusable) == NO_CPU ? first_among(core, request->allowed) : NO_CPU;
     memset(chosen, 0, sizeof *chosen);
     if (group_of(cores, HOST).usable < request->size)
         return NO_CPU;
@@ -192,14 +193,14 @@ int choose_cores(const CoreRequest *request, Mask *chosen)
 }
 
 /* Each round gives a core one more, so that none gets three while another has one. Gives how many it has added. */
-static int add_siblings_in(Group group, int wanted, const Mask *pool, Mask *chosen)
+static int add_siblings_in(Group group, int wanted, const Mask *allowed, Mask *chosen)
 {
     int added = 0;
     for (int before = -1; added < wanted && added > before;) {
         before = added;
         for (const Core *core = group.start; core < group.end && added < wanted; core++) {
             int at = core->start;
-            while (at < core->end && (has_cpu(chosen, cpus[at]) || !has_cpu(pool, cpus[at])))
+            while (at < core->end && (has_cpu(chosen, cpus[at]) || !has_cpu(allowed, cpus[at])))
                 at++;
             if (at < core->end)
                 add_cpu(chosen, cpus[at]), added++;
@@ -214,8 +215,8 @@ void add_siblings_for(const CoreRequest *request, Mask *chosen)
     for (const Core *next = cores; next < cores + core_count;) {
         Group node = group_of(next, NODE);
         int without_core = count_threads_on_node(request->team, next) - (int)(node.end - node.start);
-        missing -= add_siblings_in(node, smaller(without_core, missing), request->pool, chosen);
+        missing -= add_siblings_in(node, smaller(without_core, missing), request->allowed, chosen);
         next = node.end;
     }
-    add_siblings_in(group_of(cores, HOST), missing, request->pool, chosen);
+    add_siblings_in(group_of(cores, HOST), missing, request->allowed, chosen);
 }

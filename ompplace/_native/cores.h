@@ -4,7 +4,7 @@
 
 /* As in "0,8:1,9+2,10:3,11/4,12": a colon ends a core, a plus an L3 group, and a slash a node. */
 void read_cores(const char *text);
-int count_cores(const Mask *pool);
+int count_cores(const Mask *allowed);
 void add_siblings(Mask *cpus);
 
 typedef enum { SAME_CPU, SAME_CORE, SAME_L3_GROUP, SAME_NODE, SAME_HOST } Distance;
@@ -13,13 +13,13 @@ bool are_within(int one, int other, Distance distance);
 /* Where a team's threads are. */
 typedef struct {
     Mask own;              /* the CPUs that it is using now */
-    short cpus[MOST_CPUS]; /* on which each thread has last run, the primary thread first */
+    short cpus[MAX_CPUS]; /* on which each thread has last run, the primary thread first */
     int count;             /* of those, or 0 if the threads may go to any node */
 } TeamLocation;
 
 typedef struct {
     int size;
-    const Mask *pool;
+    const Mask *allowed;
     const Mask *unusable; /* One such CPU rules its core out. */
     const TeamLocation *team;
     int primary_cpu;      /* Its memory is likely there too. With NO_CPU, any node is as good. */

@@ -16,23 +16,23 @@
 #include <sys/prctl.h>
 
 static const int64_t
-    /* A rival on a thread's CPU builds this backlog in 40 to 65 ms, and a passing command does not. */
-    CROWDED_BACKLOG = 15 * MS,
+    /* A rival on a thread's CPU builds this excess delay in 40 to 65 ms, and a passing command does not. */
+    CROWDED_DELAY = 15 * MS,
     SAMPLE_INTERVAL = 30 * MS, IDLE_SAMPLE_INTERVAL = 80 * MS,
     LONGEST_INTERVAL = 500 * MS,
     TIME_TO_SEE_WORK = 500 * MS, /* The primary thread that has started the watcher may be about to pause. */
     /* A probe must outlast a quota's period of 100 ms. */
-    PROBE_BACKLOG = 8 * MS, PROBE_INTERVAL = 10 * MS, PROBE_LENGTH = 200 * MS,
-    RELAPSE_BACKLOG = 20 * MS, /* Right after a sleep, this much of the team's is proof enough. */
-    /* Sleeps double while probes end early. The longest and a probe together stay under a second. */
-    SHORTEST_SLEEP = 10 * MS, LONGEST_SLEEP = 640 * MS,
+    PROBE_DELAY = 8 * MS, PROBE_INTERVAL = 10 * MS, PROBE_LENGTH = 200 * MS,
+    RELAPSE_DELAY = 20 * MS, /* Right after a sleep, this much of the team's is proof enough. */
+    /* The time between probes doubles while they fail at once. It stays under a second. */
+    MIN_BACKOFF = 10 * MS, MAX_BACKOFF = 640 * MS,
     REVIEW_INTERVAL = 150 * MS; /* of the held CPUs, against other jobs' pins and claims */
 
 /* Reading every CPU's load takes milliseconds on a large host, which an idle or a pinned team rarely spends. */
 enum { IDLE_REVIEWS_A_MEASUREMENT = 16, PINNED_REVIEWS_A_MEASUREMENT = 4 };
 
 /* While a team is pinned, one member pays for the watcher. That gets this part of the time, and may save some. */
-enum { TIMES_OWN_WORK = 400, MOST_SAVED_MS = 2000 };
+enum { CPU_BUDGET_DIVISOR = 400, MAX_SAVED_MS = 2000 };
 
 static int has_stop_request;
 static sigset_t blocked_signals; /* in the program's thread that started the watcher */
@@ -61,7 +61,7 @@ static void take_own_signals(void)
 }
 
 /* False if the watcher is to stop. */
-static bool sleep_for(int64_t time)
+static bool pause_watcher(int64_t time)
 {
     futex_wait(&has_stop_request, false, time);
     take_own_signals();
@@ -76,14 +76,18 @@ static void set_watcher_name(const char *name)
         prctl(PR_SET_NAME, shown = name);
 }
 
-typedef enum { PINNED, FLOATING, SLEEPING } TeamMode;
+typedef enum {
+    MODE_NORMAL,   /* Teams spin, and one may be pinned. */
+    MODE_UNPINNED, /* They are crowded, and spin without pins. */
+    MODE_PASSIVE,  /* They are heavily crowded, and sleep between regions. */
+} TeamMode;
 
 static TeamMode present_mode;
 static int64_t last_sample_time;
 
-static void reset_sampling(int64_t team_backlog)
+static void reset_sampling(int64_t team_delay)
 {
-    reset_schedstat(team_backlog);
+    reset_schedstat(team_delay);
     last_sample_time = read_clock(CLOCK_MONOTONIC);
 }
 
@@ -91,11 +95,10 @@ static SchedstatReading take_sample(void)
 {
     SchedstatReading reading = read_schedstat();
     int64_t now = read_clock(CLOCK_MONOTONIC);
-    TeamState team_state = present_mode == SLEEPING   ? TEAM_SLEEPING
-                           : present_mode == FLOATING ? TEAM_GIVING_WAY
-                           : pinned_primary()          ? TEAM_PINNED
-                                                        : TEAM_UNPINNED;
-    if (reading.has_busy_member || reading.worst_backlog)
+    TeamState team_state = pinned_primary() ? TEAM_PINNED : TEAM_UNPINNED;
+    if (present_mode != MODE_NORMAL)
+        team_state = present_mode == MODE_PASSIVE ? TEAM_SLEEPING : TEAM_CROWDED;
+    if (reading.has_busy_member || reading.worst_delay)
         report_activity(team_state, now - last_sample_time, reading.activity);
     last_sample_time = now;
     return reading;
@@ -105,8 +108,8 @@ static void set_team_mode(TeamMode mode)
 {
     present_mode = mode;
     lock_state();
-    allow_spinning(mode != SLEEPING);
-    set_pinning(mode == PINNED);
+    allow_spinning(mode != MODE_PASSIVE);
+    set_pinning(mode == MODE_NORMAL);
     unlock_state();
 }
 
@@ -144,31 +147,31 @@ typedef struct {
 static int64_t interval_within_budget(CpuBudget *budget, int64_t interval)
 {
     int64_t now = read_clock(CLOCK_MONOTONIC), worked = read_clock(CLOCK_THREAD_CPUTIME_ID);
-    if (budget->earliest_sample < now - MOST_SAVED_MS * MS)
-        budget->earliest_sample = now - MOST_SAVED_MS * MS;
-    budget->earliest_sample += TIMES_OWN_WORK * (worked - budget->worked);
+    if (budget->earliest_sample < now - MAX_SAVED_MS * MS)
+        budget->earliest_sample = now - MAX_SAVED_MS * MS;
+    budget->earliest_sample += CPU_BUDGET_DIVISOR * (worked - budget->worked);
     budget->worked = worked;
     if (budget->earliest_sample > now + LONGEST_INTERVAL)
         budget->earliest_sample = now + LONGEST_INTERVAL;
     return budget->earliest_sample - now > interval ? budget->earliest_sample - now : interval;
 }
 
-/* Gives the team's backlog too, since the crowding has begun to build that. */
-static bool wait_for_crowding(int64_t *team_backlog)
+/* True once a thread is crowded, and false if the watcher is to end. `team_delay` gets what has built up by then. */
+static bool wait_for_crowding(int64_t *team_delay)
 {
     int64_t begun = read_clock(CLOCK_MONOTONIC);
     CpuBudget budget = {.worked = read_clock(CLOCK_THREAD_CPUTIME_ID)};
     Reviews reviews = {0};
     reset_sampling(0);
     for (bool was_busy = true;;) {
-        set_watcher_name(has_uncontrolled_spinning() ? WATCHER_CANNOT : WATCHER_SPINS);
-        if (!sleep_for(interval_within_budget(&budget, was_busy ? SAMPLE_INTERVAL : IDLE_SAMPLE_INTERVAL)))
+        set_watcher_name(has_unmanaged_spinning() ? WATCHER_CANNOT : WATCHER_READY);
+        if (!pause_watcher(interval_within_budget(&budget, was_busy ? SAMPLE_INTERVAL : IDLE_SAMPLE_INTERVAL)))
             return false;
         SchedstatReading reading = take_sample();
-        *team_backlog = reading.team_backlog;
-        if (reading.worst_backlog >= CROWDED_BACKLOG)
+        *team_delay = reading.team_delay;
+        if (reading.worst_delay >= CROWDED_DELAY)
             return true;
-        if (state.earns_pins && read_clock(CLOCK_MONOTONIC) - begun > TIME_TO_SEE_WORK && !has_team_to_watch())
+        if (state.pins_when_busy && read_clock(CLOCK_MONOTONIC) - begun > TIME_TO_SEE_WORK && !has_team_to_watch())
             return false;
         if (reading.has_busy_member && !was_busy)
             reviews.next_time = 0;
@@ -177,17 +180,18 @@ static bool wait_for_crowding(int64_t *team_backlog)
     }
 }
 
-/* While the threads wait even without spinning, a probe is all but sure to fail. A young sleep is checked often,
+/* While the threads wait even without spinning, a probe is all but sure to fail. The first part of a backoff is
+ * checked often,
  * since its rival may be a burst, and sleeping beside nobody is what costs most. */
 static void let_teams_sleep(int64_t least)
 {
-    set_team_mode(SLEEPING);
+    set_team_mode(MODE_PASSIVE);
     review_held_cpus();
-    for (int64_t slept = 0; slept < LONGEST_SLEEP;) {
+    for (int64_t slept = 0; slept < MAX_BACKOFF;) {
         int64_t interval = slept < PROBE_LENGTH ? PROBE_INTERVAL : SAMPLE_INTERVAL;
         reset_sampling(0);
         slept += interval;
-        if (!sleep_for(interval) || (!take_sample().worst_backlog && slept >= least))
+        if (!pause_watcher(interval) || (!take_sample().worst_delay && slept >= least))
             return;
     }
 }
@@ -195,42 +199,42 @@ static void let_teams_sleep(int64_t least)
 typedef enum { CLEAR, LIGHT, HEAVY } Crowding;
 
 /* Spinning in a heavy crowd wastes CPU time, so after a sleep the watcher samples more often. */
-static Crowding probe_crowding(int64_t *team_backlog, int64_t interval)
+static Crowding probe_crowding(int64_t *team_delay, int64_t interval)
 {
     int64_t end = read_clock(CLOCK_MONOTONIC) + PROBE_LENGTH;
     Crowding crowding = CLEAR;
-    set_team_mode(FLOATING);
+    set_team_mode(MODE_UNPINNED);
     review_held_cpus();
-    reset_sampling(*team_backlog);
+    reset_sampling(*team_delay);
     for (int readings = 0; read_clock(CLOCK_MONOTONIC) < end || readings < readings_for_all_threads(); readings++) {
-        if (!sleep_for(read_clock(CLOCK_MONOTONIC) < end ? interval : SAMPLE_INTERVAL))
+        if (!pause_watcher(read_clock(CLOCK_MONOTONIC) < end ? interval : SAMPLE_INTERVAL))
             break;
         SchedstatReading reading = take_sample();
-        if ((*team_backlog = reading.team_backlog) >= HEAVY_BACKLOG)
+        if ((*team_delay = reading.team_delay) >= HEAVY_DELAY)
             return HEAVY;
-        if (reading.worst_backlog >= PROBE_BACKLOG)
+        if (reading.worst_delay >= PROBE_DELAY)
             crowding = LIGHT;
     }
     return crowding;
 }
 
-static bool give_way_until_clear(int64_t team_backlog)
+static bool give_way_until_clear(int64_t team_delay)
 {
-    int64_t sleep_time = SHORTEST_SLEEP;
+    int64_t backoff = MIN_BACKOFF;
     Crowding crowding = LIGHT;
     debug("its teams are crowded, and give way");
-    set_watcher_name(WATCHER_YIELDS);
+    set_watcher_name(WATCHER_CROWDED);
     while (!LOAD(has_stop_request)) {
         int64_t begun = read_clock(CLOCK_MONOTONIC);
-        crowding = probe_crowding(&team_backlog, crowding == HEAVY ? PROBE_INTERVAL : SAMPLE_INTERVAL);
+        crowding = probe_crowding(&team_delay, crowding == HEAVY ? PROBE_INTERVAL : SAMPLE_INTERVAL);
         if (crowding == CLEAR)
             return !LOAD(has_stop_request);
         if (read_clock(CLOCK_MONOTONIC) - begun >= PROBE_LENGTH / 2) /* This crowd comes and goes. */
-            sleep_time = SHORTEST_SLEEP;
+            backoff = MIN_BACKOFF;
         if (crowding == HEAVY) {
-            let_teams_sleep(sleep_time);
-            team_backlog = HEAVY_BACKLOG - RELAPSE_BACKLOG;
-            sleep_time = sleep_time < LONGEST_SLEEP ? 2 * sleep_time : sleep_time;
+            let_teams_sleep(backoff);
+            team_delay = HEAVY_DELAY - RELAPSE_DELAY;
+            backoff = backoff < MAX_BACKOFF ? 2 * backoff : backoff;
         }
     }
     return false;
@@ -238,7 +242,7 @@ static bool give_way_until_clear(int64_t team_backlog)
 
 void stop_giving_way(void)
 {
-    set_team_mode(PINNED);
+    set_team_mode(MODE_NORMAL);
 }
 
 bool watch_teams(const sigset_t *programs_blocked_signals)
@@ -247,16 +251,16 @@ bool watch_teams(const sigset_t *programs_blocked_signals)
     if (!open_schedstat()) {
         debug("cannot see its threads wait, so its teams never give way");
         set_watcher_name(WATCHER_CANNOT);
-        for (Reviews reviews = {0}; !state.earns_pins && sleep_for(IDLE_SAMPLE_INTERVAL);)
+        for (Reviews reviews = {0}; !state.pins_when_busy && pause_watcher(IDLE_SAMPLE_INTERVAL);)
             update_pins(&reviews, true);
         return false;
     }
-    for (int64_t team_backlog; wait_for_crowding(&team_backlog) && give_way_until_clear(team_backlog);) {
+    for (int64_t team_delay; wait_for_crowding(&team_delay) && give_way_until_clear(team_delay);) {
         debug("its teams are no longer crowded");
         unpin_team_on_any_cores();
-        set_team_mode(PINNED);
+        set_team_mode(MODE_NORMAL);
     }
     unpin_earned_team();
-    set_team_mode(PINNED);
+    set_team_mode(MODE_NORMAL);
     return true;
 }

@@ -4,7 +4,7 @@
 
 #include <signal.h>
 
-/* Returns when it is asked to stop, or when the teams that had to earn it are idle. False if it could not see them. */
+/* Returns when it is asked to stop, or under plain `run` when all teams are idle. False without schedstat. */
 bool watch_teams(const sigset_t *programs_blocked_signals);
 void set_stop_request(bool is_to_stop);
 void stop_giving_way(void);

@@ -18,12 +18,12 @@ static Object object_from(const struct dl_phdr_info *listing)
             if (segment->p_flags & PF_W && segment->p_memsz > segment->p_filesz) {
                 object.data_start = address;
                 object.data_end = address + segment->p_filesz;
-                object.variables_end = object.end;
+                object.bss_end = object.end;
             }
         } else if (segment->p_type == PT_DYNAMIC) {
             object.dynamic = (const void *)address;
         } else if (segment->p_type == PT_TLS) {
-            object.thread_data = segment;
+            object.tls_segment = segment;
         }
     }
     return object;

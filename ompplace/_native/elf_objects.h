@@ -8,13 +8,14 @@ typedef struct {
     const char *path;
     uintptr_t bias, start, end;
     uintptr_t data_start, data_end; /* the variables that have an initial value */
-    uintptr_t variables_end;        /* of those that follow, and start as zero */
+    uintptr_t bss_end;        /* of those that follow, and start as zero */
     const ElfW(Dyn) *dynamic;
-    const ElfW(Phdr) *segments, *thread_data;
+    const ElfW(Phdr) *segments, *tls_segment;
     int segment_count;
 } Object;
 
-/* A symbol that an object looks up. `slot` holds the result, once the loader has bound it. */
+/* A symbol that an object looks up. `slot` is its entry in the GOT, which holds the result once the loader has
+ * bound it. */
 typedef struct {
     const char *name;
     size_t index;

@@ -10,7 +10,7 @@
 static void add_edit(Edits *edits, StringList environment, const char *name, const char *value)
 {
     const char *present = value_in(environment, name);
-    if (edits->count < MOST_EDITS && (present || value) && !strings_equal(present, value)) {
+    if (edits->count < MAX_EDITS && (present || value) && !strings_equal(present, value)) {
         edits->list[edits->count].name = name;
         edits->list[edits->count++].value = value;
     }
@@ -126,7 +126,7 @@ static bool is_edited(const Edits *edits, const char *entry)
 size_t size_when_edited(StringList environment)
 {
     enum { LONGEST_SHORT_ENTRY = 64 };
-    size_t size = (MOST_EDITS + 2) * (sizeof(char *) + LONGEST_SHORT_ENTRY) + strlen(state.launch.cpu_list);
+    size_t size = (MAX_EDITS + 2) * (sizeof(char *) + LONGEST_SHORT_ENTRY) + strlen(state.launch.cpu_list);
     for (; *environment; environment++)
         size += sizeof(char *) + strlen(*environment);
     return size;

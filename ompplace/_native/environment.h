@@ -3,12 +3,12 @@
 #pragma once
 #include "common.h"
 
-enum { MOST_EDITS = 64 };
+enum { MAX_EDITS = 64 };
 
 typedef struct {
     struct {
         const char *name, *value; /* A value of NULL removes the variable. */
-    } list[MOST_EDITS];
+    } list[MAX_EDITS];
     size_t count;
     const char *dropped_preloads, *kept_preload; /* entries of LD_PRELOAD */
     Decimal number;

@@ -1,4 +1,4 @@
-/* Stands in for each of libc's ways to start a program, and passes on a copy of the variables that environment.c
+/* Interposes each of libc's ways to start a program, and passes on a copy of the variables that environment.c
  * has edited. The exec functions may run after vfork or on a signal's stack, so what is large goes into a mapping. */
 #include "lifecycle.h"
 #include "next.h"

@@ -15,7 +15,7 @@
 enum {
     /* Freeing a much smaller block would only put it into a cache. With its header, this one shifts no alignment. */
     GUARD_SIZE = 4096 - sizeof(size_t),
-    MOST_UNTOUCHED = 8 << 20,
+    MAX_UNTOUCHED = 8 << 20,
     LARGEST_THRESHOLD = 32 << 20, /* DEFAULT_MMAP_THRESHOLD_MAX */
     /* A job's memory changes, so the mark is found again whenever the heap has shrunk by this much in all. */
     FIRST_ROUND = 128 << 20, LONGEST_ROUND = 1 << 30,
@@ -76,7 +76,7 @@ static bool has_sparse_blocks(const char *end)
     if (!lowest_mark || low_water_mark < lowest_mark)
         lowest_mark = low_water_mark;
     size_t size = end - lowest_mark;
-    return size > MOST_UNTOUCHED && count_bytes_not_in_state(RESIDENT, lowest_mark, size) > MOST_UNTOUCHED + size / 16;
+    return size > MAX_UNTOUCHED && count_bytes_not_in_state(RESIDENT, lowest_mark, size) > MAX_UNTOUCHED + size / 16;
 }
 
 static void note_shrinking(char *before, char *after)
@@ -108,7 +108,7 @@ void free_in_heap(char *block, size_t size)
         replace_guard_block(last_guard = NULL);
     if (size >= LARGE_BLOCK && block > last_guard && may_put_guard_at(block)) {
         replace_guard_block(glibc.realloc(block, GUARD_SIZE));
-        report_remedy(KEPT_MEMORY);
+        report_cure(KEPT_MEMORY);
     } else {
         glibc.free(block);
     }

@@ -6,14 +6,14 @@
 #include "state.h"
 
 /* Another team may take the same cores between our look and our lock. */
-enum { MOST_TRIES = 4 };
+enum { MAX_TRIES = 4 };
 
 HeldCpus held;
 static Lock *lock;
 static bool holds_strict_places;
 static Mask unusable, whole_cores; /* The stack may be small. */
 
-static int cores_in_pool(void)
+static int count_allowed_cores(void)
 {
     static bool has_read;
     assert_locked();
@@ -25,7 +25,7 @@ static int cores_in_pool(void)
 
 int count_cpus_for_team(int threads)
 {
-    int planned = count_cpus(&state.placement->team), cores = cores_in_pool();
+    int planned = count_cpus(&state.placement->team), cores = count_allowed_cores();
     int most = planned && cores > planned ? cores : planned;
     if (state.is_plain) { /* Its planned team has one CPU of each core. */
         whole_cores = state.placement->team;
@@ -37,7 +37,7 @@ int count_cpus_for_team(int threads)
 
 bool takes_any_cores(int size)
 {
-    return state.may_take_any_cores && size < cores_in_pool();
+    return state.may_take_any_cores && size < count_allowed_cores();
 }
 
 static void find_unusable(const Mask *busy)
@@ -50,12 +50,12 @@ static void find_unusable(const Mask *busy)
 int count_free_cores(void)
 {
     find_unusable(NULL);
-    return cores_in_pool() - count_cores(&unusable);
+    return count_allowed_cores() - count_cores(&unusable);
 }
 
 bool are_enough_cores_free(int size)
 {
-    return count_free_cores() >= (size < cores_in_pool() ? size : cores_in_pool());
+    return count_free_cores() >= (size < count_allowed_cores() ? size : count_allowed_cores());
 }
 
 bool has_unknown_work(int own_threads)
@@ -93,7 +93,7 @@ bool have_held_cpus_unused_siblings(void)
 bool are_idle_cores_better(const Mask *busy)
 {
     find_unused_siblings();
-    return count_common_cpus(&whole_cores, busy) && count_cores(busy) < cores_in_pool();
+    return count_common_cpus(&whole_cores, busy) && count_cores(busy) < count_allowed_cores();
 }
 
 static bool lock_held_cpus(int size)
@@ -125,8 +125,8 @@ bool acquire_cpus(int size, int primary_cpu, const TeamLocation *team, const Mas
     CoreRequest request = {size, &state.placement->cpus, &unusable, team, primary_cpu};
     if (!takes_any_cores(size) && acquire_planned_cpus(&request))
         return true;
-    bool has_a_choice = size < cores_in_pool() || size > count_cpus(&state.placement->team);
-    for (int tries = 0; has_a_choice && tries < MOST_TRIES; tries++) {
+    bool has_a_choice = size < count_allowed_cores() || size > count_cpus(&state.placement->team);
+    for (int tries = 0; has_a_choice && tries < MAX_TRIES; tries++) {
         find_unusable(busy);
         if ((held.home = choose_cores(&request, &held.cpus)) == NO_CPU)
             return false;
@@ -148,7 +148,7 @@ void hold_strict_places(void)
 {
     if (holds_strict_places)
         return;
-    cores_in_pool();
+    count_allowed_cores();
     whole_cores = state.placement->team;
     add_siblings(&whole_cores);
     holds_strict_places = lock_cpus(PINS, 0, &whole_cores);

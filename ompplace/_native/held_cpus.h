@@ -6,7 +6,7 @@
 typedef struct {
     Mask cpus;
     int count; /* 0 while there are none */
-    int home;  /* the primary thread's */
+    int home;  /* the one that is left for the primary thread */
 } HeldCpus;
 
 extern HeldCpus held;

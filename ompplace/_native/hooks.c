@@ -1,6 +1,6 @@
-/* Stands in for getenv, setenv, putenv and prctl. Through the first we give defaults that do not show in the
+/* Interposes getenv, setenv, putenv and prctl. Through the first we give defaults that do not show in the
  * environment, and through the next two we see which counts the program sets. prctl tells us that a sandbox begins,
- * in which we must keep still. Any thread may call these, even before main. */
+ * in which we must make no system call of our own. Any thread may call these, even before main. */
 #include "counts.h"
 #include "next.h"
 #include "spinning.h"

@@ -66,7 +66,7 @@ int count_running_threads(void)
     return space ? atoi(space) : 0;
 }
 
-static uint32_t idle_ticks[MOST_CPUS];
+static uint32_t idle_ticks[MAX_CPUS];
 static int64_t measured_since;
 
 /* A line is "cpuN USER NICE SYSTEM IDLE IOWAIT ...": proc_stat(5). */
@@ -74,7 +74,7 @@ static void note_line(char *line, Mask *busy, int64_t least_idle)
 {
     if (line[3] == ' ') /* the sum */
         return;
-    unsigned long cpu = strtoul(line + 3, &line, 10) % MOST_CPUS;
+    unsigned long cpu = strtoul(line + 3, &line, 10) % MAX_CPUS;
     uint32_t idle = 0;
     for (int field = 1; field <= 5; field++) {
         uint32_t ticks = (uint32_t)strtoull(line, &line, 10);
@@ -87,7 +87,7 @@ static void note_line(char *line, Mask *busy, int64_t least_idle)
 
 static void read_idle_ticks(Mask *busy, int64_t least_idle)
 {
-    static char text[MOST_CPUS * 128]; /* The CPUs' lines come first. Only what is read takes memory. */
+    static char text[MAX_CPUS * 128]; /* The CPUs' lines come first. Only what is read takes memory. */
     int file = open_file("/proc/stat", O_RDONLY);
     ssize_t size = read_at(file, text, sizeof text - 1, 0);
     close_file(file);

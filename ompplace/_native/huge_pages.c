@@ -86,7 +86,7 @@ void note_new_mapping(void *block, size_t size)
     /* All of the mapping, or realloc could not move it. The header's first word says how far back that starts. */
     size_t *header = (size_t *)block - 2;
     if (pays && is_safe && !madvise((char *)header - header[0], header[0] + size, MADV_HUGEPAGE))
-        report_remedy(GAVE_HUGE_PAGES);
+        report_cure(GAVE_HUGE_PAGES);
 }
 
 void note_end_of_mapping(void *block, size_t size)

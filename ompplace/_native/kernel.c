@@ -13,34 +13,34 @@
 /* A mask takes a kilobyte, and the stack may be a signal's. So no caller's frame gets one by inlining. */
 #define OWN_FRAME __attribute__((noinline))
 
-bool read_mask(pid_t thread, Mask *mask)
+bool get_affinity(pid_t thread, Mask *mask)
 {
     memset(mask, 0, sizeof *mask);
     return syscall(SYS_sched_getaffinity, thread, sizeof *mask, mask) > 0;
 }
 
-bool set_mask(pid_t thread, const Mask *mask)
+bool set_affinity(pid_t thread, const Mask *mask)
 {
     return !syscall(SYS_sched_setaffinity, thread, sizeof *mask, mask);
 }
 
-OWN_FRAME bool has_mask(pid_t thread, const Mask *mask)
+OWN_FRAME bool has_affinity(pid_t thread, const Mask *mask)
 {
     Mask current;
-    return read_mask(thread, &current) && masks_equal(&current, mask);
+    return get_affinity(thread, &current) && masks_equal(&current, mask);
 }
 
 OWN_FRAME bool has_all_cpus_of(pid_t thread, const Mask *mask)
 {
     Mask current;
-    read_mask(thread, &current);
+    get_affinity(thread, &current);
     return count_common_cpus(&current, mask) == count_cpus(mask);
 }
 
 OWN_FRAME int count_own_cpus(void)
 {
     Mask current;
-    read_mask(0, &current);
+    get_affinity(0, &current);
     return count_cpus(&current);
 }
 
@@ -48,13 +48,13 @@ OWN_FRAME bool pin_to(pid_t thread, int cpu)
 {
     Mask mask = {0};
     add_cpu(&mask, cpu);
-    return set_mask(thread, &mask);
+    return set_affinity(thread, &mask);
 }
 
 OWN_FRAME bool is_pinned_to(pid_t thread, int cpu)
 {
     Mask current;
-    read_mask(thread, &current);
+    get_affinity(thread, &current);
     return count_cpus(&current) == 1 && has_cpu(&current, cpu);
 }
 
@@ -76,8 +76,8 @@ OWN_FRAME void move_threads(const Mask *from, const Mask *to)
             pid_t thread = atoi(entry->d_name);
             /* /proc may be that of another PID namespace. */
             bool is_ours = thread > 0 && !syscall(SYS_tgkill, getpid(), thread, 0);
-            if (is_ours && has_mask(thread, from))
-                set_mask(thread, to);
+            if (is_ours && has_affinity(thread, from))
+                set_affinity(thread, to);
             next += entry->d_reclen;
         }
     close_file(folder);
@@ -86,8 +86,8 @@ OWN_FRAME void move_threads(const Mask *from, const Mask *to)
 /* The launch has tried the same policy, and told the user if the kernel refuses it. */
 void set_memory_policy(int mode, const Mask *nodes)
 {
-    enum { MOST_NODES = 1024 };
-    syscall(SYS_set_mempolicy, mode, mode ? nodes : NULL, mode ? MOST_NODES + 1L : 0L);
+    enum { MAX_NODES = 1024 };
+    syscall(SYS_set_mempolicy, mode, mode ? nodes : NULL, mode ? MAX_NODES + 1L : 0L);
 }
 
 pid_t own_thread_id(void)

@@ -6,9 +6,9 @@
 #include <time.h>
 
 /* Thread 0 is the calling one. */
-bool read_mask(pid_t thread, Mask *mask);
-bool set_mask(pid_t thread, const Mask *mask);
-bool has_mask(pid_t thread, const Mask *mask);
+bool get_affinity(pid_t thread, Mask *mask);
+bool set_affinity(pid_t thread, const Mask *mask);
+bool has_affinity(pid_t thread, const Mask *mask);
 bool has_all_cpus_of(pid_t thread, const Mask *mask);
 int count_own_cpus(void);
 bool pin_to(pid_t thread, int cpu);

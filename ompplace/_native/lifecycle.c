@@ -1,6 +1,6 @@
 /* Decides this process's role, and acts on it: at the start, in the child of a fork, at the first use of OpenMP,
  * and before an exec. The same library is loaded into shells, workers, pools and their helpers, and only the role
- * says which of them get a placement and pins. docs/glossary.md has the roles. */
+ * says which of them get a placement and pins. state.h has the roles. */
 #include "lifecycle.h"
 #include "counts.h"
 #include "heap.h"
@@ -60,7 +60,7 @@ static bool move_to_share(void)
     const Placement *placement = LOAD(state.placement);
     bool is_wider = !masks_equal(&placement->share, &placement->cpus) && state.role != ROLE_PARENT;
     bool may_move = is_wider && !LOAD(state.is_sandboxed);
-    return may_move && has_mask(0, &placement->cpus) && set_mask(0, &placement->share);
+    return may_move && has_affinity(0, &placement->cpus) && set_affinity(0, &placement->share);
 }
 
 static void leave_share(void)
@@ -116,7 +116,7 @@ void return_to_placement_in_fork(void)
 {
     KEEP_ERRNO;
     if (mask_after_fork && state.sets_masks && !state.is_sandboxed)
-        set_mask(0, mask_after_fork);
+        set_affinity(0, mask_after_fork);
     applied_placement = NULL;
 }
 
@@ -165,7 +165,7 @@ static void find_role(const char *given_role)
             leave_share();
         /* One that is started from variables alone has no mask yet, and its first place is the mask. */
         if (state.pins_threads && is_set_by_launch(environ, OMP_PLACES) && has_all_cpus_of(0, &state.launch.cpus))
-            set_mask(0, &state.launch.cpus);
+            set_affinity(0, &state.launch.cpus);
     } else if (IS_ONE_OF(given_role, PARENT, UNDER_PARENT, UNDER_UNKNOWN_PARENT) && read_placements()) {
         start_under_parent(given_role);
     }
@@ -244,7 +244,7 @@ const Runtime *start_runtime(const void *address)
     if (runtime ? LOAD(runtime->has_started) : !(runtime = add_runtime(address)))
         return NULL;
     note_runtime_start(runtime);
-    choose_wait_policy(runtime);
+    choose_spin_control(runtime);
     if (LOAD(is_past_constructors)) /* One that the user has preloaded starts in every wrapper. */
         note_openmp_use();
     return runtime;
@@ -340,7 +340,7 @@ void undo_mask_change(MaskChange change)
     KEEP_ERRNO;
     if (change.has_left_placement)
         apply_placement(LOAD(state.placement));
-    if (change.has_moved_to_share && has_mask(0, &LOAD(state.placement)->share))
-        set_mask(0, &LOAD(state.placement)->cpus);
+    if (change.has_moved_to_share && has_affinity(0, &LOAD(state.placement)->share))
+        set_affinity(0, &LOAD(state.placement)->cpus);
     repin_after_child();
 }

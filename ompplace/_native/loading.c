@@ -6,7 +6,7 @@
 #include "counts.h"
 #include "lifecycle.h"
 #include "next.h"
-#include "preload.h"
+#include "deferred_libgomp.h"
 #include "regions.h"
 #include "report.h"
 #include "pinning.h"
@@ -61,7 +61,7 @@ EXPORT void __gmon_start__(void)
         defer_preload(&object);
     } else if (count_runtimes() && calls_openmp(&object)) {
         if (needed_runtime(&object)) /* numpy's OpenBLAS only asks whether there is one. */
-            start_preload();
+            start_deferred_libgomp();
         bind_consumer(&object);
         update_pool_sharing();
     }
@@ -92,14 +92,14 @@ static __attribute__((noinline)) void start_libgomp(const Runtime *libgomp, size
 {
     Mask cpus;
     if (libgomp != preloaded_runtime())
-        start_preload();
-    read_mask(0, &cpus); /* A worker may have moved to its placement. */
+        start_deferred_libgomp();
+    get_affinity(0, &cpus); /* A worker may have moved to its placement. */
     if (is_own_assigned_cpu(sizeof cpus, (cpu_set_t *)&cpus))
         cpus = LOAD(state.placement)->cpus;
     if (makes_libgomp_bind(environ)) {
         seen_cpus = *cpus_before_binding(&cpus);
         if (count_cpus(&seen_cpus) > count_cpus(&cpus))
-            report_remedy(WIDENED_RUNTIME);
+            report_cure(WIDENED_RUNTIME);
         cpus = seen_cpus;
     }
     if (!libgomp->binds_itself && default_count())
@@ -109,7 +109,9 @@ static __attribute__((noinline)) void start_libgomp(const Runtime *libgomp, size
     bool was_deferred = has_stubs(libgomp);
     if (!was_deferred)
         intercept_libgomp(libgomp);
-    note_settings(libgomp, &cpus);
+    /* A child may get its placement between the starts of two copies, and that is no reason to keep them apart. */
+    bool may_have_moved = state.parentage != NO_PARENT && has_our_mask() && !makes_libgomp_bind(environ);
+    note_settings(libgomp, may_have_moved ? &state.launch.cpus : &cpus);
     if (!was_deferred && has_stubs(libgomp)) {
         enable_direct_stubs(libgomp);
         update_pool_sharing();

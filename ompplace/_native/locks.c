@@ -15,12 +15,12 @@
 #include <time.h>
 
 enum {
-    MOST_TRIES = 8,
+    MAX_TRIES = 8,
     LONGEST_PAUSE_NS = 400000, /* many times what taking a lock needs */
     KINDS = NUMBERS + 1,
     SPACES = 1000,
 };
-static const int64_t BYTES_OF_A_KIND = (int64_t)MOST_CPUS << (PID_BITS + TAG_BITS);
+static const int64_t BYTES_OF_A_KIND = (int64_t)MAX_CPUS << (PID_BITS + TAG_BITS);
 
 typedef struct {
     int64_t offset;
@@ -80,7 +80,7 @@ static bool are_free(int file, Bytes bytes)
 /* Two that come at the same moment both step back, each for a time of its own. */
 static bool take_range_locks(int file, Bytes bytes)
 {
-    for (unsigned tries = 1; tries <= MOST_TRIES && are_free(file, bytes); tries++) {
+    for (unsigned tries = 1; tries <= MAX_TRIES && are_free(file, bytes); tries++) {
         if (!on_each_range(file, F_OFD_SETLK, F_RDLCK, bytes))
             return false;
         if (are_free(file, bytes))
@@ -137,7 +137,7 @@ bool can_lock(void)
 
 Lock *lock_cpus(LockKind kind, Holder holder, const Mask *cpus)
 {
-    return lock_bytes(chosen_file(), (Bytes){first_byte_of(kind) + holder * MOST_CPUS, cpus});
+    return lock_bytes(chosen_file(), (Bytes){first_byte_of(kind) + holder * MAX_CPUS, cpus});
 }
 
 static Bytes byte_of(uint64_t number)
@@ -176,9 +176,9 @@ static void list_range(const Listing *listing, int64_t start, int64_t end)
             return;
         int64_t first = lock.l_start > start ? lock.l_start : start;
         int64_t after = lock.l_len && lock.l_len < end - lock.l_start ? lock.l_start + lock.l_len : end;
-        int64_t end_cpu = first % MOST_CPUS + after - first;
-        listing->visit(first % BYTES_OF_A_KIND / MOST_CPUS, (int)(first % MOST_CPUS),
-                       end_cpu < MOST_CPUS ? (int)end_cpu : MOST_CPUS, listing->context);
+        int64_t end_cpu = first % MAX_CPUS + after - first;
+        listing->visit(first % BYTES_OF_A_KIND / MAX_CPUS, (int)(first % MAX_CPUS),
+                       end_cpu < MAX_CPUS ? (int)end_cpu : MAX_CPUS, listing->context);
         if (first - start < end - after) {
             list_range(listing, start, first);
             start = after;

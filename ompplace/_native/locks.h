@@ -4,7 +4,12 @@
 #include "kernel.h"
 
 typedef struct Lock Lock;
-typedef enum { PINS, CLAIMS, WAITS, NUMBERS } LockKind;
+typedef enum {
+    PINS,    /* the cores of a pinned team */
+    CLAIMS,  /* the cores of --claim */
+    WAITS,   /* the CPUs for which a claim is queued */
+    NUMBERS, /* anything else, by a hash of its name */
+} LockKind;
 
 /* A claim and a wait for one have a holder: a process's id, and above that a tag. Pins have the holder 0. */
 typedef int64_t Holder;

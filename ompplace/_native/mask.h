@@ -8,8 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { NO_CPU = -1, MOST_CPUS = 8192 }; /* what a kernel can be built for; cpu_set_t stops at 1,024 */
-enum { WORD_BITS = 8 * sizeof(long), MASK_WORDS = MOST_CPUS / WORD_BITS };
+enum { NO_CPU = -1, MAX_CPUS = 8192 }; /* what a kernel can be built for; cpu_set_t stops at 1,024 */
+enum { WORD_BITS = 8 * sizeof(long), MASK_WORDS = MAX_CPUS / WORD_BITS };
 
 typedef struct {
     unsigned long words[MASK_WORDS];
@@ -17,12 +17,12 @@ typedef struct {
 
 static inline bool has_cpu(const Mask *mask, int cpu)
 {
-    return cpu >= 0 && cpu < MOST_CPUS && mask->words[cpu / WORD_BITS] >> cpu % WORD_BITS & 1;
+    return cpu >= 0 && cpu < MAX_CPUS && mask->words[cpu / WORD_BITS] >> cpu % WORD_BITS & 1;
 }
 
 static inline void add_cpu(Mask *mask, int cpu)
 {
-    if (cpu >= 0 && cpu < MOST_CPUS)
+    if (cpu >= 0 && cpu < MAX_CPUS)
         mask->words[cpu / WORD_BITS] |= 1UL << cpu % WORD_BITS;
 }
 
@@ -54,7 +54,7 @@ static inline int count_cpus(const Mask *mask)
 /* The first one comes after NO_CPU, and NO_CPU after the last. */
 static inline int next_cpu(const Mask *mask, int after)
 {
-    for (int cpu = after + 1; cpu < MOST_CPUS; cpu++)
+    for (int cpu = after + 1; cpu < MAX_CPUS; cpu++)
         if (has_cpu(mask, cpu))
             return cpu;
     return NO_CPU;
@@ -68,7 +68,7 @@ static inline bool add_cpus(Mask *mask, const char *list)
         char *end;
         unsigned long cpu = strtoul(list, &end, 10);
         unsigned long last = *end == '-' ? strtoul(end + 1, &end, 10) : cpu;
-        if (cpu > last || last >= MOST_CPUS)
+        if (cpu > last || last >= MAX_CPUS)
             return false;
         for (; cpu <= last; cpu++)
             add_cpu(mask, (int)cpu);

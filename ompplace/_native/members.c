@@ -2,10 +2,10 @@
  * thread ends. Both are done by atomic operations, so that a short-lived team pays for no lock or system call. */
 #include "members.h"
 
-Member members[MOST_CPUS];
+Member members[MAX_CPUS];
 PER_THREAD Member *own_record;
 
-static int statuses[MOST_CPUS], slots_used, living;
+static int statuses[MAX_CPUS], slots_used, living;
 
 static bool change_status(const Member *member, int from, MemberStatus to)
 {
@@ -20,7 +20,7 @@ const void *own_primary_token(void)
 
 Member *new_member(Member description)
 {
-    for (int slot = 0; slot < MOST_CPUS; slot++) {
+    for (int slot = 0; slot < MAX_CPUS; slot++) {
         if (LOAD(statuses[slot]) != FREE_SLOT || !change_status(&members[slot], FREE_SLOT, STARTING))
             continue;
         members[slot] = description;

@@ -21,7 +21,7 @@ typedef struct {
     int64_t busy_time; /* when the watcher last saw it at work, or 0 */
 } Member;
 
-extern Member members[MOST_CPUS];
+extern Member members[MAX_CPUS];
 extern PER_THREAD Member *own_record;
 const void *own_primary_token(void); /* stands for the calling thread */
 

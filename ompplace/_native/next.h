@@ -1,4 +1,4 @@
-/* How a hook finds the function that it stands in for. */
+/* How a hook finds the function that it interposes. */
 #pragma once
 #include "common.h"
 

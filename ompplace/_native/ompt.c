@@ -40,7 +40,7 @@ static void on_barrier(int kind, int endpoint, void *region, uint64_t *tasks_dat
     if (endpoint != BEGINS)
         return;
     note_work_in_region();
-    if (tasks_data && wait_policy_of(runtime_of_tool) == SPINS_UNLESS_CROWDED)
+    if (tasks_data && spin_control_of(runtime_of_tool) == SPIN_MANAGED)
         update_blocktime(tasks_data);
 }
 
@@ -78,8 +78,8 @@ static int start_tool(Lookup lookup, int device, void *data)
     if (!set_callback)
         return false;
     override_blocktime(runtime_of_tool);
-    bool gives_way = wait_policy_of(runtime_of_tool) == SPINS_UNLESS_CROWDED;
-    if (gives_way || state.earns_pins)
+    bool gives_way = spin_control_of(runtime_of_tool) == SPIN_MANAGED;
+    if (gives_way || state.pins_when_busy)
         set_callback(OMPT_CALLBACK_SYNC_REGION, on_barrier);
     /* A tool makes each region a little slower, so this one retires where it has nothing more to do. */
     bool has_work = gives_way || state.parentage != NO_PARENT || pins_threads_of(runtime_of_tool);

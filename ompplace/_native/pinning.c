@@ -8,8 +8,8 @@
 #include "state.h"
 
 /* For each CPU, a bit for each runtime with a member there. One primary thread runs one team at a time. */
-static uint16_t runtimes_on_cpu[MOST_CPUS];
-_Static_assert(MOST_RUNTIMES <= 16, "a bit for each runtime");
+static uint16_t runtimes_on_cpu[MAX_CPUS];
+_Static_assert(MAX_RUNTIMES <= 16, "a bit for each runtime");
 
 static const void *pinned_teams_primary;
 static int home;
@@ -22,8 +22,8 @@ const void *pinned_primary(void)
 
 bool can_give_way(const Member *member)
 {
-    WaitPolicy policy = wait_policy_of(member->runtime);
-    return policy == SPINS_UNLESS_CROWDED || (policy == SLEEPS && member->assigned_cpu != NO_CPU);
+    SpinControl spin = spin_control_of(member->runtime);
+    return spin == SPIN_MANAGED || (spin == SPIN_NONE && member->assigned_cpu != NO_CPU);
 }
 
 /* A thread that goes on spinning keeps its pin, since two such threads on one CPU are far slower. */
@@ -118,7 +118,7 @@ void unpin_team(void)
 }
 
 /* Where nobody has planned the CPUs, the program's own pins could be anywhere among ours. So all of those go. */
-void yield_to_program(Member *member)
+void leave_affinity_to_program(Member *member)
 {
     if (state.is_plain && pinned_teams_primary && member->primary == pinned_teams_primary)
         unpin_team();
@@ -140,7 +140,7 @@ void set_pinning(bool pins)
     /* Once the others float too, nothing would show that such a mask is the program's. */
     EACH_MEMBER(member) {
         if (was_moved_by_program(member))
-            yield_to_program(member);
+            leave_affinity_to_program(member);
     }
     STORE(is_giving_way, !pins);
     EACH_MEMBER(member) {
@@ -162,9 +162,9 @@ void move_primary_home(void)
     if (cpu == NO_CPU || sched_getcpu() == cpu)
         return;
     const Placement *placement = LOAD(state.placement);
-    bool has_share = !has_mask(0, &placement->cpus);
+    bool has_share = !has_affinity(0, &placement->cpus);
     if (may_pin_thread(0) && pin_to(0, cpu))
-        has_share ? (void)set_mask(0, &placement->share) : unpin_thread(0);
+        has_share ? (void)set_affinity(0, &placement->share) : unpin_thread(0);
 }
 
 bool is_own_assigned_cpu(size_t size, const cpu_set_t *cpus)

@@ -12,7 +12,7 @@ void pin_member(Member *member); /* if it has a CPU, and is not to be unpinned *
 bool has_confined_primary(const Member *member);
 bool can_give_way(const Member *member);
 void set_pinning(bool pins); /* The members keep their assigned CPUs meanwhile. */
-void yield_to_program(Member *member); /* for good, since the program places it */
+void leave_affinity_to_program(Member *member); /* for good, since the program places it */
 
 /* These take the lock themselves, where they need it. */
 void move_primary_home(void);

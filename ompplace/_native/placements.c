@@ -68,7 +68,7 @@ void apply_placement(const Placement *placement)
 {
     if (!state.sets_masks || LOAD(state.is_sandboxed))
         return;
-    set_mask(0, &placement->cpus);
+    set_affinity(0, &placement->cpus);
     if (placement->memory_mode)
         STORE(has_set_policy, true);
     if (LOAD(has_set_policy)) /* Otherwise the one in force may be the user's. */

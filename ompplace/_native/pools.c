@@ -31,7 +31,7 @@ typedef struct {
 
 enum { CACHE_LINE = 64 };
 
-static PER_THREAD Pool pools[MOST_COPIES];
+static PER_THREAD Pool pools[MAX_COPIES];
 /* The team reads it at each call, so nothing that changes more often may share its cache line. */
 static PER_THREAD struct {
     _Alignas(CACHE_LINE) Routes routes;
@@ -39,7 +39,7 @@ static PER_THREAD struct {
 static PER_THREAD PoolThread *own_record;
 static struct {
     void **slot, *hook;
-} starters[MOST_COPIES];
+} starters[MAX_COPIES];
 static pthread_key_t primary_key;
 
 static bool change_stage(PoolThread *thread, int from, int to)
@@ -130,7 +130,7 @@ static void move_to_place(pthread_t thread, const pthread_attr_t *attributes)
 #ifdef __GLIBC__
     Mask place;
     cpu_set_t *cpus = (cpu_set_t *)&place;
-    if (!pthread_attr_getaffinity_np(attributes, sizeof place, cpus) && count_cpus(&place) < MOST_CPUS)
+    if (!pthread_attr_getaffinity_np(attributes, sizeof place, cpus) && count_cpus(&place) < MAX_CPUS)
         pthread_setaffinity_np(thread, sizeof place, cpus);
 #endif
     (void)thread, (void)attributes;
@@ -246,10 +246,10 @@ static unsigned count_working(const Pool *pool)
  * `target` region on the host has a second pool (gomp_target_fallback in target.c), which confuses the count. */
 static void wait_until_parked(Pool *pool)
 {
-    enum { QUICK_LOOKS = 200, MOST_LOOKS = 100000 };
+    enum { QUICK_LOOKS = 200, MAX_LOOKS = 100000 };
     for (int looks = 0, never_set = 0; count_working(pool) > pool->most_working; looks++) {
         KEEP_ERRNO;
-        if (looks == MOST_LOOKS)
+        if (looks == MAX_LOOKS)
             release_threads(pool);
         looks < QUICK_LOOKS ? cpu_relax() : futex_wait(&never_set, 0, MS / 100);
     }
@@ -280,7 +280,7 @@ void prepare_pool(const Runtime *libgomp, unsigned threads, bool is_lent)
 /* The records stay where a leak checker finds them. */
 void forget_pools_in_fork(void)
 {
-    static PoolThread *forgotten[MOST_COPIES];
+    static PoolThread *forgotten[MAX_COPIES];
     for (size_t copy = 0; copy < ARRAY_SIZE(pools); copy++) {
         PoolThread **end = &forgotten[copy];
         while (*end)

@@ -4,7 +4,7 @@
 #include "regions.h"
 #include "lifecycle.h"
 #include "pools.h"
-#include "preload.h"
+#include "deferred_libgomp.h"
 #include "sharing.h"
 #include "watcher.h"
 
@@ -13,7 +13,7 @@ uintptr_t intercept_call(WORDS(AS_PARAMETER))
     Call call = intercepted_call();
     const Runtime *libgomp = runtime_numbered(call.copy);
     if (libgomp == preloaded_runtime())
-        start_preload_for_call();
+        start_deferred_libgomp_for_call();
     if (call.purpose == RUNS_REGION || call.purpose == BEGINS_REGION) {
         unsigned threads = (unsigned)c; /* after the body and its data, and 0 for the default number */
         libgomp = begin_region(libgomp, threads, call.function);

@@ -10,25 +10,25 @@
 #include <sys/auxv.h>
 #include <sys/resource.h>
 
-enum { MOST_SIZES = 8, MOST_NAMES = 8, LONGEST_NAME = 120, LONGEST_LINE = 3500 };
+enum { MAX_SIZES = 8, MAX_NAMES = 8, LONGEST_NAME = 120, LONGEST_LINE = 3500 };
 
 /* The intervals grow with the process's age, so that a service's file stays small. */
 static const int64_t SHORTEST_INTERVAL = 100 * MS, LONGEST_INTERVAL = 600000 * MS, INTERVALS_AN_AGE = 8;
 
-static const char *const remedy_names[] = {
+static const char *const cure_names[] = {
     [SHARED_POOL] = "shared-pool",         [RESTARTED_FORK] = "fork",          [JOINED_CALLS] = "split-calls",
     [WIDENED_RUNTIME] = "narrowed-runtime", [KEPT_MEMORY] = "kept-memory",      [GAVE_HUGE_PAGES] = "huge-pages",
     [GAVE_DEFAULT_COUNT] = "quota",         [SHORTENED_BLAS_SPIN] = "idle-spinning",
 };
 
-static const char *program, *options, *runtimes[MOST_NAMES];
+static const char *program, *options, *runtimes[MAX_NAMES];
 static int runtime_count;
 
 static struct {
     int64_t start, last_write, busy_from, busy_until, time_in[TEAM_STATES];
     Activity activity;
-    int sizes[MOST_SIZES];
-    unsigned remedies;
+    int sizes[MAX_SIZES];
+    unsigned cures;
     pid_t parent;
     bool is_fork;
 } record;
@@ -82,12 +82,12 @@ static __attribute__((noinline)) void write_record(void)
         add_string(&line, runtimes[index], LONGEST_NAME, ",");
     end_list(&line);
     append_format(&line, "\"cures\":[");
-    for (size_t remedy = 0; remedy < ARRAY_SIZE(remedy_names); remedy++)
-        if (LOAD(record.remedies) >> remedy & 1)
-            append_format(&line, "\"%s\",", remedy_names[remedy]);
+    for (size_t cure = 0; cure < ARRAY_SIZE(cure_names); cure++)
+        if (LOAD(record.cures) >> cure & 1)
+            append_format(&line, "\"%s\",", cure_names[cure]);
     end_list(&line);
     append_format(&line, "\"sizes\":[");
-    for (int index = 0; index < MOST_SIZES && LOAD(record.sizes[index]); index++)
+    for (int index = 0; index < MAX_SIZES && LOAD(record.sizes[index]); index++)
         append_format(&line, "%d,", record.sizes[index]);
     end_list(&line);
     const struct {
@@ -100,7 +100,7 @@ static __attribute__((noinline)) void write_record(void)
         {"busy_until", record.busy_until},
         {"pinned", record.time_in[TEAM_PINNED]},
         {"unpinned", record.time_in[TEAM_UNPINNED]},
-        {"giving_way", record.time_in[TEAM_GIVING_WAY]},
+        {"giving_way", record.time_in[TEAM_CROWDED]},
         {"sleeping", record.time_in[TEAM_SLEEPING]},
         {"observed", record.activity.observed},
         {"ran", record.activity.ran},
@@ -129,7 +129,7 @@ void start_report(void)
 /* Under the state's lock. A runtime alone is no news. */
 void report_runtime(const char *path)
 {
-    if (*state.report_file && runtime_count < MOST_NAMES) {
+    if (*state.report_file && runtime_count < MAX_NAMES) {
         runtimes[runtime_count] = path;
         STORE(runtime_count, runtime_count + 1);
     }
@@ -137,7 +137,7 @@ void report_runtime(const char *path)
 
 void report_team(int size)
 {
-    for (int index = 0; *state.report_file && size > 0 && index < MOST_SIZES; index++) {
+    for (int index = 0; *state.report_file && size > 0 && index < MAX_SIZES; index++) {
         int known = 0;
         if (__atomic_compare_exchange_n(&record.sizes[index], &known, size, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
             write_record();
@@ -146,10 +146,10 @@ void report_team(int size)
     }
 }
 
-void report_remedy(Remedy remedy)
+void report_cure(Cure cure)
 {
-    if (*state.report_file && !(LOAD(record.remedies) >> remedy & 1)) {
-        __atomic_or_fetch(&record.remedies, 1u << remedy, __ATOMIC_ACQ_REL);
+    if (*state.report_file && !(LOAD(record.cures) >> cure & 1)) {
+        __atomic_or_fetch(&record.cures, 1u << cure, __ATOMIC_ACQ_REL);
         write_record();
     }
 }

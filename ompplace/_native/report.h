@@ -11,9 +11,9 @@ typedef enum {
     GAVE_HUGE_PAGES,
     GAVE_DEFAULT_COUNT,
     SHORTENED_BLAS_SPIN,
-} Remedy;
+} Cure;
 
-typedef enum { TEAM_PINNED, TEAM_UNPINNED, TEAM_GIVING_WAY, TEAM_SLEEPING, TEAM_STATES } TeamState;
+typedef enum { TEAM_PINNED, TEAM_UNPINNED, TEAM_CROWDED, TEAM_SLEEPING, TEAM_STATES } TeamState;
 
 /* What the watcher has seen of the teams' threads since its last sample. The times are sums over those threads. */
 typedef struct {
@@ -24,6 +24,6 @@ typedef struct {
 void start_report(void);
 void report_runtime(const char *path);
 void report_team(int size);
-void report_remedy(Remedy remedy);
+void report_cure(Cure cure);
 void report_activity(TeamState team_state, int64_t elapsed, Activity activity); /* of busy teams only */
 void restart_report_in_fork(void);

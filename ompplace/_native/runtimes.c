@@ -7,7 +7,7 @@
 #include "state.h"
 #include "variables.h"
 
-enum { MOST_CANDIDATES = 64 }; /* Most are tags of the dynamic section, of which there are some 30. */
+enum { MAX_CANDIDATES = 64 }; /* Most are tags of the dynamic section, of which there are some 30. */
 
 /* What it takes to restart one copy of libgomp. */
 typedef struct {
@@ -16,15 +16,15 @@ typedef struct {
     int candidate_count;
     struct {
         unsigned long *word, at_fork;
-    } candidates[MOST_CANDIDATES];
+    } candidates[MAX_CANDIDATES];
 } Libgomp;
 
-static Runtime runtimes[MOST_RUNTIMES];
-static Libgomp copies[MOST_RUNTIMES];
+static Runtime runtimes[MAX_RUNTIMES];
+static Libgomp copies[MAX_RUNTIMES];
 static int runtime_count;
 static const Runtime *preload;
 /* Where each libgomp keeps this thread's data, once the thread has led a team in it. */
-static PER_THREAD char *thread_data[MOST_RUNTIMES];
+static PER_THREAD char *thread_data[MAX_RUNTIMES];
 static PER_THREAD bool has_new_pool; /* in a fork */
 
 int count_runtimes(void)
@@ -98,7 +98,7 @@ const Runtime *add_runtime(const void *address)
 #endif
     }
     lock_state();
-    if ((runtime.number = runtime_count) < MOST_RUNTIMES) {
+    if ((runtime.number = runtime_count) < MAX_RUNTIMES) {
         copies[runtime.number] = copy;
         *(added = &runtimes[runtime.number]) = runtime;
         STORE(runtime_count, runtime.number + 1);
@@ -123,7 +123,7 @@ void note_runtime_start(const Runtime *started)
     debug("%s starts%s", runtime->object.path, runtime->binds_itself ? ", and binds its threads itself" : "");
     if (default_count()) {
         debug("it gets a default count of %d", default_count());
-        report_remedy(GAVE_DEFAULT_COUNT);
+        report_cure(GAVE_DEFAULT_COUNT);
     }
 }
 
@@ -140,7 +140,7 @@ static void find_counter_candidates(const Runtime *runtime, Libgomp *copy)
     uintptr_t start = runtime->object.data_start;
     unsigned long *word = (void *)(start + -start % sizeof *word);
     copy->candidate_count = 0;
-    for (; (uintptr_t)(word + 1) <= runtime->object.data_end && copy->candidate_count < MOST_CANDIDATES; word++)
+    for (; (uintptr_t)(word + 1) <= runtime->object.data_end && copy->candidate_count < MAX_CANDIDATES; word++)
         if (*word > 1 && *word <= 1 + copy->threads_started) {
             copy->candidates[copy->candidate_count].word = word;
             copy->candidates[copy->candidate_count++].at_fork = *word;
@@ -184,7 +184,7 @@ void note_new_thread(const Runtime *runtime)
     if (!copy->thread_data_id || !runtime->omp.get_schedule)
         return;
     if (has_new_pool)
-        report_remedy(RESTARTED_FORK);
+        report_cure(RESTARTED_FORK);
     if (!thread_data[runtime->number])
         thread_data[runtime->number] = own_thread_data(runtime);
     __atomic_add_fetch(&copy->threads_started, 1, __ATOMIC_RELAXED);
@@ -200,11 +200,11 @@ void note_new_thread(const Runtime *runtime)
 static __attribute__((noinline)) void run_empty_region(const LibgompCalls *omp)
 {
     Mask before;
-    read_mask(0, &before);
+    get_affinity(0, &before);
     omp->begin_region(NULL, NULL, 1);
     omp->end_region();
-    if (!has_mask(0, &before))
-        set_mask(0, &before);
+    if (!has_affinity(0, &before))
+        set_affinity(0, &before);
 }
 
 /* libgomp's pool hangs off the thread's own data, beside its task, its settings and any loop that it is in. Those
@@ -213,7 +213,7 @@ static __attribute__((noinline)) void run_empty_region(const LibgompCalls *omp)
  * changed are taken over, so no layout is assumed. libgomp then starts threads when the fork first needs a team. */
 static void replace_pool(const Runtime *libgomp, char *data)
 {
-    const ElfW(Phdr) *image = libgomp->object.thread_data;
+    const ElfW(Phdr) *image = libgomp->object.tls_segment;
     size_t size = image->p_memsz;
     /* It is kept, since the old pool is never freed, and a leak checker must still find a pointer to that. */
     char *old = allocate_permanent(2 * size), *blank = old + size;

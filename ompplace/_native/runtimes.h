@@ -2,7 +2,7 @@
 #pragma once
 #include "elf_objects.h"
 
-enum { MOST_RUNTIMES = 16 };
+enum { MAX_RUNTIMES = 16 };
 
 /* A libgomp's own functions, and not our stubs. An older copy lacks some. */
 typedef struct {

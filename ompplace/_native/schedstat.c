@@ -16,7 +16,7 @@ enum {
     LIGHT_PERCENT = 10, /* that one thread may wait. The kernel's own threads take far less. */
     /* Of one CPU's time, for each doubling of the team. docs/architecture.md has the model. */
     HEAVY_PERCENT = 35,
-    MOST_TIMES_HEAVY = 3, /* so that no single reading decides */
+    MAX_TIMES_HEAVY = 3, /* so that no single reading decides */
 };
 
 typedef struct {
@@ -24,14 +24,14 @@ typedef struct {
     int file;
     int64_t read_time, ran, waited; /* at the last reading. The time is 0 if there is none that counts. */
     int64_t own_work;               /* the watcher's CPU time until then */
-    int64_t backlog;
+    int64_t excess_delay;
 } ThreadStats;
 
-static WatchedThread threads[MOST_TEAM_THREADS];
-static ThreadStats all_stats[MOST_TEAM_THREADS];
-static int positions[MOST_TEAM_THREADS]; /* those that have a thread */
+static WatchedThread threads[MAX_TEAM_THREADS];
+static ThreadStats all_stats[MAX_TEAM_THREADS];
+static int positions[MAX_TEAM_THREADS]; /* those that have a thread */
 static int stats_count, thread_count, primary_count, waiter_count, batch_start;
-static int64_t last_reading, total_backlog;
+static int64_t last_reading, total_delay;
 static bool has_own_files;
 
 /* With a table of descriptors to itself, the watcher takes none of the program's numbers and can keep its
@@ -132,8 +132,8 @@ static void read_thread(int position, int64_t now, int64_t own_work, SchedstatRe
     if (!threads[position].can_give_way)
         return;
     waited = larger(0, waited - (own_work - before.own_work)); /* It may have waited for the watcher. */
-    stats->backlog = larger(0, stats->backlog + waited - elapsed * LIGHT_PERCENT / 100);
-    reading->worst_backlog = larger(reading->worst_backlog, stats->backlog);
+    stats->excess_delay = larger(0, stats->excess_delay + waited - elapsed * LIGHT_PERCENT / 100);
+    reading->worst_delay = larger(reading->worst_delay, stats->excess_delay);
     if (before.read_time == last_reading)
         *sample = (Sample){sample->sum + waited, larger(sample->worst, waited), sample->count + 1};
 }
@@ -145,13 +145,13 @@ static int64_t waiting_of_all(Sample sample)
                             : sample.worst + (sample.sum - sample.worst) * (waiter_count - 1) / (sample.count - 1);
 }
 
-static void add_to_team_backlog(int64_t waiting, int64_t elapsed)
+static void add_to_team_delay(int64_t waiting, int64_t elapsed)
 {
     int doublings = 1;
     while (1 << doublings < waiter_count)
         doublings++;
-    int64_t growth = waiting * 100 / (HEAVY_PERCENT * doublings), most = MOST_TIMES_HEAVY * elapsed;
-    total_backlog = larger(0, total_backlog + (growth < most ? growth : most) - elapsed);
+    int64_t growth = waiting * 100 / (HEAVY_PERCENT * doublings), most = MAX_TIMES_HEAVY * elapsed;
+    total_delay = larger(0, total_delay + (growth < most ? growth : most) - elapsed);
 }
 
 SchedstatReading read_schedstat(void)
@@ -163,20 +163,20 @@ SchedstatReading read_schedstat(void)
     for (int step = 0; step < thread_count && step < 2 * BATCH; step++)
         read_thread(positions[(batch_start + step) % thread_count], now, own_work, &reading, &sample);
     batch_start = thread_count ? (batch_start + BATCH) % thread_count : 0;
-    add_to_team_backlog(waiting_of_all(sample), now - last_reading);
+    add_to_team_delay(waiting_of_all(sample), now - last_reading);
     last_reading = now;
-    reading.team_backlog = total_backlog;
+    reading.team_delay = total_delay;
     reading.activity.threads = thread_count;
     reading.activity.primaries = primary_count;
     return reading;
 }
 
-void reset_schedstat(int64_t team_backlog)
+void reset_schedstat(int64_t team_delay)
 {
     for (int position = 0; position < stats_count; position++)
-        all_stats[position].read_time = all_stats[position].backlog = 0;
+        all_stats[position].read_time = all_stats[position].excess_delay = 0;
     read_schedstat();
-    total_backlog = team_backlog;
+    total_delay = team_delay;
 }
 
 int readings_for_all_threads(void)

@@ -24,11 +24,11 @@ typedef struct {
     size_t mark_size;
 } Copy;
 
-static Copy copies[MOST_COPIES];
+static Copy copies[MAX_COPIES];
 static bool may_settings_differ; /* those other than the count, which a program can change */
 
 static PER_THREAD unsigned pools_in_use, open_regions;
-static PER_THREAD uint8_t users_of[MOST_COPIES]; /* a bit for each copy whose regions have run in this one */
+static PER_THREAD uint8_t users_of[MAX_COPIES]; /* a bit for each copy whose regions have run in this one */
 static PER_THREAD const Runtime *borrower, *lender;
 
 static bool is_fixed_setting(const char *entry)
@@ -103,7 +103,7 @@ static void mark_as_sharing(int number, unsigned partners)
 
 void update_pool_sharing(void)
 {
-    int count = count_runtimes() < MOST_COPIES ? count_runtimes() : MOST_COPIES;
+    int count = count_runtimes() < MAX_COPIES ? count_runtimes() : MAX_COPIES;
     for (int number = 0; number < count; number++) {
         const Runtime *libgomp = runtime_numbered(number);
         unsigned lenders = 0, borrowers = 0, substitutes = 0;
@@ -183,7 +183,7 @@ static const Runtime *choose_pool(const Runtime *libgomp, int function)
         chosen = libgomp;
     pools_in_use |= 1u << chosen->number;
     if (chosen != libgomp && *state.report_file)
-        report_remedy(SHARED_POOL);
+        report_cure(SHARED_POOL);
     users_of[chosen->number] |= own;
     return chosen;
 }
@@ -220,7 +220,7 @@ const Runtime *runtime_to_pause(const Runtime *libgomp, int function)
 {
     /* A program that asks the preload takes it for the only runtime. */
     unsigned own = libgomp == preloaded_runtime() ? ~0u : 1u << libgomp->number;
-    for (int number = 0; number < MOST_COPIES && !open_regions && !is_pool_thread(); number++)
+    for (int number = 0; number < MAX_COPIES && !open_regions && !is_pool_thread(); number++)
         if (users_of[number] & own)
             return (users_of[number] &= ~own) || !original_of(function, number) ? NULL : runtime_numbered(number);
     return users_of[libgomp->number] & ~own && !open_regions ? NULL : libgomp;

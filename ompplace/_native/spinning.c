@@ -21,13 +21,13 @@ enum {
 };
 
 typedef struct {
-    WaitPolicy policy;
+    SpinControl kind;
     bool sleeps_at_once;
     SpinCount known_count; /* 0 unless libgomp is sure to hold it, and has not been searched for it */
     SpinCount *word;
 } Control;
 
-static Control controls[MOST_RUNTIMES];
+static Control controls[MAX_RUNTIMES];
 
 static int (*get_blocktime)(void), (*is_in_parallel)(void);
 static void (*set_blocktime)(int);
@@ -40,9 +40,9 @@ static SpinCount usual_spin_count(void)
     return atoi(USUAL_SPIN_COUNT);
 }
 
-WaitPolicy wait_policy_of(const Runtime *runtime)
+SpinControl spin_control_of(const Runtime *runtime)
 {
-    return LOAD(controls[runtime->number].policy);
+    return LOAD(controls[runtime->number].kind);
 }
 
 static bool has_hybrid_cpu(void)
@@ -72,44 +72,44 @@ static const char *nonempty_variable(const char *name)
 }
 
 /* `limit` is the runtime's own variable for how long to spin, which comes before any policy. */
-static WaitPolicy users_wait_policy(const char *limit, unsigned long longest_short_spin, const char *own_policy)
+static SpinControl users_spin_control(const char *limit, unsigned long longest_short_spin, const char *own_policy)
 {
     if (limit) {
         char *unit;
         unsigned long number = strtoul(limit, &unit, 10);
         bool is_scaled = unit == limit || (number && strpbrk(unit, "kKmMgGtT")); /* as "infinite" or "2k" */
-        return number <= longest_short_spin && !is_scaled ? SLEEPS : SPINS_BY_CHOICE;
+        return number <= longest_short_spin && !is_scaled ? SPIN_NONE : SPIN_BY_USER;
     }
     const char *policy = nonempty_variable(OMP_WAIT_POLICY);
     if (!policy)
         policy = nonempty_variable(OMP_WAIT_POLICY "_ALL");
     if ((policy && strcasestr(policy, "passive")) || (own_policy && strcasestr(own_policy, "throughput")))
-        return SLEEPS;
-    return policy || own_policy ? SPINS_BY_CHOICE : SPINS_UNCONTROLLED;
+        return SPIN_NONE;
+    return policy || own_policy ? SPIN_BY_USER : SPIN_UNMANAGED;
 }
 
-static WaitPolicy wait_policy_at_start(const Runtime *runtime)
+static SpinControl spin_control_at_start(const Runtime *runtime)
 {
     if (!runtime->is_gnu) {
         const char *blocktime = is_set_by_program(environ, KMP_BLOCKTIME) ? nonempty_variable(KMP_BLOCKTIME) : NULL;
-        return users_wait_policy(blocktime, 0, nonempty_variable(KMP_LIBRARY));
+        return users_spin_control(blocktime, 0, nonempty_variable(KMP_LIBRARY));
     }
-    WaitPolicy policy = users_wait_policy(nonempty_variable(GOMP_SPINCOUNT), SHORT_SPIN_COUNT, NULL);
-    return policy == SPINS_UNCONTROLLED && sleeps_by_default(runtime) ? SLEEPS : policy;
+    SpinControl kind = users_spin_control(nonempty_variable(GOMP_SPINCOUNT), SHORT_SPIN_COUNT, NULL);
+    return kind == SPIN_UNMANAGED && sleeps_by_default(runtime) ? SPIN_NONE : kind;
 }
 
-void choose_wait_policy(const Runtime *runtime)
+void choose_spin_control(const Runtime *runtime)
 {
-    WaitPolicy policy = wait_policy_at_start(runtime);
+    SpinControl kind = spin_control_at_start(runtime);
     Control *control = &controls[runtime->number];
-    STORE(control->policy, state.gives_way ? policy : SPINS_BY_CHOICE);
-    control->sleeps_at_once = policy == SLEEPS;
+    STORE(control->kind, state.gives_way ? kind : SPIN_BY_USER);
+    control->sleeps_at_once = kind == SPIN_NONE;
 }
 
 SpinCount spin_count_of(const Runtime *libgomp)
 {
     const Control *control = &controls[libgomp->number];
-    if (LOAD(control->policy) == SPINS_UNLESS_CROWDED)
+    if (LOAD(control->kind) == SPIN_MANAGED)
         return LOAD(*control->word);
     return control->sleeps_at_once ? 0 : usual_spin_count();
 }
@@ -119,12 +119,12 @@ const char *default_for_spin_variable(const char *name, const void *caller)
     if (strings_equal(name, OPENBLAS_THREAD_TIMEOUT)) {
         if (!IS_ONE_OF(value_in(environ, SPIN), SPIN_AUTO, SPIN_NEVER) || is_switched_off())
             return NULL;
-        report_remedy(SHORTENED_BLAS_SPIN);
+        report_cure(SHORTENED_BLAS_SPIN);
         return OPENBLAS_SHORT_TIMEOUT;
     }
     const Runtime *runtime = strings_equal(name, GOMP_SPINCOUNT) ? runtime_at(caller) : NULL;
     /* Since GCC 4.6 it would choose this count by itself. Unless we give it, we cannot be sure of that. */
-    if (!runtime || !runtime->is_gnu || wait_policy_at_start(runtime) != SPINS_UNCONTROLLED)
+    if (!runtime || !runtime->is_gnu || spin_control_at_start(runtime) != SPIN_UNMANAGED)
         return NULL;
     controls[runtime->number].known_count = usual_spin_count();
     return USUAL_SPIN_COUNT;
@@ -141,7 +141,7 @@ static SpinCount *only_word_with(SpinCount count, const Object *libgomp)
 {
     SpinCount *found = NULL;
     SpinCount *word = (void *)(libgomp->data_start + -libgomp->data_start % _Alignof(SpinCount));
-    for (; (uintptr_t)(word + 1) <= libgomp->variables_end; word++) {
+    for (; (uintptr_t)(word + 1) <= libgomp->bss_end; word++) {
         if (LOAD(*word) != count)
             continue;
         if (found)
@@ -160,22 +160,22 @@ void find_spin_count(const Runtime *libgomp)
         control->known_count = 0;
         debug("%s the spin count of %s", control->word ? "has found" : "cannot find", libgomp->object.path);
     }
-    if (control->word && control->policy == SPINS_UNCONTROLLED) {
-        STORE(control->policy, SPINS_UNLESS_CROWDED);
+    if (control->word && control->kind == SPIN_UNMANAGED) {
+        STORE(control->kind, SPIN_MANAGED);
         write_spin_count(control->word);
     }
 }
 
 void override_blocktime(const Runtime *libomp)
 {
-    if (wait_policy_of(libomp) != SPINS_UNCONTROLLED)
+    if (spin_control_of(libomp) != SPIN_UNMANAGED)
         return;
     get_blocktime = dlsym(libomp->handle, "kmp_get_blocktime");
     set_blocktime = dlsym(libomp->handle, "kmp_set_blocktime");
     is_in_parallel = dlsym(libomp->handle, "omp_in_parallel");
     usual_blocktime = nonempty_variable(KMP_BLOCKTIME) ? number_in(environ, KMP_BLOCKTIME) : USUAL_BLOCKTIME_MS;
     if (get_blocktime && set_blocktime && is_in_parallel)
-        STORE(controls[libomp->number].policy, SPINS_UNLESS_CROWDED);
+        STORE(controls[libomp->number].kind, SPIN_MANAGED);
 }
 
 /* What is set inside a region covers the wait for the next one, and is then forgotten. So the program's own
@@ -196,8 +196,8 @@ void update_blocktime(uint64_t *has_lowered)
 
 void restore_blocktime(const Runtime *libomp)
 {
-    if (wait_policy_of(libomp) == SPINS_UNLESS_CROWDED)
-        STORE(controls[libomp->number].policy, SPINS_UNCONTROLLED);
+    if (spin_control_of(libomp) == SPIN_MANAGED)
+        STORE(controls[libomp->number].kind, SPIN_UNMANAGED);
 }
 
 void allow_spinning(bool is_allowed)
@@ -206,7 +206,7 @@ void allow_spinning(bool is_allowed)
     if (is_allowed == is_spinning_allowed)
         return;
     STORE(is_spinning_allowed, is_allowed);
-    for (int index = 0; index < MOST_RUNTIMES; index++)
-        if (controls[index].word && controls[index].policy == SPINS_UNLESS_CROWDED)
+    for (int index = 0; index < MAX_RUNTIMES; index++)
+        if (controls[index].word && controls[index].kind == SPIN_MANAGED)
             write_spin_count(controls[index].word);
 }

@@ -3,21 +3,22 @@
 #include "runtimes.h"
 
 typedef enum {
-    SPINS_UNLESS_CROWDED,
-    SLEEPS,           /* by the user's choice or its own */
-    SPINS_BY_CHOICE,  /* the user's */
-    SPINS_UNCONTROLLED, /* We have no safe way to stop it, or none yet. */
-} WaitPolicy;
+    SPIN_UNKNOWN,   /* The runtime has not started. */
+    SPIN_MANAGED,   /* We stop it under heavy crowding. */
+    SPIN_NONE,      /* Its idle threads sleep, by the user's choice or its own. */
+    SPIN_BY_USER,   /* The user has asked for spinning. */
+    SPIN_UNMANAGED, /* We have no safe way to stop it, or none yet. */
+} SpinControl;
 
 typedef unsigned long long SpinCount;
 
-WaitPolicy wait_policy_of(const Runtime *runtime);
+SpinControl spin_control_of(const Runtime *runtime);
 bool sleeps_by_default(const Runtime *libgomp);
 SpinCount spin_count_of(const Runtime *libgomp); /* how often its idle threads look for work before they sleep */
-void choose_wait_policy(const Runtime *runtime); /* as it starts */
+void choose_spin_control(const Runtime *runtime); /* as it starts */
 /* What to tell a library that finds a variable unset. `caller` is in that library. */
 const char *default_for_spin_variable(const char *name, const void *caller);
-void find_spin_count(const Runtime *libgomp); /* as its first thread is registered. Others have none. */
+void find_spin_count(const Runtime *libgomp); /* as its first thread is registered. It ignores libomp. */
 void override_blocktime(const Runtime *libomp); /* Our tool will call the next two. */
 void update_blocktime(uint64_t *has_lowered); /* at each barrier, with a word that belongs to the task */
 void restore_blocktime(const Runtime *libomp);

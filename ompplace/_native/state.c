@@ -46,7 +46,7 @@ bool read_state(void)
     state.goes_home = strings_equal(value_in(environ, HOME), ON);
     state.gives_way = IS_ONE_OF(value_in(environ, SPIN), SPIN_AUTO, SPIN_NEVER);
     state.is_plain = strings_equal(value_in(environ, ROLE), PLAIN);
-    state.earns_pins = state.is_plain && state.gives_way;
+    state.pins_when_busy = state.is_plain && state.gives_way;
     state.may_take_any_cores = *field_or_empty(ANY_CORES_FIELD);
     state.shares_pool = !*field_or_empty(SEPARATE_POOLS_FIELD);
     state.cores = field_or_empty(CORES_FIELD);
@@ -89,8 +89,8 @@ bool is_our_launch(StringList environment)
 /* We never give a worker its whole share, so there that mask is the program's own. */
 bool has_mask_of_placement(pid_t thread, const Placement *placement)
 {
-    return has_mask(thread, &placement->cpus)
-           || (LOAD(state.role) != ROLE_WORKER && has_mask(thread, &placement->share));
+    return has_affinity(thread, &placement->cpus)
+           || (LOAD(state.role) != ROLE_WORKER && has_affinity(thread, &placement->share));
 }
 
 /* False if the program has given the calling thread a mask of its own. Under a parent any mask will do that
@@ -112,20 +112,20 @@ void choose_unpinned_mask(void)
 {
     static bool has_learned;
     assert_locked();
-    if (has_learned || !state.is_plain || !has_mask(0, &state.launch.cpus))
+    if (has_learned || !state.is_plain || !has_affinity(0, &state.launch.cpus))
         return;
     has_learned = true;
     memset(&all_cpus, 0xff, sizeof all_cpus);
-    if (set_mask(0, &all_cpus) && has_mask(0, &state.launch.cpus))
+    if (set_affinity(0, &all_cpus) && has_affinity(0, &state.launch.cpus))
         STORE(unpinned_mask, &all_cpus);
     else
-        set_mask(0, &state.launch.cpus);
+        set_affinity(0, &state.launch.cpus);
 }
 
 void unpin_thread(pid_t thread)
 {
     const Mask *mask = LOAD(unpinned_mask);
-    set_mask(thread, mask ? mask : &LOAD(state.placement)->cpus);
+    set_affinity(thread, mask ? mask : &LOAD(state.placement)->cpus);
 }
 
 static void check_lock_rule(bool is_true)

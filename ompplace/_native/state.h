@@ -4,14 +4,14 @@
 
 #include <signal.h>
 
-/* The roles of docs/glossary.md. Only lifecycle.c changes one. */
+/* What a process is to the launch. Only lifecycle.c changes it. Under plain `run` every process is a worker. */
 typedef enum {
-    ROLE_NONE, /* There is no launch, so the library does nothing. */
-    ROLE_WRAPPER,
-    ROLE_WORKER,
-    ROLE_FORK, /* of a worker, in whose placement it stays */
-    ROLE_HELPER,
-    ROLE_PARENT,
+    ROLE_NONE,    /* There is no launch, so the library does nothing. */
+    ROLE_WRAPPER, /* a shell or the like, on the way to the program that computes */
+    ROLE_WORKER,  /* It computes, and its team is pinned. */
+    ROLE_FORK,    /* of a worker, in whose placement it stays */
+    ROLE_HELPER,  /* a program that a worker has started. It is never pinned. */
+    ROLE_PARENT,  /* It starts the workers, as under --children, and is never pinned. */
 } Role;
 
 typedef enum { NO_PARENT, KNOWN_PARENT, UNKNOWN_PARENT } Parentage;
@@ -30,12 +30,12 @@ typedef struct {
     pid_t pid, session;         /* After vfork, `pid` is still the caller's. */
     bool computes;              /* It is Python or has OpenMP code. */
     bool is_sandboxed;          /* since the launch, so it has no watcher and no pins */
-    bool may_start_sandbox;     /* The same, or a child that shares or has copied its memory is. */
+    bool may_start_sandbox;     /* This process has begun a sandbox, or its child after vfork has. */
 
-    /* The rest is as the launch gave it. The texts are copies, since a title overwrites the originals. */
+    /* The rest is as the launch gave it. The texts are copies, since setproctitle overwrites the originals. */
     Placement launch;
-    bool is_plain;   /* Nobody has spelled out its CPUs, so the mask is the program's. */
-    bool earns_pins; /* So is that of each thread, until its team has been busy for a while. */
+    bool is_plain;       /* No option or launcher has chosen its CPUs, so the mask is the program's. */
+    bool pins_when_busy; /* A team is pinned only while it is busy, and not from its start. */
     bool sets_masks, pins_threads, keeps_mask, is_strict;
     bool is_inherited, goes_home, gives_way, may_take_any_cores, shares_pool;
     uint64_t launch_hash; /* of its record, which tells it from any other */

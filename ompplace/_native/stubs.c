@@ -7,7 +7,7 @@
 #include "stubs.h"
 #include "protection.h"
 
-#define MOST_FUNCTIONS 512 /* GCC 16 has about 370 that get a stub. */
+#define MAX_FUNCTIONS 512 /* GCC 16 has about 370 that get a stub. */
 #define STUB_SIZE 16
 
 /* The first prefix that fits decides. */
@@ -47,16 +47,16 @@ static struct {
     bool is_default;
     unsigned users; /* a bit for each copy whose libraries name it */
     Purpose purpose;
-} functions[MOST_FUNCTIONS];
+} functions[MAX_FUNCTIONS];
 static int function_count;
-static Function *originals[MOST_FUNCTIONS][MOST_COPIES];
+static Function *originals[MAX_FUNCTIONS][MAX_COPIES];
 static unsigned copies_with_stubs;
 static bool has_unseen_calls;
 
 /* The stubs read these. Stub number `function * MOST_COPIES + copy` notes that number, and jumps to a target. */
 #define FOR_STUBS __attribute__((used, visibility("hidden")))
 const Routes no_routes = 0;
-FOR_STUBS Function *stub_targets[MOST_FUNCTIONS][MOST_COPIES];
+FOR_STUBS Function *stub_targets[MAX_FUNCTIONS][MAX_COPIES];
 FOR_STUBS PER_THREAD struct {
     const Routes *routes;
     unsigned number;
@@ -65,11 +65,11 @@ FOR_STUBS PER_THREAD struct {
 #define TEXT(value) #value
 #define STUBS(stub, dispatch)                                                                                 \
     __asm__(".pushsection .text\n .balign 16\n .type stubs, %function\n stubs: .cfi_startproc\n"               \
-            ".set .Lnumber, 0\n .rept 8 * " TEXT_OF(MOST_FUNCTIONS) "\n" stub "\n .balign 16\n"                \
+            ".set .Lnumber, 0\n .rept 8 * " TEXT_OF(MAX_FUNCTIONS) "\n" stub "\n .balign 16\n"                \
             ".set .Lnumber, .Lnumber + 1\n .endr\n .Ldispatch:\n" dispatch "\n"                                \
             ".cfi_endproc\n .size stubs, . - stubs\n .globl stubs\n .hidden stubs\n .popsection");
 #define TEXT_OF(macro) TEXT(macro)
-_Static_assert(MOST_COPIES == 8 && sizeof(Routes) == 8, "the stubs take a copy from the three low bits");
+_Static_assert(MAX_COPIES == 8 && sizeof(Routes) == 8, "the stubs take a copy from the three low bits");
 
 /* They use only registers that carry no argument. (GOMP_doacross_wait may save more for a changed %al.) */
 #if defined(__GLIBC__) && defined(__x86_64__) && defined(__LP64__)
@@ -140,11 +140,11 @@ static int number_of(const Definition *symbol, Function *interceptor)
     while (number < function_count
            && (functions[number].name_hash != hash || functions[number].is_default != symbol->is_default))
         number++;
-    if (number == function_count && number < MOST_FUNCTIONS) {
+    if (number == function_count && number < MAX_FUNCTIONS) {
         functions[number].name_hash = hash;
         functions[number].is_default = symbol->is_default;
         functions[number].purpose = purpose_of(symbol->name);
-        for (int copy = 0; copy < MOST_COPIES; copy++)
+        for (int copy = 0; copy < MAX_COPIES; copy++)
             stub_targets[number][copy] = interceptor;
         STORE(function_count, number + 1);
     }
@@ -181,18 +181,18 @@ bool install_stubs(const Runtime *libgomp, Function *interceptor)
     const Object *object = &libgomp->object;
     size_t count = count_symbols(object);
     Pages pages;
-    if (libgomp->number >= MOST_COPIES || !libgomp->omp.get_schedule || !bind_own_calls(object)
+    if (libgomp->number >= MAX_COPIES || !libgomp->omp.get_schedule || !bind_own_calls(object)
         || !make_writable(object, symbol_at(object, 0).entry, count * sizeof(ElfW(Sym)), &pages))
         return false;
     for (size_t index = 0; index < count; index++) {
         Definition symbol = symbol_at(object, index);
-        int number = gets_stub(&symbol) ? number_of(&symbol, interceptor) : MOST_FUNCTIONS;
-        if (number == MOST_FUNCTIONS)
+        int number = gets_stub(&symbol) ? number_of(&symbol, interceptor) : MAX_FUNCTIONS;
+        if (number == MAX_FUNCTIONS)
             continue;
         originals[number][libgomp->number] = (Function *)(object->bias + symbol.entry->st_value);
         if (functions[number].purpose == ASKS_FOR_TEAM)
             STORE(stub_targets[number][libgomp->number], originals[number][libgomp->number]);
-        const char *stub = stubs + (number * MOST_COPIES + libgomp->number) * STUB_SIZE;
+        const char *stub = stubs + (number * MAX_COPIES + libgomp->number) * STUB_SIZE;
         STORE(symbol.entry->st_value, (uintptr_t)stub - object->bias);
     }
     restore_protection(&pages);
@@ -243,30 +243,30 @@ void forbid_pool_sharing(void)
 
 bool is_pool_sharing_forbidden(void)
 {
-    return has_unseen_calls || function_count == MOST_FUNCTIONS;
+    return has_unseen_calls || function_count == MAX_FUNCTIONS;
 }
 
 static int number_of_stub(const void *address)
 {
     size_t number = ((uintptr_t)address - (uintptr_t)stubs) / STUB_SIZE;
-    return LOAD(copies_with_stubs) && number < MOST_FUNCTIONS * MOST_COPIES ? (int)number : -1;
+    return LOAD(copies_with_stubs) && number < MAX_FUNCTIONS * MAX_COPIES ? (int)number : -1;
 }
 
 const Runtime *runtime_of_stub(const void *address)
 {
     int number = number_of_stub(address);
-    return number < 0 ? NULL : runtime_numbered(number % MOST_COPIES);
+    return number < 0 ? NULL : runtime_numbered(number % MAX_COPIES);
 }
 
 void *original_behind(const void *address)
 {
     int number = number_of_stub(address);
-    return number < 0 ? NULL : originals[number / MOST_COPIES][number % MOST_COPIES];
+    return number < 0 ? NULL : originals[number / MAX_COPIES][number % MAX_COPIES];
 }
 
 Call intercepted_call(void)
 {
-    int function = stub_call.number / MOST_COPIES, own = stub_call.number % MOST_COPIES;
+    int function = stub_call.number / MAX_COPIES, own = stub_call.number % MAX_COPIES;
     int routed = own ^ (uint8_t)(LOAD(*stub_call.routes) >> 8 * own);
     /* No library has named a function that the other copy lacks, but dlsym may have found it. */
     return (Call){function, originals[function][routed] ? routed : own, functions[function].purpose};

@@ -3,7 +3,7 @@
 #pragma once
 #include "runtimes.h"
 
-enum { MOST_COPIES = 8 }; /* A runtime with a higher number gets no stubs. */
+enum { MAX_COPIES = 8 }; /* A runtime with a higher number gets no stubs. */
 
 typedef enum {
     IGNORES_TEAM,   /* It gets no stub: a critical section, for one, is its own copy's in any team. */

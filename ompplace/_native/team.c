@@ -73,10 +73,10 @@ static bool has_worked_lately(const Member *member)
 /* A watcher for each nested region would cost many times as much as the region. */
 static bool is_to_be_watched(const Member *member)
 {
-    WaitPolicy policy = wait_policy_of(member->runtime);
-    if (state.earns_pins)
+    SpinControl spin = spin_control_of(member->runtime);
+    if (state.pins_when_busy)
         return has_worked_lately(member);
-    return !member->is_nested && (policy == SLEEPS ? member->may_pin : policy != SPINS_BY_CHOICE);
+    return !member->is_nested && (spin == SPIN_NONE ? member->may_pin : spin != SPIN_BY_USER);
 }
 
 /* Its primary thread and its members in one runtime. */
@@ -113,7 +113,7 @@ static int locate_team(const Member *one, TeamLocation *team)
     int primary_cpu;
     add_thread_location(team, one->primary_thread_id, &primary_cpu);
     EACH_MEMBER(member) {
-        if (member->primary == one->primary && member->thread && team->count < MOST_CPUS)
+        if (member->primary == one->primary && member->thread && team->count < MAX_CPUS)
             add_thread_location(team, member->thread, &member->last_cpu);
     }
     return primary_cpu;
@@ -124,7 +124,7 @@ static bool has_thread_placed_by_program(const void *primary)
     EACH_MEMBER(member) {
         if (member->primary == primary && member->thread && !member->is_pinned && !member->is_placed_by_program
             && !may_pin_thread(member->thread))
-            yield_to_program(member);
+            leave_affinity_to_program(member);
         if (member->primary == primary && member->is_placed_by_program)
             return true;
     }
@@ -142,18 +142,18 @@ static void pin_team(const Member *one, int size, const Mask *busy)
     team.count = 0;
     if (pinned_primary())
         unpin_team();
-    if (size < 2 || (state.earns_pins && !are_enough_cores_free(size)))
+    if (size < 2 || (state.pins_when_busy && !are_enough_cores_free(size)))
         return;
-    int cpu = busy || state.earns_pins ? locate_team(one, &team)
+    int cpu = busy || state.pins_when_busy ? locate_team(one, &team)
               : is_caller              ? sched_getcpu()
                                        : last_cpu_of(one->primary_thread_id, &is_running);
-    if (!state.earns_pins) /* A new team has touched no memory, and is best off near its primary thread. */
+    if (!state.pins_when_busy) /* A new team has touched no memory, and is best off near its primary thread. */
         team.count = 0;
     if (busy) {
         others = *busy;
         remove_cpus(&others, &team.own);
     }
-    if ((state.earns_pins && has_thread_placed_by_program(one->primary))
+    if ((state.pins_when_busy && has_thread_placed_by_program(one->primary))
         || !acquire_cpus(size, cpu, &team, busy ? &others : NULL))
         return;
     debug("the team of thread %d is pinned, on %d CPUs", one->primary_thread_id, size);
@@ -169,7 +169,7 @@ static bool wants_pinning(const Member *member)
     bool is_free = !pinned_primary() || pinned_primary() == member->primary;
     bool is_outermost = !member->is_nested && !member->is_started_by_member;
     return is_free && is_outermost && member->may_pin && member->primary
-           && (!state.earns_pins || has_worked_lately(member));
+           && (!state.pins_when_busy || has_worked_lately(member));
 }
 
 static bool may_pin_team_of(const Member *member)
@@ -208,7 +208,7 @@ void pin_team_if_free(const Runtime *runtime)
             one = member;
     }
     bool is_left_to_watcher = one && state.gives_way && is_to_be_watched(one) && !has_new_members;
-    if (one && !pinned_primary() && !state.earns_pins && !is_left_to_watcher && may_pin_team_of(one))
+    if (one && !pinned_primary() && !state.pins_when_busy && !is_left_to_watcher && may_pin_team_of(one))
         pin_team_at_start(one, count_cpus_needed(own_primary_token(), NULL, 0));
     unlock_state();
 }
@@ -232,7 +232,7 @@ bool pin_team_or_ask_for_load(void)
     const Member *one = member_of_floating_team();
     int size = one ? count_cpus_needed(one->primary, NULL, 0) : 0;
     bool must_measure =
-        one && takes_any_cores(size) && (!state.earns_pins || has_unknown_work(size + 1 /* the watcher */));
+        one && takes_any_cores(size) && (!state.pins_when_busy || has_unknown_work(size + 1 /* the watcher */));
     if (one && !must_measure)
         pin_team(one, size, NULL);
     bool may_find_cores = must_measure && count_free_cores() >= size;
@@ -279,14 +279,14 @@ static bool is_pinned_team_at_work(void)
 
 /* A real-time thread that is pinned could wait for ever behind another. There is no hook for every way to become
  * one, so a few are asked at each review. */
-static void yield_rescheduled_threads(void)
+static void leave_rescheduled_threads_to_program(void)
 {
     static int next_slot;
     for (int asked = 0; asked < CLASSES_A_REVIEW && asked < count_slots(); asked++) {
         Member *member = &members[next_slot++ % count_slots()];
         if (is_registered(member) && member->assigned_cpu != NO_CPU && member->thread
             && !has_default_scheduler(member->thread))
-            yield_to_program(member);
+            leave_affinity_to_program(member);
     }
     next_slot %= count_slots() + !count_slots();
 }
@@ -297,7 +297,7 @@ static bool needs_other_size(void)
     int64_t now = read_clock(CLOCK_MONOTONIC_COARSE);
     if (needed >= held.count)
         full_size_time = now;
-    if (!state.earns_pins) /* It has taken more as it grew. */
+    if (!state.pins_when_busy) /* It has taken more as it grew. */
         return needed < held.count;
     return needed > held.count || now - full_size_time > SHRINK_TIME;
 }
@@ -305,9 +305,9 @@ static bool needs_other_size(void)
 void review_held_cpus(void)
 {
     lock_state();
-    yield_rescheduled_threads();
+    leave_rescheduled_threads_to_program();
     const Member *one = member_of_pinned_team();
-    if (state.earns_pins && pinned_primary() && !is_pinned_team_at_work()) {
+    if (state.pins_when_busy && pinned_primary() && !is_pinned_team_at_work()) {
         debug("the pinned team is idle, and releases its CPUs");
         unpin_team();
     } else if (one && are_held_cpus_claimed()) {
@@ -322,7 +322,7 @@ void review_held_cpus(void)
 void unpin_earned_team(void)
 {
     lock_state();
-    if (state.earns_pins)
+    if (state.pins_when_busy)
         unpin_team();
     unlock_state();
 }
@@ -354,7 +354,7 @@ static void register_new_member(Member *member, int size)
     STORE(has_wanted_pins, has_wanted_pins || member->may_pin);
     if (state.is_strict && state.role != ROLE_HELPER)
         hold_strict_places();
-    if (member->may_pin && !state.earns_pins)
+    if (member->may_pin && !state.pins_when_busy)
         pin_team_if_complete(member, size);
     assign_cpu(member);
     if (member->may_pin && member->assigned_cpu == NO_CPU
@@ -376,7 +376,7 @@ Member *add_member(const Runtime *runtime, bool may_pin, int size, ThreadBody *b
         .last_cpu = NO_CPU,
     });
     /* libomp keeps its threads for good, and passes them from one primary thread to the next. */
-    if (member && (!state.earns_pins || !runtime->is_gnu))
+    if (member && (!state.pins_when_busy || !runtime->is_gnu))
         register_new_member(member, size);
     return member;
 }
@@ -422,9 +422,9 @@ void identify_member(const Runtime *runtime)
     /* libgomp has followed our place list, which knows of no other team. And libomp gives each thread the mask
      * that the process had when the runtime started. */
     const Placement *placement = state.placement;
-    bool has_lost_placement = placement != &state.launch && has_mask(0, &state.launch.cpus);
+    bool has_lost_placement = placement != &state.launch && has_affinity(0, &state.launch.cpus);
     if (own_record->may_pin && (own_record->runtime->has_our_places || has_lost_placement))
-        set_mask(0, &placement->cpus);
+        set_affinity(0, &placement->cpus);
     own_record->thread = own_thread_id();
     pin_member(own_record);
     unlock_state();
@@ -463,13 +463,13 @@ static void register_running_members(void)
 }
 
 /* By the mask alone we could not tell the program's pin from ours, if it chose the same CPU. */
-void yield_thread_to_program(pid_t thread)
+void leave_thread_to_program(pid_t thread)
 {
     lock_state();
     register_running_members();
     EACH_MEMBER(member) {
         if (member->thread == thread)
-            yield_to_program(member);
+            leave_affinity_to_program(member);
     }
     unlock_state();
 }
@@ -478,13 +478,13 @@ void unpin_for_good(void)
 {
     lock_state();
     EACH_MEMBER(member)
-        yield_to_program(member);
+        leave_affinity_to_program(member);
     if (pinned_primary())
         unpin_team();
     unlock_state();
 }
 
-int list_team_threads(WatchedThread threads[MOST_TEAM_THREADS])
+int list_team_threads(WatchedThread threads[MAX_TEAM_THREADS])
 {
     WatchedThread *next = threads;
     pid_t last_primary = 0;
@@ -493,7 +493,7 @@ int list_team_threads(WatchedThread threads[MOST_TEAM_THREADS])
     for (const Member *member = members; member < members + count_slots(); member++) {
         bool gives_way = is_registered(member) && can_give_way(member);
         bool has_new_primary = gives_way && member->primary && member->primary_thread_id != last_primary;
-        bool is_watched = gives_way || (state.earns_pins && is_registered(member));
+        bool is_watched = gives_way || (state.pins_when_busy && is_registered(member));
         *next++ = (WatchedThread){is_watched ? member->thread : 0, gives_way};
         *next++ = (WatchedThread){has_new_primary ? last_primary = member->primary_thread_id : 0, true};
     }
@@ -520,14 +520,14 @@ static bool has_member_that(bool (*is_wanted)(const Member *))
     return has_one;
 }
 
-static bool spins_uncontrolled(const Member *member)
+static bool spins_unmanaged(const Member *member)
 {
-    return wait_policy_of(member->runtime) == SPINS_UNCONTROLLED;
+    return spin_control_of(member->runtime) == SPIN_UNMANAGED;
 }
 
-bool has_uncontrolled_spinning(void)
+bool has_unmanaged_spinning(void)
 {
-    return has_member_that(spins_uncontrolled);
+    return has_member_that(spins_unmanaged);
 }
 
 bool has_team_to_watch(void)

@@ -13,7 +13,7 @@ bool has_started_a_team(void); /* the calling thread */
 
 void pin_team_if_free(const Runtime *runtime);
 bool has_floating_team(void);
-void yield_thread_to_program(pid_t thread); /* The program is about to set its mask. */
+void leave_thread_to_program(pid_t thread); /* The program is about to set its mask. */
 void unpin_for_good(void);
 void forget_teams_in_fork(void);
 
@@ -23,12 +23,12 @@ typedef struct {
     bool can_give_way;
 } WatchedThread;
 
-enum { MOST_TEAM_THREADS = 2 * MOST_CPUS }; /* each member at an even position, and after it its primary thread */
+enum { MAX_TEAM_THREADS = 2 * MAX_CPUS }; /* each member at an even position, and after it its primary thread */
 /* Registers any new members. A thread keeps its position in the list. Gives the length, which never shrinks. */
-int list_team_threads(WatchedThread threads[MOST_TEAM_THREADS]);
+int list_team_threads(WatchedThread threads[MAX_TEAM_THREADS]);
 void note_busy_thread(int position, pid_t thread);
 bool has_team_to_watch(void);
-bool has_uncontrolled_spinning(void);
+bool has_unmanaged_spinning(void);
 void review_held_cpus(void); /* gives up those that are claimed or no longer needed, and takes more if need be */
 void unpin_earned_team(void);
 void unpin_team_on_any_cores(void); /* Its cores were chosen by what was idle then. */

@@ -1,6 +1,6 @@
-/* Stands in for the calls that start a thread, fork or set a mask. That is how we learn of each thread that a
- * runtime starts, and of each mask that the program chooses for itself. It also keeps a new thread from inheriting
- * the one CPU of a pinned one. */
+/* Interposes the calls that start a thread, fork or set a mask, but for pthread_setaffinity_np in loading.c. That
+ * is how we learn of each thread that a runtime starts, and of each mask that the program chooses for itself. It
+ * also keeps a new thread from inheriting the one CPU of a pinned one. */
 #include "threads.h"
 #include "consumers.h"
 #include "lifecycle.h"
@@ -84,7 +84,7 @@ void note_new_mask_of(pid_t thread)
 {
     KEEP_ERRNO;
     if (has_living_members() && getpid() == state.pid)
-        yield_thread_to_program(thread ? thread : own_thread_id());
+        leave_thread_to_program(thread ? thread : own_thread_id());
 }
 
 EXPORT int sched_setaffinity(pid_t thread, size_t size, const cpu_set_t *cpus)

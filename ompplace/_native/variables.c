@@ -1,4 +1,4 @@
-/* Reads and changes environment variables without getenv, setenv or malloc. We stand in for the first two, and an
+/* Reads and changes environment variables without getenv, setenv or malloc. We interpose the first two, and an
  * allocator may be calling us as it starts. The readers run anywhere, and the writers only before main or in a
  * fresh fork. */
 #include "variables.h"

@@ -6,7 +6,7 @@ enum { NO_NUMBER = -1 };
 
 const char *value_in(StringList environment, const char *name);
 int number_in(StringList environment, const char *name);
-/* The fields of OMPPLACE_LAUNCH, as NAME=value. They are copied before main, since a title may overwrite them. */
+/* The fields of OMPPLACE_LAUNCH, as NAME=value. They are copied before main, since setproctitle erases them. */
 StringList launch_fields(void);
 const char *users_value(StringList environment, const char *name); /* what the launch replaced or removed */
 bool is_set_by_launch(StringList environment, const char *name);

@@ -82,11 +82,11 @@ static void end_watcher(void)
  * exit without the program's descriptors. */
 void start_or_stop_watcher(void)
 {
-    if (state.earns_pins && has_living_members() && !LOAD(state.is_sandboxed))
+    if (state.pins_when_busy && has_living_members() && !LOAD(state.is_sandboxed))
         return;
     KEEP_ERRNO;
     pthread_mutex_lock(&watchers_lock);
-    bool is_wanted = !state.earns_pins && !LOAD(state.is_sandboxed) && has_team_to_watch();
+    bool is_wanted = !state.pins_when_busy && !LOAD(state.is_sandboxed) && has_team_to_watch();
     if (is_wanted && !has_watcher)
         start_watcher();
     else if (!is_wanted && has_watcher)
@@ -110,7 +110,7 @@ static void start_earned_watcher(void)
 /* The coarse clock is read without a system call. */
 static void count_time(bool was_in_region)
 {
-    if (!state.earns_pins || LOAD(is_watching) || is_member())
+    if (!state.pins_when_busy || LOAD(is_watching) || is_member())
         return;
     int64_t now = read_clock(CLOCK_MONOTONIC_COARSE), gap = last_event ? now - last_event : 0;
     last_event = now;

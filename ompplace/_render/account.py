@@ -46,7 +46,7 @@ def _kind(kind: Kind, paint: Painter) -> list[str]:
         lines += wrapped(os.path.normpath(path).rpartition("-packages/")[2], "  runtime  ", break_words=False)
     if len(kind.runtimes) > 1:
         shares = _SHARED_POOL in kind.cures
-        lines += wrapped("one, which they shared" if shares else "no runtime used another's", "  pools    ")
+        lines += wrapped("one, which they shared" if shares else "each runtime used its own", "  pools    ")
     lines += wrapped(_teams(kind), "  teams    ")
     lines += wrapped(_waiting(kind), "  waiting  ")
     for cure, count in kind.cures.items():
@@ -61,7 +61,7 @@ def _teams(kind: Kind) -> str:
         return "none"
     if kind.team_sizes == [1]:
         return "of one thread each, so there was nothing to pin"
-    sizes = f"of {', '.join(map(str, kind.team_sizes))} threads"
+    sizes = f"of {' or '.join(map(str, kind.team_sizes))} threads"
     if kind.pinned is None:
         return f"{sizes}; not measured, since they were never busy for long, or had --spin always"
     each = " in all" if kind.processes > 1 else ""

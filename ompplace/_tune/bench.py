@@ -83,7 +83,10 @@ class Bench:
 def failure_of(trial: Trial) -> Error:
     """For a trial without which nothing can be measured."""
     if trial.outcome == CUT:
-        advice = "what it was writing may be cut short; tune needs a command that ends in a tenth of --budget"
+        advice = (
+            "what it was writing may be cut short; it may hang, and tune needs a command that ends in a "
+            "tenth of --budget"
+        )
     elif trial.problem.startswith("--metric"):
         advice = "correct the pattern"
     else:

@@ -37,8 +37,12 @@ def _compare(arguments: Arguments) -> int:
     comparison = Comparison(bench, goal, copies)
     say(f"compare will run the command by turns for {budget:g} s, or {LEAST_ROUNDS} rounds if that is longer")
 
+    side = "alone"
+
     def tell(number: int, candidate: Candidate) -> None:
-        progress.show(f"round {number}: {'alone' if candidate.is_alone else 'under ompplace'}")
+        nonlocal side
+        side = "alone" if candidate.is_alone else "under ompplace"
+        progress.show(f"round {number}: {side}")
 
     with Progress() as progress:
         ending = until_signal(lambda: comparison.run(metric, tell))
@@ -50,6 +54,6 @@ def _compare(arguments: Arguments) -> int:
             json.dumps(result, indent=1) if "json" in arguments.flags else comparison_text(result, Painter())
         )
     else:
-        say("it was stopped before a round had been measured")
+        say(f"it was stopped before a round had been measured, while the command ran {side}")
     warn_if_cut(bench)
     return exit_status(-ending)

@@ -15,7 +15,7 @@ from support.samples import placed, process, sample
 from ompplace import Report, check, parse_mask
 from ompplace._check.examination import judge
 from ompplace._process.locks import claims
-from ompplace._protocol import WATCHER_YIELDS
+from ompplace._protocol import WATCHER_CROWDED
 from ompplace._render.report import render
 from ompplace._render.terminal import Painter
 
@@ -28,7 +28,7 @@ def drawn(taken):
 
 def test_the_map_and_the_rows(machine):
     yielding = placed(30, "4-5 4-5 ~4-5", "4-5", user="carol", started=3)
-    yielding.threads[2].name = WATCHER_YIELDS
+    yielding.threads[2].name = WATCHER_CROWDED
     jobs = [placed(10, "0-3 1", "0-3", user="alice", started=1), process(20, "2,10", user="bob"), yielding]
     holder = process(40, "~0-15", runtimes=(), user="dave", name="python", started=4)
     claims, pinned = {40: parse_mask("6,14")}, parse_mask("0-1,8-9")

@@ -229,3 +229,10 @@ def test_an_engine_that_polls_on_its_workers_cores_gets_one_of_its_own(machine, 
         process(300, "0 1", parent=200, title="VLLM::Worker"),
     )
     assert verdict(taken) == [("shared-cores!", "run --reserve 1 -- YOUR_COMMAND")]
+
+
+def test_a_claim_in_a_restart_line_has_room_for_the_jobs_children(machine):
+    topology = machine("cores 2 x 1")
+    children = [process(pid, "0-1 0-1", parent=10, group=10, is_fork=True) for pid in (11, 12)]
+    found = verdict(sample(topology, process(10, "~0-1"), *children, process(20, "0-1 0-1")))
+    assert ("shared-cores!", "run --claim 2 --wait --children 2 -- YOUR_COMMAND") in found

@@ -7,7 +7,18 @@ import time
 
 import pytest
 from support.families import are_placed, expected, found
-from support.running import CORES, HOST, OMPPLACE, PROGRAMS, free_cores, json_lines, need_cores, run, wait_for
+from support.running import (
+    CORES,
+    HOST,
+    OMPPLACE,
+    PROGRAMS,
+    free_cores,
+    json_lines,
+    need_cores,
+    ompplace,
+    run,
+    wait_for,
+)
 
 from ompplace import OMPProcessManager, check
 
@@ -127,3 +138,29 @@ def test_from_the_output_of_env(native, tmp_path):
     variables = {"TEST_FOLDER": tmp_path, "OMP_WAIT_POLICY": "passive"}
     done = run("sh", "-c", script, "sh", sys.executable, "-m", "ompplace", env=variables, cwd=PROGRAMS)
     assert found(json_lines(done.stdout)) == expected(OMPProcessManager(children=2).plan[0])
+
+
+def test_a_child_that_is_placed_between_two_imports_has_one_pool(native, tmp_path):
+    """As a server's new child is, when an old one ends."""
+    need_cores(2)
+    code = """
+import os, signal, teams
+old, (started, start) = [], os.pipe()
+for _ in range(2):
+    old.append(os.fork() or os.write(start, b"x") and signal.pause())
+    os.read(started, 1)
+(loaded, load), (freed, free) = os.pipe(), os.pipe()
+if not os.fork():
+    teams.load("gnu")
+    os.write(load, b"x"), os.read(freed, 1)
+    teams.load("renamed").team_masks()
+    print(len(os.sched_getaffinity(0)), flush=True)
+    os._exit(0)
+os.read(loaded, 1)
+for pid in old:
+    os.kill(pid, signal.SIGKILL), os.waitpid(pid, 0)
+os.write(free, b"x"), os.wait()
+"""
+    python, log = native.python("gnu", "renamed"), tmp_path / "log"
+    done = ompplace("run", "--children", 2, python, "-c", code, cwd=PROGRAMS, env={"OMPPLACE_DEBUG": log})
+    assert int(done.stdout) < len(HOST.allowed) and log.read_text().count("shares a pool") == 2

@@ -10,7 +10,7 @@ from functools import partial
 
 import psutil
 import pytest
-from support.crowds import GIVEN_WAY, READY, UNPINNED, State, Team, rival_on, threads_of
+from support.crowds import ASLEEP, READY, UNPINNED, State, Team, rival_on, threads_of
 from support.running import (
     BY_A_SHELL,
     IN_GUEST,
@@ -72,7 +72,7 @@ def rival(native):
     return rival
 
 
-def assert_gives_way_and_comes_back(team, rival, calm=READY, crowded=GIVEN_WAY):
+def assert_gives_way_and_comes_back(team, rival, calm=READY, crowded=ASLEEP):
     team.becomes(calm)
     with rival():
         team.becomes(crowded)
@@ -89,10 +89,10 @@ def test_a_team_gives_way_without_flapping_and_comes_back(team, rival):
     one.becomes(READY)
     size = len(threads_of(one.pid))
     with rival():
-        one.becomes(GIVEN_WAY)
+        one.becomes(ASLEEP)
         seen = one.looks(seconds=2)
-        assert {state.place for state in seen} == {"floats"} and usual(seen) == GIVEN_WAY
-        assert (one.watcher(), len(threads_of(one.pid))) == (_protocol.WATCHER_YIELDS, size)
+        assert {state.place for state in seen} == {"floats"} and usual(seen) == ASLEEP
+        assert (one.watcher(), len(threads_of(one.pid))) == (_protocol.WATCHER_CROWDED, size)
     one.becomes(READY)
     assert size == PLACEMENT.threads + 1
 
@@ -107,7 +107,7 @@ def test_a_lightly_crowded_team_is_only_unpinned(native, team, rival, family):
         one.becomes(UNPINNED)
         assert usual(one.looks(seconds=2)) == UNPINNED
         with rival():
-            one.becomes(GIVEN_WAY)
+            one.becomes(ASLEEP)
         one.becomes(UNPINNED)
         assert usual(one.looks(seconds=2)) == UNPINNED
     one.becomes(READY)
@@ -134,7 +134,7 @@ def test_every_runtime(team, rival, family, through):
 
 @slow
 def test_two_copies_that_keep_apart_give_way_to_each_other(team):
-    team("gnu", "renamed", options=["--runtime", "none"]).becomes(GIVEN_WAY)
+    team("gnu", "renamed", options=["--runtime", "none"]).becomes(ASLEEP)
 
 
 @live
@@ -177,8 +177,8 @@ def test_two_jobs_give_way_to_each_other(team):
     first = team("gnu")
     first.becomes(READY)
     second = team("llvm")
-    first.becomes(GIVEN_WAY)
-    second.becomes(GIVEN_WAY)
+    first.becomes(ASLEEP)
+    second.becomes(ASLEEP)
     second.process.stdin.close()
     first.becomes(READY)
 
@@ -224,7 +224,7 @@ def test_a_choice_to_spin_stands(team, rival, family, how, options, env):
     with rival():
         seen = one.looks()
     assert {state.place for state in seen} == {"pinned"} and usual(seen) == READY
-    assert one.watcher() == (None if "always" in (*options, *env.values()) else _protocol.WATCHER_SPINS)
+    assert one.watcher() == (None if "always" in (*options, *env.values()) else _protocol.WATCHER_READY)
 
 
 @slow
@@ -289,11 +289,11 @@ def test_a_mask_that_someone_else_has_set_stays(team, rival, is_narrow):
     mask = {min(set(PLACEMENT.team) - pin)} if is_narrow else set(PLACEMENT.cpus)
     os.sched_setaffinity(member, mask)
     with rival():
-        wait_for(lambda: one.watcher() == _protocol.WATCHER_YIELDS)
+        wait_for(lambda: one.watcher() == _protocol.WATCHER_CROWDED)
         one.looks(seconds=0.3)
         assert os.sched_getaffinity(member) == mask
     if len(mask) > 1:  # On one CPU with its leader, it would stay crowded.
-        wait_for(lambda: one.watcher() == _protocol.WATCHER_SPINS)
+        wait_for(lambda: one.watcher() == _protocol.WATCHER_READY)
         assert os.sched_getaffinity(member) == mask
 
 
@@ -303,7 +303,7 @@ def test_a_team_that_starts_before_main_with_much_thread_local_data(build, start
     program = build("-Wl,--no-as-needed", library, "-fopenmp", sources=["hello.c"])
     process = start(*OMPPLACE, "run", "--", program, ready=1)
     with rival():
-        wait_for(lambda: _protocol.WATCHER_YIELDS in dict(threads_of(process.pid)))
+        wait_for(lambda: _protocol.WATCHER_CROWDED in dict(threads_of(process.pid)))
 
 
 @slow
@@ -333,7 +333,7 @@ def test_check_shows_the_state_and_the_rival(team, rival):
 
     one = team("gnu")
     with rival() as spinner:
-        one.becomes(GIVEN_WAY)
+        one.becomes(ASLEEP)
         # In an emulator, the start of check can stall the team, which then comes back for a moment.
         seconds = PATIENCE if IN_GUEST else 0
         wait_for(lambda: has_given_way_to({"pid": spinner.pid, "name": "spinner"}), seconds)
@@ -349,7 +349,7 @@ def test_a_quota_is_a_rival_only_while_it_throttles(team, cgroup):
     one = team("gnu", options=["--bind", "threads", "--threads", 2], preexec_fn=limit.join)
     one.becomes(READY)
     limit.set_quota(0.2)
-    one.becomes(GIVEN_WAY)
+    one.becomes(ASLEEP)
     limit.set_quota(len(PLACEMENT.cpus))
     one.becomes(READY)
 

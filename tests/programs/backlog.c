@@ -19,7 +19,7 @@ ssize_t made_up_figures(int thread, void *text, size_t room, off_t offset)
     return snprintf(text, room, "0 %lld 1", (long long)(thread <= waiters ? now * percent / 100 : 0));
 }
 
-int list_team_threads(WatchedThread listed[MOST_TEAM_THREADS])
+int list_team_threads(WatchedThread listed[MAX_TEAM_THREADS])
 {
     for (int thread = 0; thread < size; thread++)
         listed[thread] = (WatchedThread){thread + 1, true};
@@ -36,7 +36,7 @@ int main(int count, char **words)
         files_read = 0;
         SchedstatReading reading = read_schedstat();
         most_files = files_read > most_files ? files_read : most_files;
-        if (reading.team_backlog >= HEAVY_BACKLOG)
+        if (reading.team_delay >= HEAVY_DELAY)
             break;
     }
     printf("%d %d\n", readings <= 2000 ? readings : 0, most_files);

@@ -18,7 +18,7 @@ class State(NamedTuple):
     place: str  # "pinned" or "floats"
 
 
-READY, UNPINNED, GIVEN_WAY = State("spins", "pinned"), State("spins", "floats"), State("sleeps", "floats")
+READY, UNPINNED, ASLEEP = State("spins", "pinned"), State("spins", "floats"), State("sleeps", "floats")
 
 
 def threads_of(pid):

@@ -77,7 +77,8 @@ def test_a_signal_ends_it_and_its_command(start, tmp_path):
     process = start(*OMPPLACE, "compare", "--", "sh", "-c", "touch begun; sleep 60", stderr=subprocess.PIPE)
     wait_for((tmp_path / "begun").exists)
     process.terminate()
-    assert "stopped before a round" in process.communicate()[1] and process.returncode == 128 + signal.SIGTERM
+    assert "measured, while the command ran alone" in process.communicate()[1]
+    assert process.returncode == 128 + signal.SIGTERM
 
 
 def test_tune_has_as_many_bare_copies_and_no_spin_for_teams_of_one():

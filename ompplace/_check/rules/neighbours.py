@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ompplace._check.diagnosis import ADVICE, FAULT, Diagnosis, Fix, rerun
 from ompplace._check.lines import our_command
-from ompplace._check.origins import job_of, origin_of
+from ompplace._check.origins import job_of, origin_of, workers_of
 from ompplace._check.process import Process, cpus_of
 from ompplace._check.rules.contention import fair_share, is_set_aside, stacked_among
 from ompplace._check.sample import Neighbour, Sample
@@ -76,7 +76,8 @@ def _way_out(
         return Fix(line=our_command("fix --cpus", free, process.pid)), free
     left = quiet - cores_of([team for team in teams if job_of(team, sample) != command])
     origin = origin_of(process, sample)
-    if len(left) >= (origin.workers if origin.options.rank is None else 1):
+    is_parent = len(workers_of(origin, sample)) > 1  # Its line would not keep the CPUs of one child.
+    if not is_parent and len(left) >= (origin.workers if origin.options.rank is None else 1):
         return rerun({"cpus": left}), None
     return fair_share([process], 2, sample), None
 

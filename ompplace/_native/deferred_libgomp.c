@@ -4,7 +4,7 @@
  *
  * The loader calls a file's _init, and only then reads how many constructors it has: call_init in glibc's
  * dl-init.c. libgomp's destructors assume that those have run, and do nothing that is needed at exit. */
-#include "preload.h"
+#include "deferred_libgomp.h"
 #include "kernel.h"
 #include "protection.h"
 #include "stubs.h"
@@ -40,7 +40,7 @@ static void run_constructors(void)
     STORE(constructors, NULL);
 }
 
-void start_preload(void)
+void start_deferred_libgomp(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (LOAD(constructors) && !is_starting)
@@ -50,14 +50,14 @@ void start_preload(void)
 static __attribute__((noinline)) void start_and_keep_mask(void)
 {
     Mask before, after;
-    read_mask(0, &before);
-    start_preload();
-    if (read_mask(0, &after) && !masks_equal(&before, &after))
-        set_mask(0, &before);
+    get_affinity(0, &before);
+    start_deferred_libgomp();
+    if (get_affinity(0, &after) && !masks_equal(&before, &after))
+        set_affinity(0, &before);
 }
 
 /* The caller may be threadpoolctl, in a program without OpenMP. A place list must not confine that to one CPU. */
-void start_preload_for_call(void)
+void start_deferred_libgomp_for_call(void)
 {
     if (LOAD(constructors))
         start_and_keep_mask();

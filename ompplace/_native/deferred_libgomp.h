@@ -4,5 +4,5 @@
 
 bool defer_constructors(const Object *libgomp); /* from its _init. False if it is going to start now. */
 /* These do nothing once it has started. */
-void start_preload(void);
-void start_preload_for_call(void);
+void start_deferred_libgomp(void);
+void start_deferred_libgomp_for_call(void);
