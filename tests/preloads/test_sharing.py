@@ -77,6 +77,7 @@ def test_a_team_that_found_too_few_cores_tries_again(job):
     wait_idly_for(lambda: are_apart_and_pinned(second, size=2))
 
 
+@pytest.mark.fixed_pins
 def test_a_claim_and_a_small_team_keep_apart_in_either_order(job):
     first, claimant = job("--threads", 2, "--"), job("--claim", len(CORES) - 2, "--")
     (claimed,) = locks.claims().values()
