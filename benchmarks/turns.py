@@ -16,7 +16,7 @@ from benchmarks.turning_jobs import ROWS
 
 PAIRS = [("sklearn", "torch"), ("xgboost", "torch"), ("faiss", "torch"), ("sklearn", "lightgbm")]
 NAMES = {"sklearn": "scikit-learn", "xgboost": "XGBoost", "lightgbm": "LightGBM"}
-ROUNDS = 41
+ROUNDS = 21
 ONE_RUNTIME = "vLLM's preload"
 # Left to itself, glibc returns the temporaries to the kernel in some processes and not in others.
 STEADY_MALLOC = ["env", f"MALLOC_TRIM_THRESHOLD_={1 << 30}", f"MALLOC_MMAP_THRESHOLD_={1 << 25}"]

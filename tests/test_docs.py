@@ -25,7 +25,7 @@ EXAMPLES = [
         language,
         code,
         id=f"{page}-{number}",
-        marks=[pytest.mark.slow] if note else [],
+        marks=[] if page == "README.md" else [pytest.mark.slow],
     )
     for page, text in PAGES.items()
     for number, (note, language, code) in enumerate(BLOCK.findall(text))

@@ -19,6 +19,8 @@ from ompplace import CpuSet, OMPProcessManager
 
 NODES = [node for node in HOST.nodes if node.cpus & HOST.allowed]
 
+pytestmark = pytest.mark.slow  # Each starts a tree of processes.
+
 
 def two_nodes(test):
     """Only these are live: in the guest, each start of vLLM's code takes many seconds."""
@@ -124,7 +126,6 @@ def test_a_script_keeps_its_place_and_its_engines_get_the_options(serve, site, m
         (["-tp", 2, "--kv-cache-memory-bytes", 10**8], 0.92),  # which vLLM then does not use
     ],
 )
-@pytest.mark.slow
 def test_workers_on_one_node_fit_its_memory_together(serve, theirs, fraction):
     ours = ["--cpus", NODES[0].cpus & HOST.allowed]
     [alone] = serve(ours).workers

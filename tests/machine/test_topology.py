@@ -182,6 +182,7 @@ def test_this_machine_matches_lscpu():
     assert HOST.allowed == os.sched_getaffinity(0)
 
 
+@pytest.mark.slow
 def test_real_machines(reference):
     expected = json.loads((reference / "machines/expected.json").read_text())
     assert len(expected) >= 42

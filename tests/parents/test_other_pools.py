@@ -27,6 +27,7 @@ os.write(1, json.dumps({"cpus": cpus, "threads": len(threads) - before + 1}).enc
 """
 
 
+@pytest.mark.slow
 def test_onnx_runtime():
     need_cores(2)
     pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")

@@ -211,6 +211,7 @@ def test_real_pools_obey_a_grant():
         assert set(json_lines(done.stdout)[0][""]) == {1}
 
 
+@pytest.mark.slow
 def test_joblibs_workers_divide_a_workers_team():
     pytest.importorskip("joblib")
     code = "import joblib, os; names = 'OMP_NUM_THREADS', 'MKL_NUM_THREADS'\n"

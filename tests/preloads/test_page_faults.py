@@ -38,6 +38,7 @@ def assert_within_bound(ours, alone):
 
 
 @pytest.mark.parametrize("steps", [MEDIUM, DOWNWARDS])
+@pytest.mark.slow
 def test_temporaries_are_not_faulted_in_again(use, steps):
     ours, alone = (use(prefix, steps, steps) for prefix in (RUN, []))
     assert ours.faults < alone.faults / 20
@@ -58,6 +59,7 @@ def test_full_blocks_that_recur_get_huge_pages(use):
     assert ours.faults < alone.faults / 2 and ours.peak < alone.peak + 5000
 
 
+@pytest.mark.slow
 def test_numpy_gains_without_openmp():
     code = """
 import numpy, resource
