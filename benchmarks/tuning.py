@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.measure import Settings, Timer, build, compare, duration, has, interleave, skipped
 from ompplace._options import DECLARED
+from ompplace._tune.bench import Bench
 from ompplace._tune.tuner import Tuner
 from ompplace._tune.values import Candidate, Goal
 
@@ -55,7 +56,8 @@ def _tune(command: list[str], metric: str | None) -> str:
 
 def _measure(title: str, command: list[str], metric: str | None = None) -> None:
     print(f"\n  {title}", flush=True)
-    tuner = Tuner(command, dict.fromkeys(DECLARED), os.environ, Goal(budget=BUDGET, has_copies=True), False)
+    bench = Bench(command, dict.fromkeys(DECLARED), os.environ, substitute=False)
+    tuner = Tuner(bench, Goal(budget=BUDGET, has_copies=True))
     timers = {_name(each): _timer(each, command, metric) for each in tuner.search.candidates}
     timers[ALONE]()  # fills the page cache
     pick, begun = _tune(command, metric), time.perf_counter()
