@@ -8,6 +8,7 @@ from ompplace import CpuSet, check
 from support.running import CORES, IN_GUEST, PROGRAMS
 
 INTERVAL = 1.0 if IN_GUEST else 0.3
+MOST_SAMPLES = 5
 CPUS = [min(core) for core in CORES][:2]
 PAIR = str(CpuSet(CPUS))
 STRICT = {"OMP_PLACES": ",".join(f"{{{cpu}}}" for cpu in CPUS), "OMP_NUM_THREADS": 2}
@@ -16,9 +17,15 @@ SPINNER = ["sh", "-c", "echo ready; while :; do :; done"]
 
 
 def findings(*processes):
-    """By code. Other work on this machine is not the test's doing."""
-    report = check([process.pid for process in processes], interval=INTERVAL)
-    ours = {each.pid for each in psutil.Process().children(recursive=True)}
+    """By code. Other work on this machine is not the test's doing.
+
+    A busy outsider rightly gets the blame in place of the test's own fault, so such a sample is taken again.
+    """
+    for _ in range(MOST_SAMPLES):
+        report = check([process.pid for process in processes], interval=INTERVAL)
+        ours = {each.pid for each in psutil.Process().children(recursive=True)}
+        if all(set(finding.pids) <= ours for finding in report.findings):
+            break
     return {finding.code: finding for finding in report.findings if set(finding.pids) <= ours}
 
 
