@@ -61,8 +61,8 @@ def _options(origin: Process, fixes: list[tuple[Process, Fix]], sample: Sample) 
         options = {name: value for name, value in (fix.options or {}).items() if value is not None}
         if for_workers is not None:  # What suits one of its workers says nothing of them all.
             is_for_the_job = process is origin or options.keys() & {"claim", "reserve"}
-            kept = options.keys() - {"bind", "threads"} if is_for_the_job else ()
-            options = {name: options[name] for name in kept}
+            dropped = {"bind", "threads"} if is_for_the_job else set(options)
+            options = {name: value for name, value in options.items() if name not in dropped}
         if not wanted or "claim" in options:  # That keeps two jobs apart, which matters most.
             wanted = options
     wanted |= for_workers or {}
