@@ -96,7 +96,7 @@ class Survey:
         if any(consumer.family == GNU for consumer in self.consumers):
             self._add_mkl_on_the_library_path()
         self._judge_needs_by_the_file()
-        for family in {wanted_family or GNU, *(consumer.family for consumer in self.consumers)}:
+        for family in sorted({wanted_family or GNU, *(consumer.family for consumer in self.consumers)}):
             self._add_system(family, program, look_further=wanted_family is not None)
 
     def _add(self, elves: list[Elf], owner: str, offer_copies: bool = True) -> None:
